@@ -1,0 +1,168 @@
+// The C interface, and the state that a process has only one of.
+
+#include <pthread.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "hvdtf.h"
+#include "job.h"
+#include "move/cpu.h"
+#include "move/pool.h"
+
+namespace hvdtf {
+namespace {
+
+// Never destroyed, since frameworks' threads outlive static objects.
+struct Process {
+  std::optional<Mpi> mpi;
+  std::shared_ptr<Job> job;  // read and replaced with atomic_load and atomic_store
+  bool is_forked_child = false;
+  // Tells a delayed announcement that it is out of date. It orders nothing.
+  std::atomic<uint64_t> announcements{0};
+}& process = *new Process;
+
+std::shared_ptr<Job> current_job() {
+  return process.is_forked_child ? nullptr : std::atomic_load(&process.job);
+}
+
+// Turns an exception into a text that lasts until this thread's next failure.
+template <class Body>
+const char* guarded(Body body) {
+  thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (message = error.what()).c_str();
+  }
+}
+
+template <class Action>
+void after(double seconds, Action action) {
+  guarded([&] {
+    std::thread([=] {
+      std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+      action();
+    }).detach();
+  });
+}
+
+void close_job(bool exiting) {
+  std::shared_ptr<Job> job = current_job();
+  if (!job) return;
+  job->stop();
+  std::string exiter = job->watchdog.close(exiting);
+  std::atomic_store(&process.job, {});
+  if (!exiting && !exiter.empty()) {
+    throw Error(HVDTF_ENDED, "cannot start again, because ", exiter, " has exited");
+  }
+}
+
+// Unlike Python's exit handlers, this one is told the status.
+void finalize_at_exit(int status, void*) {
+  if (process.is_forked_child || process.mpi->finalized()) return;
+  std::shared_ptr<Job> job = current_job();
+  if (status != 0 && job && job->topology.size > 1) {
+    announce(text("ending the job: ", job->topology.describe(job->topology.rank),
+                  " exited with status ", status, "."));
+    process.mpi->abort(status);
+  }
+  job.reset();
+  guarded([] { close_job(true); });
+  process.mpi->finalize();
+}
+
+}  // namespace
+}  // namespace hvdtf
+
+using namespace hvdtf;
+
+const char* hvdtf_adopt_mpi(const hvdtf_mpi* mpi) {
+  return guarded([&] {
+    process.mpi.emplace(*mpi).before_finalize([] { guarded([] { close_job(true); }); });
+    pthread_atfork(nullptr, nullptr, [] { process.is_forked_child = true; });
+    if (mpi->finalize_at_exit) on_exit(finalize_at_exit, nullptr);
+  });
+}
+
+size_t hvdtf_segment_bytes(int ranks_here, int largest_host) {
+  return Host::segment_bytes(ranks_here, largest_host);
+}
+
+const char* hvdtf_start(const hvdtf_config* config) {
+  return guarded(
+      [&] { std::atomic_store(&process.job, std::make_shared<Job>(*process.mpi, *config)); });
+}
+
+void hvdtf_submit(const hvdtf_request* request) {
+  std::shared_ptr<Job> job = current_job();
+  if (!job || !job->running) {
+    return request->done(request->context, HVDTF_NOT_RUNNING,
+                         process.is_forked_child
+                             ? "A forked child cannot run collectives; only the rank itself can."
+                             : "Horovod has not been initialized; use hvd.init().");
+  }
+  try {
+    job->engine.submit(std::make_unique<Request>(*request));
+  } catch (const Error& error) {
+    request->done(request->context, error.status, error.what());
+  } catch (const std::bad_alloc&) {
+    request->done(request->context, HVDTF_EXHAUSTED, "out of memory while starting a collective");
+  }
+}
+
+void hvdtf_notice_cancellation(void) {
+  if (auto job = current_job()) job->engine.notice_cancellation();
+}
+
+void hvdtf_stop(void) {
+  if (auto job = current_job()) guarded([&] { job->stop(); });
+}
+
+const char* hvdtf_close(void) {
+  return guarded([] { close_job(false); });
+}
+
+void hvdtf_abort_after(double seconds, int status) {
+  after(seconds, [status] { process.mpi->abort(status); });
+}
+
+void hvdtf_announce_after(double seconds, const char* message) {
+  uint64_t mine = ++process.announcements;
+  if (!message) return;
+  after(seconds, [mine, copy = std::string(message)] {
+    if (process.announcements == mine) announce(copy);
+  });
+}
+
+int hvdtf_query(const char* what) {
+  std::shared_ptr<Job> job = current_job();
+  if (!job || !job->running) return -1;
+  if (std::strcmp(what, "rank") == 0) return job->topology.rank;
+  if (std::strcmp(what, "size") == 0) return job->topology.size;
+  return std::strcmp(what, "local_rank") == 0 ? job->machine_rank : job->machine_size;
+}
+
+int hvdtf_dtype(const char* name) {
+  for (int code = 0; code < kDtypeCount; ++code) {
+    if (std::strcmp(kDtypes[code].name, name) == 0) return code;
+  }
+  return -1;
+}
+
+const char* hvdtf_check_reduction(int dtype, int reduction) {
+  return guarded([&] { check_reduction(checked_dtype(dtype), reduction); });
+}
+
+const char* hvdtf_vector_instructions(void) { return vector_instructions(); }
+
+void* hvdtf_pool_take(size_t bytes) {
+  void* buffer = nullptr;
+  guarded([&] { buffer = Pool::instance().take(bytes); });
+  return buffer;
+}
+
+void hvdtf_pool_return(void* buffer) {
+  guarded([&] { Pool::instance().give_back(buffer); });
+}

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "base/mpi.h"
+#include "base/topology.h"
+
+namespace hvdtf {
+
+// A communicator of our own, over all ranks of the job.
+struct Channel {
+  const Mpi& mpi;
+  const Topology& topology;
+  Mpi::Handle comm;
+};
+
+}  // namespace hvdtf

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+#include "hvdtf.h"
+
+namespace hvdtf {
+
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream stream;
+  (stream << ... << parts);
+  return stream.str();
+}
+
+// An exception whose status and message reach the user.
+struct Error : std::runtime_error {
+  template <class... Parts>
+  explicit Error(hvdtf_status status, const Parts&... parts)
+      : std::runtime_error(text(parts...)), status(status) {}
+
+  hvdtf_status status;
+};
+
+// Escapes control characters, so that a user's text cannot forge a line or drive a terminal.
+std::string printable(const std::string& raw, size_t most_bytes = 200);
+std::string quote(const std::string& raw);
+
+// Writes to standard error in one piece.
+void announce(const std::string& message);
+
+}  // namespace hvdtf

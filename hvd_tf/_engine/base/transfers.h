@@ -1,0 +1,53 @@
+#pragma once
+
+#include <thread>
+#include <vector>
+
+#include "base/bell.h"
+#include "base/channel.h"
+#include "base/fault.h"
+
+namespace hvdtf {
+
+// Messages in flight between this host's leader and the others. Between two hosts, messages with
+// one tag match in the order in which they were posted.
+class Transfers {
+ public:
+  enum Tag { kOffer, kToOwner, kFromOwner };
+
+  explicit Transfers(const Channel& channel) : channel_(channel) {}
+
+  void send(const void* data, size_t bytes, int host, Tag tag) {
+    if (bytes == 0) return;
+    requests_.push_back(channel_.mpi.send(data, bytes, leader(host), tag, channel_.comm));
+  }
+  void receive(void* data, size_t bytes, int host, Tag tag) {
+    if (bytes == 0) return;
+    requests_.push_back(channel_.mpi.receive(data, bytes, leader(host), tag, channel_.comm));
+  }
+  bool done() {
+    while (!requests_.empty() && channel_.mpi.test(requests_.back())) requests_.pop_back();
+    return requests_.empty();
+  }
+
+  // MPI's own waits spin for ever and cannot be interrupted.
+  static constexpr Duration kSpin = 2ms;
+  void wait(const Fault& fault) {
+    for (auto start = Clock::now(); !done();) {
+      fault.check();
+      if (Clock::now() - start < kSpin) {
+        sched_yield();
+      } else {
+        std::this_thread::sleep_for(poll_interval(start));
+      }
+    }
+  }
+
+ private:
+  int leader(int host) const { return channel_.topology.hosts[host].front(); }
+
+  const Channel channel_;
+  std::vector<Mpi::Handle> requests_;
+};
+
+}  // namespace hvdtf

@@ -1,0 +1,126 @@
+/* The whole engine, as seen by Python and by the framework shims. It is private to hvd_tf:
+ * hvd_tf/_core/library.py mirrors these declarations. */
+#ifndef HVDTF_H_
+#define HVDTF_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* Only HVDTF_ENDED is fatal. After any other status the job stays usable. */
+enum hvdtf_status {
+  HVDTF_OK,
+  HVDTF_INVALID,     /* this rank's request makes no sense */
+  HVDTF_MISMATCH,    /* the ranks disagree; all of them are told */
+  HVDTF_NOT_RUNNING, /* before init, after shutdown, or in a forked child */
+  HVDTF_ENDED,       /* a peer has left or a transport has failed */
+  HVDTF_CANCELLED,
+  HVDTF_EXHAUSTED /* out of memory, or past a limit */
+};
+
+enum hvdtf_kind { HVDTF_ALLREDUCE, HVDTF_BROADCAST, HVDTF_ALLGATHER };
+
+/* Horovod's numbers, which saved graphs hold. 2 is Adasum. */
+enum hvdtf_reduction { HVDTF_AVERAGE = 0, HVDTF_SUM, HVDTF_MIN = 3, HVDTF_MAX, HVDTF_PRODUCT };
+
+typedef struct {
+  int32_t dtype; /* from hvdtf_dtype() */
+  int32_t ndim;
+  const int64_t* shape;
+  size_t bytes; /* strings are opaque bytes, in any encoding that can be concatenated */
+  const void* input;
+  void* output; /* may equal input; unused for allgather and strings, which call allocate */
+} hvdtf_tensor;
+
+/* Arrays and texts are copied at submission. The tensors' memory must last until done. */
+typedef struct {
+  const char* key; /* empty: pair up in call order */
+  size_t key_bytes;
+  const char* origin; /* the user's file and line, for reports */
+  int32_t kind;
+  int32_t reduction;
+  int32_t root;
+  int32_t wire; /* the 16-bit dtype in which wider floats travel, or -1 */
+  double prescale;
+  double postscale;
+  const hvdtf_tensor* tensors;
+  size_t tensor_count;
+  const char* const* labels; /* texts on which the ranks must agree, such as variable names */
+  size_t label_count;
+
+  void* context;
+  /* Memory for an output whose size depends on the peers, or null when there is none left.
+   * This rank's own rows start at first_row. */
+  void* (*allocate)(void* context, size_t tensor, int64_t rows, int64_t first_row, size_t bytes);
+  /* Optional. Must not block or call the engine. See hvdtf_notice_cancellation. */
+  int (*is_cancelled)(void* context);
+  /* Called exactly once, on any thread, possibly before hvdtf_submit returns. */
+  void (*done)(void* context, int status, const char* message);
+} hvdtf_request;
+
+/* MPI handles are ints in some libraries and pointers in others. */
+typedef struct {
+  const char* library; /* a loaded shared object that links to libmpi */
+  uintptr_t world;
+  uintptr_t self;
+  uintptr_t byte;
+  int32_t any_source;
+  int32_t finalize_at_exit; /* whether calling MPI_Finalize is up to the engine */
+} hvdtf_mpi;
+
+typedef struct {
+  uintptr_t data_comm;
+  uintptr_t watch_comm;
+  int32_t rank;
+  int32_t size;
+  const int32_t* leaders;       /* for each rank, the lowest rank that shares its segment */
+  const char* const* hostnames; /* for each rank */
+  int32_t local_rank;           /* on the machine, even if its ranks share no segment */
+  int32_t local_size;
+  int32_t largest_host;    /* as given to hvdtf_segment_bytes */
+  int32_t segment_fd;      /* hvdtf_segment_bytes() of zeros, or -1 for a rank alone */
+  double report_seconds;   /* for all three, infinity means never */
+  double hopeless_seconds; /* ends a wait on a silent rank, or of every rank */
+  double limit_seconds;    /* ends any wait */
+} hvdtf_config;
+
+/* Functions that return a text return null on success. */
+
+/* Once per process, after MPI_Init. From then on, MPI_Finalize stops and closes the engine. */
+const char* hvdtf_adopt_mpi(const hvdtf_mpi* mpi);
+size_t hvdtf_segment_bytes(int ranks_here, int largest_host);
+/* No rank may submit until this has returned on every rank. */
+const char* hvdtf_start(const hvdtf_config* config);
+void hvdtf_submit(const hvdtf_request* request);
+/* Withdraws every request whose is_cancelled is now true, unless it is already committed. */
+void hvdtf_notice_cancellation(void);
+/* Ends collectives for the whole job. Committed requests finish; the others fail. */
+void hvdtf_stop(void);
+/* Waits until every rank has stopped, so that a new job can start. */
+const char* hvdtf_close(void);
+/* Aborts the job after this long, unless the process has ended by then. */
+void hvdtf_abort_after(double seconds, int status);
+/* Prints the message after this long, unless called again first. Null only cancels. */
+void hvdtf_announce_after(double seconds, const char* message);
+/* "rank", "size", "local_rank" or "local_size"; -1 when the engine is not running. */
+int hvdtf_query(const char* what);
+
+/* Dtypes go by NumPy's names, plus "bfloat16" and "string". -1 for an unknown name. */
+int hvdtf_dtype(const char* name);
+/* Why this reduction cannot apply to this dtype. */
+const char* hvdtf_check_reduction(int dtype, int reduction);
+const char* hvdtf_vector_instructions(void);
+
+/* Recycled memory for large outputs, aligned to a page. Null when there is none left. */
+void* hvdtf_pool_take(size_t bytes);
+void hvdtf_pool_return(void* buffer);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,190 @@
+#include "move/allreduce.h"
+
+#include <cstring>
+
+namespace hvdtf {
+namespace {
+
+// Up to this many bytes from all ranks, everyone summing everything beats a second barrier.
+constexpr size_t kTinyBytes = 64 << 10;
+
+// Part of a tensor, and its place in a chunk.
+struct Piece {
+  bool is_cast() const { return of->dtype != of->formula.dtype; }
+  const char* input() const { return of->input + first * kDtypes[of->dtype].size; }
+  char* output() const { return of->output + first * kDtypes[of->dtype].size; }
+  void write_to(char* chunk) const {
+    convert(of->dtype, input(), of->formula.dtype, chunk + offset, count);
+  }
+  void read_from(const char* chunk) const {
+    convert(of->formula.dtype, chunk + offset, of->dtype, output(), count);
+  }
+
+  const Reduction* of;
+  size_t first;
+  size_t count;
+  size_t offset;
+};
+
+// With several hosts, the formula is split between the two stages. Half types divide first, or
+// the host's sum could overflow where the average would not.
+bool divides_on_host(const Formula& formula) { return is_half(formula.dtype); }
+
+Formula host_part(Formula formula) {
+  formula.postscale = 1;
+  if (!divides_on_host(formula)) formula.divisor = 1;
+  return formula;
+}
+
+Formula network_part(Formula formula) {
+  formula.prescale = 1;
+  if (divides_on_host(formula)) formula.divisor = 1;
+  return formula;
+}
+
+// Each rank publishes the slices that it doesn't own, sums its own, and collects the others.
+class Allreduce {
+ public:
+  static constexpr bool kPublishes = true;
+
+  struct Chunk {
+    template <class Visit>
+    void for_each_in(Range range, Visit visit) const {
+      for (const Piece& piece : pieces) {
+        size_t size = kDtypes[piece.of->formula.dtype].size;
+        Range part = range.within({piece.offset, piece.offset + piece.count * size});
+        if (part.size() == 0) continue;
+        visit(Piece{piece.of, piece.first + (part.begin - piece.offset) / size, part.size() / size,
+                    part.begin});
+      }
+    }
+
+    std::vector<Piece> pieces;
+    size_t bytes;
+    size_t completes;  // how many reductions end in or before this chunk
+  };
+
+  Allreduce(Pipeline& pipeline, const std::vector<Reduction>& reductions,
+            const std::function<void(size_t)>& finished)
+      : topology_(pipeline.topology),
+        host_(pipeline.host),
+        reductions_(reductions),
+        finished_(finished),
+        sources_(std::max(topology_.local_size, topology_.host_count())) {}
+
+  bool cut(Chunk& chunk) {
+    chunk.pieces.clear();
+    chunk.bytes = 0;
+    while (next_ < reductions_.size() && chunk.bytes < host_.chunk_bytes()) {
+      const Reduction& reduction = reductions_[next_];
+      size_t size = kDtypes[reduction.formula.dtype].size;
+      size_t count = std::min(reduction.count - taken_, (host_.chunk_bytes() - chunk.bytes) / size);
+      if (count > 0) chunk.pieces.push_back({&reduction, taken_, count, chunk.bytes});
+      chunk.bytes += (count * size + 15) / 16 * 16;  // aligned for any dtype
+      taken_ += count;
+      if (taken_ == reduction.count) ++next_, taken_ = 0;
+    }
+    chunk.completes = next_;
+    return chunk.bytes > 0;
+  }
+
+  void publish(const Chunk& chunk, uint64_t step) {
+    char* slot = host_.slot(topology_.local_rank, step);
+    for_others(chunk, [&](const Piece& piece) { piece.write_to(slot); });
+    chunk.for_each_in(own_slice(chunk), [&](const Piece& piece) {
+      if (piece.is_cast()) piece.write_to(slot);
+    });
+  }
+
+  void build(const Chunk& chunk, uint64_t step, char* result) {
+    chunk.for_each_in(own_slice(chunk), [&](const Piece& piece) {
+      point_at_slots(piece, step);
+      if (!piece.is_cast()) sources_[topology_.local_rank] = piece.input();
+      const Formula& formula = piece.of->formula;
+      reduce(has_network() ? host_part(formula) : formula, sources_.data(), topology_.local_size,
+             result + piece.offset, piece.count);
+      if (!has_network()) piece.read_from(result);
+    });
+  }
+
+  void start(const Chunk& chunk, Crossing& crossing, char* result, uint64_t turn) {
+    crossing.start_reduction(result, chunk.bytes, turn);
+  }
+
+  void merge(const Chunk& chunk, Crossing& crossing, char* result) {
+    chunk.for_each_in(crossing.own_slice(), [&](const Piece& piece) {
+      for (int host = 0; host < topology_.host_count(); ++host) {
+        sources_[host] = crossing.version(host, piece.offset);
+      }
+      reduce(network_part(piece.of->formula), sources_.data(), topology_.host_count(),
+             result + piece.offset, piece.count);
+    });
+  }
+
+  void collect(const Chunk& chunk, const char* result) {
+    auto read = [&](const Piece& piece) { piece.read_from(result); };
+    has_network() ? chunk.for_each_in({0, chunk.bytes}, read) : for_others(chunk, read);
+    finished_(chunk.completes);
+  }
+
+  bool is_tiny() const {
+    size_t bytes = 0;
+    for (const Reduction& r : reductions_) bytes += r.count * kDtypes[r.formula.dtype].size;
+    return !has_network() && bytes * topology_.local_size <= kTinyBytes;
+  }
+
+  void sum_everything() {
+    std::vector<char> cast_results;
+    for (Chunk chunk; cut(chunk);) {
+      uint64_t step = host_.step();
+      for (const Piece& piece : chunk.pieces)
+        piece.write_to(host_.slot(topology_.local_rank, step));
+      host_.finish_step();
+      for (const Piece& piece : chunk.pieces) {
+        point_at_slots(piece, step);
+        if (piece.is_cast()) cast_results.resize(chunk.bytes);
+        char* to = piece.is_cast() ? &cast_results[piece.offset] : piece.output();
+        reduce(piece.of->formula, sources_.data(), topology_.local_size, to, piece.count);
+        if (piece.is_cast()) piece.read_from(cast_results.data());
+      }
+    }
+  }
+
+ private:
+  bool has_network() const { return topology_.host_count() > 1; }
+
+  Range own_slice(const Chunk& chunk) const {
+    return slice_of(chunk.bytes, topology_.local_rank, topology_.local_size);
+  }
+
+  template <class Visit>
+  void for_others(const Chunk& chunk, Visit visit) const {
+    chunk.for_each_in({0, own_slice(chunk).begin}, visit);
+    chunk.for_each_in({own_slice(chunk).end, chunk.bytes}, visit);
+  }
+
+  void point_at_slots(const Piece& piece, uint64_t step) {
+    for (int rank = 0; rank < topology_.local_size; ++rank) {
+      sources_[rank] = host_.slot(rank, step) + piece.offset;
+    }
+  }
+
+  const Topology& topology_;
+  Host& host_;
+  const std::vector<Reduction>& reductions_;
+  const std::function<void(size_t)>& finished_;
+  std::vector<const char*> sources_;
+  size_t next_ = 0;   // the first reduction that has not been cut whole
+  size_t taken_ = 0;  // how many of its elements have
+};
+
+}  // namespace
+
+void allreduce(Pipeline& pipeline, const std::vector<Reduction>& reductions,
+               const std::function<void(size_t)>& finished) {
+  Allreduce collective(pipeline, reductions, finished);
+  collective.is_tiny() ? collective.sum_everything() : pipeline.run(collective);
+  finished(reductions.size());
+}
+
+}  // namespace hvdtf

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "move/kernels.h"
+#include "move/pipeline.h"
+
+namespace hvdtf {
+
+// One tensor to reduce, in host memory.
+struct Reduction {
+  Dtype dtype;
+  Formula formula;  // its dtype is the one on the wire
+  const char* input;
+  char* output;
+  size_t count;
+};
+
+// Reduces in rank order within each host, then in host order. Calls finished(n) as soon as the
+// first n outputs are complete.
+void allreduce(Pipeline& pipeline, const std::vector<Reduction>& reductions,
+               const std::function<void(size_t)>& finished);
+
+}  // namespace hvdtf

@@ -1,0 +1,37 @@
+// Everything that depends on the processor. Vector code is chosen at run time, because the
+// machine that builds is often not the one that runs. Every choice gives the same bits.
+#pragma once
+
+#include <cstddef>
+
+#include "base/dtypes.h"
+
+#if defined(__x86_64__)
+#define HVDTF_VECTOR_CODE __attribute__((target("avx2,f16c"), flatten))
+#else
+#define HVDTF_VECTOR_CODE __attribute__((flatten))
+#endif
+
+namespace hvdtf {
+
+// Whether functions marked HVDTF_VECTOR_CODE may run.
+bool has_vector_code();
+const char* vector_instructions();
+
+// Runs the loops of a function object, compiled for the best instructions that we have here.
+template <class Loops>
+HVDTF_VECTOR_CODE void run_as_vector_code(const Loops& loops) {
+  loops();
+}
+template <class Loops>
+void vectorized(const Loops& loops) {
+  has_vector_code() ? run_as_vector_code(loops) : loops();
+}
+
+void widen(const Float16* from, float* to, size_t count);
+void widen(const Bfloat16* from, float* to, size_t count);
+// These round to the nearest, with ties to even.
+void narrow(const float* from, Float16* to, size_t count);
+void narrow(const float* from, Bfloat16* to, size_t count);
+
+}  // namespace hvdtf

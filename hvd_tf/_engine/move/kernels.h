@@ -1,0 +1,29 @@
+// The arithmetic. Each element's result depends only on that element of each source, in order,
+// so it is the same however a tensor is cut into chunks.
+#pragma once
+
+#include <cstddef>
+
+#include "base/dtypes.h"
+
+namespace hvdtf {
+
+// output = combine(source * prescale, ...) * postscale / divisor
+//
+// Half types are combined in float32. Integers wrap, and each scaling truncates toward zero.
+struct Formula {
+  Dtype dtype;
+  int reduction;
+  double prescale;
+  double postscale;
+  int divisor;
+};
+
+// The output may be one of the sources, but must not overlap them in any other way.
+void reduce(const Formula& formula, const char* const* sources, int source_count, char* output,
+            size_t count);
+
+// Copies, or casts between a half type and float32 or float64.
+void convert(Dtype from_dtype, const char* from, Dtype to_dtype, char* to, size_t count);
+
+}  // namespace hvdtf

@@ -1,0 +1,181 @@
+#include "order/board.h"
+
+#include <cerrno>
+#include <ctime>
+#include <iterator>
+
+namespace hvdtf {
+namespace {
+constexpr Key kClosingRecord{0, 0};
+}
+
+// Survives a holder that has died or frozen.
+class Board::Lock {
+ public:
+  explicit Lock(Board& board) : mutex_(board.mutex_) {
+    int result = EBUSY;
+    for (int spin = 0; spin < 200 && result == EBUSY; ++spin) {
+      result = pthread_mutex_trylock(&mutex_);
+    }
+    while (result == EBUSY || result == ETIMEDOUT) {
+      board.fault.check();
+      timespec deadline{std::time(nullptr) + 2, 0};
+      result = pthread_mutex_timedlock(&mutex_, &deadline);
+    }
+    if (result == 0) return;
+    // Left inconsistent on purpose, so that every later attempt fails too.
+    if (result == EOWNERDEAD) pthread_mutex_unlock(&mutex_);
+    board.fault.raise("a rank died while it was updating the shared memory of its host");
+    throw Error(HVDTF_ENDED, board.fault.message());
+  }
+  ~Lock() { pthread_mutex_unlock(&mutex_); }
+
+ private:
+  pthread_mutex_t& mutex_;
+};
+
+void Board::set_up(int ranks, bool has_other_hosts) {
+  ranks_ = ranks;
+  has_other_hosts_ = has_other_hosts;
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  pthread_mutex_init(&mutex_, &attributes);
+  pthread_mutexattr_destroy(&attributes);
+}
+
+Board::Index* Board::find(const Key& key) {
+  Index* link = &buckets_[key.low % std::size(buckets_)];
+  while (*link && !(entries_[*link].key == key)) link = &entries_[*link].next;
+  return link;
+}
+
+void Board::erase(Index* link) {
+  Index index = *link;
+  *link = entries_[index].next;
+  entries_[index].next = free_;
+  free_ = index;
+}
+
+void Board::remove_from_ready(const Entry& entry) {
+  Index last = ready_[--ready_count_];
+  ready_[entry.ready_at] = last;
+  entries_[last].ready_at = entry.ready_at;
+}
+
+void Board::append(const Match& match) {
+  log_[log_end_ % std::size(log_)] = match;
+  ++log_end_;
+}
+
+void Board::end_log(int leaver) {
+  if (leaver_) return;
+  leaver_ = leaver;
+  append({kClosingRecord, 0});
+}
+
+void Board::ask(const Key& key, uint64_t signature, uint64_t& ticket) {
+  {
+    Lock lock(*this);
+    Index* link = find(key);
+    if (!*link) {
+      if (!free_ && used_ == kMaxPending) {
+        throw Error(HVDTF_EXHAUSTED, "this host already has ", kMaxPending,
+                    " collectives pending, which is the limit. Use the grouped forms.");
+      }
+      Index index = free_ ? free_ : ++used_;
+      if (free_) free_ = entries_[index].next;
+      entries_[index] = Entry{key, ++tickets_, 0, 0, 0, 0, 0, false, false};
+      *link = index;
+    }
+    Entry& entry = entries_[*link];
+    ticket = entry.ticket;
+    entry.signature_sum += signature;
+    if (++entry.askers < ranks_) return;
+
+    entry.signature = entry.signature_sum == signature * ranks_ ? signature : Match::kDisagreed;
+    if (has_other_hosts_) {
+      entry.ready_at = ready_count_++;
+      ready_[entry.ready_at] = *link;
+      ++changes_;
+    } else {
+      append({key, entry.signature});
+      erase(link);
+    }
+  }
+  (has_other_hosts_ ? leader_bell : log_bell).ring();
+}
+
+Board::Withdrawal Board::withdraw(const Key& key, uint64_t signature, uint64_t ticket) {
+  Lock lock(*this);
+  Index* link = find(key);
+  Entry& entry = entries_[*link];
+  if (!*link || entry.ticket != ticket) return Withdrawal::kCommitted;
+  entry.wanted_back = entry.offered;
+  if (entry.offered) return Withdrawal::kTryLater;
+  if (entry.askers == ranks_) remove_from_ready(entry);
+  entry.signature_sum -= signature;
+  if (--entry.askers == 0) erase(link);
+  return Withdrawal::kDone;
+}
+
+void Board::leave(int rank) {
+  {
+    Lock lock(*this);
+    if (!has_other_hosts_) end_log(rank);
+    if (!wants_to_leave_) wants_to_leave_ = rank;
+    ++changes_;
+  }
+  log_bell.ring();
+  leader_bell.ring();
+}
+
+Board::Batch Board::next_batch(uint64_t& position) {
+  uint64_t end = position;
+  if (uint64_t proposal = log_end_; cut_.compare_exchange_strong(end, proposal)) end = proposal;
+  Batch batch;
+  for (; position < end && !batch.leaver; ++position) {
+    const Match& match = log_[position % std::size(log_)];
+    if (match.key == kClosingRecord) {
+      batch.leaver = leaver_;
+    } else {
+      batch.matches.push_back(match);
+    }
+  }
+  return batch;
+}
+
+Board::Batch Board::offer() {
+  Lock lock(*this);
+  Batch batch{{}, wants_to_leave_};
+  for (uint32_t i = 0; i < ready_count_; ++i) {
+    Entry& entry = entries_[ready_[i]];
+    entry.offered = !entry.wanted_back;
+    if (entry.offered) batch.matches.push_back({entry.key, entry.signature});
+  }
+  return batch;
+}
+
+size_t Board::settle(const Batch& agreed) {
+  size_t still_ready;
+  {
+    Lock lock(*this);
+    // One step of log_end_, so that every host cuts the same batch.
+    uint64_t end = log_end_;
+    for (const Match& match : agreed.matches) {
+      Index* link = find(match.key);
+      remove_from_ready(entries_[*link]);
+      erase(link);
+      log_[end++ % std::size(log_)] = match;
+    }
+    log_end_ = end;
+    if (agreed.leaver) end_log(*agreed.leaver);
+    for (uint32_t i = 0; i < ready_count_; ++i) entries_[ready_[i]].offered = false;
+    still_ready = ready_count_;
+  }
+  if (!agreed.matches.empty() || agreed.leaver) log_bell.ring();
+  return still_ready;
+}
+
+}  // namespace hvdtf

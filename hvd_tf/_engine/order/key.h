@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <tuple>
+
+namespace hvdtf {
+
+// A key's text, hashed to 128 bits, so that no table of names need be kept or agreed on.
+struct Key {
+  static Key of(const std::string& name) {
+    std::hash<std::string> hash;
+    return {hash(name), hash('#' + name)};
+  }
+  bool operator==(const Key& other) const { return high == other.high && low == other.low; }
+  bool operator<(const Key& other) const {
+    return std::tie(high, low) < std::tie(other.high, other.low);
+  }
+
+  uint64_t high;
+  uint64_t low;
+};
+
+struct KeyHash {
+  size_t operator()(const Key& key) const { return key.low; }
+};
+
+// A key that several ranks have asked for, and the hash of what they said about it.
+struct Match {
+  static constexpr uint64_t kDisagreed = 0;
+
+  Key key;
+  uint64_t signature;
+};
+
+}  // namespace hvdtf

@@ -1,0 +1,58 @@
+#include "order/pending.h"
+
+#include "base/bounds.h"
+#include "base/error.h"
+
+namespace hvdtf {
+
+Request& Pending::add(std::unique_ptr<Request>& request) {
+  request->submitted = clock;
+  std::lock_guard<std::mutex> lock(mutex_);
+  if (requests_.size() == kMaxPending) {
+    throw Error(HVDTF_EXHAUSTED, "this rank already has ", kMaxPending,
+                " collectives pending, which is the limit. Use the grouped forms.");
+  }
+  auto [place, added] = requests_.try_emplace(request->key);
+  if (!added) {
+    throw Error(HVDTF_INVALID, "a collective of this name is still pending on this rank. ",
+                "Give collectives that run at the same time different names.");
+  }
+  place->second = std::move(request);
+  return *place->second;
+}
+
+Request& Pending::at(const Key& key) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  return *requests_.at(key);
+}
+
+std::unique_ptr<Request> Pending::remove(const Key& key) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  return std::move(requests_.extract(key).mapped());
+}
+
+void Pending::finish(Request& request) {
+  if (request.missing_memory > 0) {
+    return fail(request, HVDTF_EXHAUSTED,
+                text("out of memory for an output of ", request.missing_memory, " bytes"));
+  }
+  std::unique_ptr<Request> owned = remove(request.key);
+  owned->done(owned->context, HVDTF_OK, "");
+}
+
+void Pending::fail(Request& request, hvdtf_status status, const std::string& reason) {
+  std::string message = request.title() + ": " + reason;
+  std::unique_ptr<Request> owned = remove(request.key);
+  owned->done(owned->context, status, message.c_str());
+}
+
+void Pending::fail_all(hvdtf_status status, const std::string& message) {
+  decltype(requests_) failed;
+  {
+    std::lock_guard<std::mutex> lock(mutex_);
+    failed.swap(requests_);
+  }
+  for (auto& [key, request] : failed) request->done(request->context, status, message.c_str());
+}
+
+}  // namespace hvdtf

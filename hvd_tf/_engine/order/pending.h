@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "order/request.h"
+
+namespace hvdtf {
+
+// Owns this rank's requests from submission until they are done. Its lock is never held while
+// waiting for another rank, so the watchdog can always look inside.
+class Pending {
+ public:
+  // Throws, and leaves the request with the caller, if its key is in use or there is no room.
+  Request& add(std::unique_ptr<Request>& request);
+  Request& at(const Key& key);
+  std::unique_ptr<Request> remove(const Key& key);
+  // These free the key, then tell the framework.
+  void finish(Request& request);
+  void fail(Request& request, hvdtf_status status, const std::string& reason);
+  void fail_all(hvdtf_status status, const std::string& message);
+
+  template <class Visit>
+  void for_each(Visit visit) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    for (auto& [key, request] : requests_) visit(*request);
+  }
+
+  // Seconds for which this process has run, kept by the watchdog. It orders nothing.
+  std::atomic<double> clock{0};
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<Key, std::unique_ptr<Request>, KeyHash> requests_;
+};
+
+}  // namespace hvdtf

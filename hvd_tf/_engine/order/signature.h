@@ -1,0 +1,16 @@
+// What the ranks must agree on: as a hash for the usual path, and in words for when they don't.
+#pragma once
+
+#include <string>
+
+#include "base/packing.h"
+#include "order/request.h"
+
+namespace hvdtf {
+
+uint64_t signature(const Request& request);
+std::string describe(const Request& request);
+// Names the first difference among the descriptions, which are in rank order.
+std::string explain_mismatch(const Texts& descriptions);
+
+}  // namespace hvdtf

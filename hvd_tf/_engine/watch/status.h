@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "base/packing.h"
+
+namespace hvdtf {
+
+// What one rank is waiting for.
+struct Status {
+  struct Wait {
+    std::string kind;
+    std::string name;
+    std::string origin;
+  };
+  struct Times {
+    double waited = 0;   // for its oldest request
+    double stuck = 0;    // the part of that since anything last moved
+    double leaving = 0;  // in shutdown, or at its exit
+  };
+
+  double longest() const { return std::max(times.waited, times.leaving); }
+
+  std::string encode() const {
+    Texts texts(1);
+    append_bytes(texts[0], times);
+    for (const Wait& wait : waits) texts.insert(texts.end(), {wait.kind, wait.name, wait.origin});
+    return pack(texts);
+  }
+
+  static Status decode(const std::string& encoded) {
+    Texts texts = unpack(encoded);
+    Status status;
+    std::memcpy(&status.times, texts[0].data(), sizeof(Times));
+    for (size_t i = 1; i + 2 < texts.size(); i += 3) {
+      status.waits.push_back({texts[i], texts[i + 1], texts[i + 2]});
+    }
+    return status;
+  }
+
+  Times times;
+  std::vector<Wait> waits;  // oldest first
+};
+
+}  // namespace hvdtf
