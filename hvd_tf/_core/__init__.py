@@ -1,0 +1,1 @@
+"""Starting, ending and describing a job. Knows no framework."""

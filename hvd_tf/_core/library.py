@@ -1,0 +1,114 @@
+"""The engine's C interface, mirrored from ``_engine/hvdtf.h``."""
+
+import ctypes
+import functools
+import importlib.util
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
+from typing import Any, Dict, Optional, Tuple
+
+OK, INVALID, MISMATCH, NOT_RUNNING, ENDED, CANCELLED, EXHAUSTED = range(7)
+ALLREDUCE, BROADCAST, ALLGATHER = range(3)
+
+Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_int64, c_int64, c_size_t)
+IsCancelled = ctypes.CFUNCTYPE(c_int, c_void_p)
+Done = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = [
+        ("dtype", c_int32),
+        ("ndim", c_int32),
+        ("shape", POINTER(c_int64)),
+        ("bytes", c_size_t),
+        ("input", c_void_p),
+        ("output", c_void_p),
+    ]
+
+
+class Request(ctypes.Structure):
+    _fields_ = [
+        ("key", c_char_p),
+        ("key_bytes", c_size_t),
+        ("origin", c_char_p),
+        ("kind", c_int32),
+        ("reduction", c_int32),
+        ("root", c_int32),
+        ("wire", c_int32),
+        ("prescale", c_double),
+        ("postscale", c_double),
+        ("tensors", POINTER(Tensor)),
+        ("tensor_count", c_size_t),
+        ("labels", POINTER(c_char_p)),
+        ("label_count", c_size_t),
+        ("context", c_void_p),
+        ("allocate", Allocate),
+        ("is_cancelled", IsCancelled),
+        ("done", Done),
+    ]
+
+
+class Mpi(ctypes.Structure):
+    _fields_ = [
+        ("library", c_char_p),
+        ("world", c_size_t),
+        ("self", c_size_t),
+        ("byte", c_size_t),
+        ("any_source", c_int32),
+        ("finalize_at_exit", c_int32),
+    ]
+
+
+class Config(ctypes.Structure):
+    _fields_ = [
+        ("data_comm", c_size_t),
+        ("watch_comm", c_size_t),
+        ("rank", c_int32),
+        ("size", c_int32),
+        ("leaders", POINTER(c_int32)),
+        ("hostnames", POINTER(c_char_p)),
+        ("local_rank", c_int32),
+        ("local_size", c_int32),
+        ("largest_host", c_int32),
+        ("segment_fd", c_int32),
+        ("report_seconds", c_double),
+        ("hopeless_seconds", c_double),
+        ("limit_seconds", c_double),
+    ]
+
+
+# The result type, then the argument types.
+_FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
+    "adopt_mpi": (c_char_p, POINTER(Mpi)),
+    "segment_bytes": (c_size_t, c_int, c_int),
+    "start": (c_char_p, POINTER(Config)),
+    "submit": (None, POINTER(Request)),
+    "notice_cancellation": (None,),
+    "stop": (None,),
+    "close": (c_char_p,),
+    "abort_after": (None, c_double, c_int),
+    "announce_after": (None, c_double, c_char_p),
+    "dtype": (c_int, c_char_p),
+    "check_reduction": (c_char_p, c_int, c_int),
+    "vector_instructions": (c_char_p,),
+}
+
+
+@functools.lru_cache(maxsize=None)
+def engine() -> ctypes.CDLL:
+    spec = importlib.util.find_spec("hvd_tf._libengine")
+    if spec is None:
+        raise ImportError(
+            "hvd_tf's engine is not built. If this is a checkout, run `pip install -e .` in it, "
+            "or start Python from another folder to use the installed hvd_tf."
+        )
+    # Global, so that the framework shims resolve their hvdtf_* symbols to this copy.
+    library = ctypes.CDLL(spec.origin, ctypes.RTLD_GLOBAL)
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(library, f"hvdtf_{name}")
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def check(failure: Optional[bytes]) -> None:
+    if failure is not None:
+        raise RuntimeError(f"hvd_tf: {failure.decode(errors='replace')}")

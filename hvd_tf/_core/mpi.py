@@ -1,0 +1,89 @@
+"""Starting MPI, and everything that differs between MPI libraries."""
+
+import functools
+import json
+import os
+import sys
+from typing import Any, List
+
+import numpy as np
+
+from hvd_tf._core import library
+
+_OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
+_LAUNCHER_SIZES = (_OPEN_MPI_SIZE, "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+@functools.lru_cache(maxsize=None)
+def start() -> Any:
+    """Initializes MPI, hands it to the engine, and returns the ``mpi4py.MPI`` module."""
+    is_ours = "mpi4py.MPI" not in sys.modules
+    MPI = _import()
+    if MPI.Is_finalized():
+        raise RuntimeError("hvd.init() was called after MPI.Finalize(); MPI cannot start twice.")
+    if not MPI.Is_initialized():
+        # MPICH and its relatives, whose handles are ints, would abort inside MPI_Init.
+        if MPI._sizeof(MPI.Comm) == 4:
+            _refuse_launcher(MPI, _OPEN_MPI_SIZE)
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    if MPI.COMM_WORLD.size == 1:
+        for variable in _LAUNCHER_SIZES:
+            _refuse_launcher(MPI, variable)
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise RuntimeError(
+            f"hvd_tf needs MPI_THREAD_MULTIPLE, but MPI was started at level {MPI.Query_thread()}. "
+            "Leave mpi4py.rc.thread_level at 'multiple', and use an MPI built with threads."
+        )
+    handles = library.Mpi(
+        library=os.fsencode(MPI.__file__),
+        world=MPI._handleof(MPI.COMM_WORLD),
+        self=MPI._handleof(MPI.COMM_SELF),
+        byte=MPI._handleof(MPI.BYTE),
+        any_source=MPI.ANY_SOURCE,
+        finalize_at_exit=is_ours,
+    )
+    library.check(library.engine().hvdtf_adopt_mpi(handles))
+    return MPI
+
+
+def _import() -> Any:
+    try:
+        import mpi4py
+
+        if "mpi4py.MPI" not in sys.modules:
+            mpi4py.rc.initialize = False
+            mpi4py.rc.finalize = False
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            "hvd_tf found no MPI library. Load your cluster's (module load openmpi), install one "
+            f"(apt install openmpi-bin), or run `pip install mpich`. mpi4py said: {error}"
+        ) from error
+    return MPI
+
+
+def version(MPI: Any) -> str:
+    return " ".join(MPI.Get_library_version().splitlines()[0].split(",")[0].split())
+
+
+def _refuse_launcher(MPI: Any, variable: str) -> None:
+    ranks = os.environ.get(variable, "1")
+    if ranks == "1":
+        return
+    raise RuntimeError(
+        f"This process is one of {ranks} ({variable}={ranks}), but its launcher does not belong "
+        f"to the MPI library that mpi4py loaded ({version(MPI)}), so each process would train "
+        "alone. Use that library's mpirun; or, to use the launcher's MPI, `pip uninstall mpich "
+        "openmpi` and put that MPI's lib folder on LD_LIBRARY_PATH."
+    )
+
+
+def gather(comm: Any, value: Any) -> List[Any]:
+    """Every rank's value. It travels as JSON: mpi4py's own allgather would unpickle."""
+    mine = json.dumps(value).encode()
+    sizes = np.empty(comm.size, np.intc)
+    comm.Allgather(np.array([len(mine)], np.intc), sizes)
+    everything = bytearray(int(sizes.sum()))
+    comm.Allgatherv(bytearray(mine), [everything, sizes.tolist()])
+    ends = np.cumsum(sizes)
+    return [json.loads(everything[end - size : end]) for size, end in zip(sizes, ends)]

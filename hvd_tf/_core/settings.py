@@ -1,0 +1,50 @@
+"""The environment variables that users set."""
+
+import math
+import os
+from typing import NamedTuple, Optional
+
+_REPORT_SECONDS = 60.0
+_HOPELESS_SECONDS = 600.0
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True}
+_SWITCH.update({"": False, "0": False, "false": False, "no": False, "off": False})
+
+
+class StallLimits(NamedTuple):
+    """In seconds; infinity means never."""
+
+    report: float
+    hopeless: float  # for a rank that is not responding, or when every rank waits
+    limit: float  # for any wait
+
+
+def stall_limits() -> StallLimits:
+    report = _seconds("HOROVOD_STALL_CHECK_TIME_SECONDS")
+    limit = _seconds("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS")
+    if _switch("HOROVOD_STALL_CHECK_DISABLE"):
+        return StallLimits(math.inf, math.inf, math.inf)
+    if report is None:
+        report = _REPORT_SECONDS
+    if limit is None:
+        return StallLimits(report, _HOPELESS_SECONDS, math.inf)
+    return StallLimits(report, math.inf, limit)
+
+
+def _seconds(name: str) -> Optional[float]:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return None
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise ValueError(f"{name} must be a number of seconds, or 0 for never, not {text!r}.")
+    return seconds or math.inf
+
+
+def _switch(name: str) -> bool:
+    text = os.environ.get(name, "").strip()
+    if text.lower() not in _SWITCH:
+        raise ValueError(f"{name} must be 1 or 0, not {text!r}.")
+    return _SWITCH[text.lower()]

@@ -1,0 +1,66 @@
+"""Where each rank runs, and what it shares with its neighbours."""
+
+import collections
+import os
+import socket
+from typing import Any, List, NamedTuple, Optional
+
+from hvd_tf._core import mpi
+
+
+class Neighbour(NamedTuple):
+    """A rank on this host, as it was at ``init``."""
+
+    cores: List[int]
+    visible_gpus: Optional[str]
+
+
+class Topology(NamedTuple):
+    rank: int
+    leaders: List[int]  # for each rank, the lowest rank on its host
+    hostnames: List[str]
+    local_rank: int
+    neighbours: List[Neighbour]  # by local rank, this one included
+
+    @property
+    def size(self) -> int:
+        return len(self.leaders)
+
+    @property
+    def local_size(self) -> int:
+        return len(self.neighbours)
+
+    @property
+    def host_sizes(self) -> List[int]:
+        return list(collections.Counter(self.leaders).values())
+
+    @property
+    def cross_ranks(self) -> List[int]:
+        """The ranks that have the same local rank as this one."""
+        seen: collections.Counter = collections.Counter()
+        ranks = []
+        for rank, leader in enumerate(self.leaders):
+            if seen[leader] == self.local_rank:
+                ranks.append(rank)
+            seen[leader] += 1
+        return ranks
+
+    @property
+    def core_share(self) -> int:
+        """This rank's share of the cores that it may run on."""
+        users = collections.Counter(core for peer in self.neighbours for core in peer.cores)
+        share = sum(1 / users[core] for core in self.neighbours[self.local_rank].cores)
+        return max(1, int(share + 1e-9))
+
+
+def discover(comm: Any, host_comm: Any) -> Topology:
+    cores = sorted(os.sched_getaffinity(0))
+    here = mpi.gather(host_comm, [comm.rank, cores, os.environ.get("CUDA_VISIBLE_DEVICES")])
+    everywhere = mpi.gather(comm, [here[0][0], socket.gethostname()])
+    return Topology(
+        rank=comm.rank,
+        leaders=[leader for leader, _ in everywhere],
+        hostnames=[hostname for _, hostname in everywhere],
+        local_rank=host_comm.rank,
+        neighbours=[Neighbour(*facts) for _, *facts in here],
+    )

@@ -1,0 +1,31 @@
+"""Concatenating every rank's tensor."""
+
+from typing import Any, Optional, Sequence
+
+from hvd_tf._core.process_sets import global_process_set, require_global
+from hvd_tf._tensorflow import compat, keys, raw
+
+
+@compat.entry_point
+def allgather(
+    tensor: Any,
+    name: Optional[str] = None,
+    ignore_name_scope: bool = False,
+    process_set: Any = global_process_set,
+) -> Any:
+    """All ranks' rows, in rank order. Only dimension 0 may differ between ranks."""
+    return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
+
+
+@compat.entry_point
+def grouped_allgather(
+    tensors: Sequence[Any],
+    name: Optional[str] = None,
+    ignore_name_scope: bool = False,
+    process_set: Any = global_process_set,
+) -> Any:
+    """``allgather`` of a list, as one op. Dtypes may be mixed."""
+    require_global(process_set)
+    if not tensors:
+        return tensors
+    return raw.allgather(tensors, keys.base("allgather", name, tensors, ignore_name_scope))

@@ -1,0 +1,125 @@
+"""TensorFlow itself, all that differs between its versions, and every use of its private parts."""
+
+import contextlib
+import os
+from typing import Any, Callable, Iterator, List, Optional, Tuple, TypeVar
+
+try:
+    import tensorflow as tf
+except ModuleNotFoundError as error:
+    if error.name != "tensorflow":
+        raise
+    raise ImportError("This part of hvd_tf needs TensorFlow: `pip install tensorflow`.") from error
+
+from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.ops import control_flow_v2_func_graphs as flow_graphs
+from tensorflow.python.ops import variables
+from tensorflow.python.util import tf_stack
+
+v1 = tf.compat.v1
+PartitionedVariable = variables.PartitionedVariable
+# TensorFlow 1.15 keeps its code in tensorflow_core.
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(ops.__file__)))
+
+_LOOP_GRAPHS = (flow_graphs.WhileBodyFuncGraph, flow_graphs.WhileCondFuncGraph)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def compile_flags() -> List[str]:
+    flags = tf.sysconfig.get_compile_flags()
+    # Under C++17, 1.15's headers would pick another string_view than its binaries have.
+    return flags if any("std=" in flag for flag in flags) else [*flags, "-std=c++14"]
+
+
+def entry_point(function: _Function) -> _Function:
+    """Keeps AutoGraph, which ``tf.function`` applies to all that it calls, out of our code."""
+    return tf.autograph.experimental.do_not_convert(function)
+
+
+def mapped_stack() -> List[Tuple[str, int]]:
+    """Files and lines, outermost first, with AutoGraph's generated code traced to its source."""
+    return [(frame[0], frame[1]) for frame in tf_stack.extract_stack()]
+
+
+def outermost_graph(graph: Any) -> Any:
+    """The v1 graph that holds this one or, in an eager program, the outermost function."""
+    is_eager = ops.executing_eagerly_outside_functions()
+    while isinstance(graph, func_graph.FuncGraph):
+        if is_eager and not isinstance(graph.outer_graph, func_graph.FuncGraph):
+            break
+        graph = graph.outer_graph
+    return graph
+
+
+def function_name(graph: Any) -> Optional[str]:
+    return graph.name if isinstance(graph, func_graph.FuncGraph) else None
+
+
+def loop_counters(graph: Any, iteration_op: Callable[[], Any]) -> List[Any]:
+    """The counters of the enclosing while loops, except the one that a kernel can see itself."""
+    counters = []
+    context = graph._get_control_flow_context()
+    loop = context and context.GetWhileContext()
+    while loop and loop.outer_context:
+        loop = loop.outer_context.GetWhileContext()
+        if loop:
+            with _inside(graph, loop):
+                counters.append(iteration_op())
+    while isinstance(graph, (flow_graphs.CondBranchFuncGraph, *_LOOP_GRAPHS)):
+        if isinstance(graph, _LOOP_GRAPHS):  # its first argument is the counter
+            counters.append(graph.get_operations()[0].outputs[0])
+        graph = graph.outer_graph
+    return counters[::-1]
+
+
+@contextlib.contextmanager
+def _inside(graph: Any, control_flow_context: Any) -> Iterator[None]:
+    with graph.control_dependencies(None):  # restores the context afterwards
+        graph._set_control_flow_context(control_flow_context)
+        yield
+
+
+def run_independently(op: Any) -> None:
+    """Exempts an op from the program order that ``tf.function`` gives to stateful ops."""
+    manager = getattr(op.graph, "experimental_acd_manager", None)
+    if manager is not None:
+        manager.run_independently(op)
+
+
+def collectives_run_in_turn() -> bool:
+    """Whether each collective built here would wait for the one before it."""
+    if tf.executing_eagerly():
+        return True
+    graph = v1.get_default_graph()
+    is_ordered = getattr(graph, "_add_control_dependencies", False)
+    return is_ordered and getattr(graph, "experimental_acd_manager", None) is None
+
+
+def variable_path(variable: Any) -> str:
+    """Keras 3 keeps the layer's name in ``path``, and only ``kernel`` in ``name``."""
+    name = getattr(variable, "path", None) or getattr(variable, "name", "tensor")
+    return name[:-2] if name.endswith(":0") else name
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, tf.Variable) or hasattr(value, "path") and hasattr(value, "assign")
+
+
+def estimator_module() -> Any:
+    try:
+        return tf.estimator
+    except AttributeError:
+        raise ImportError(
+            f"TensorFlow {tf.__version__} has no Estimator; 2.15 was the last that did. "
+            "Install tensorflow==2.15.*, or use hvd.MonitoredTrainingSession."
+        ) from None
+
+
+class Supervisor(v1.train.Supervisor):  # type: ignore[name-defined]
+    """TensorFlow's, for ranks that each hold all variables."""
+
+    def _verify_setup(self) -> None:
+        """TensorFlow would insist that a non-chief's variables are on a parameter server."""
+
+    def _wrap_session_manager(self, wrap: Callable[[Any], Any]) -> None:
+        self._session_manager: Any = wrap(self._session_manager)

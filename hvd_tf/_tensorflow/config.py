@@ -1,0 +1,57 @@
+"""A session's share of its host: one GPU, and some of the cores."""
+
+import itertools
+import os
+import warnings
+from typing import Any, Optional
+
+from hvd_tf._core import job
+from hvd_tf._core.topology import Topology
+from hvd_tf._tensorflow.compat import tf, v1
+
+
+def session_config(config: Optional[Any] = None) -> Any:
+    """A copy of the ``ConfigProto`` for this rank. What the user has set stays as it is.
+
+    TensorFlow fixes its GPUs and threads at the first session, so pass this to that one.
+    """
+    topology = job.current()
+    result = v1.ConfigProto()
+    if config is not None:
+        result.CopyFrom(config)
+    if not result.gpu_options.visible_device_list and result.device_count.get("GPU") != 0:
+        _pin_gpu(result.gpu_options, topology)
+    if topology.local_size > 1:
+        if not result.intra_op_parallelism_threads and "TF_NUM_INTRAOP_THREADS" not in os.environ:
+            result.intra_op_parallelism_threads = topology.core_share
+        if not result.inter_op_parallelism_threads and "TF_NUM_INTEROP_THREADS" not in os.environ:
+            # With one, a blocking input op would hold up everything else.
+            result.inter_op_parallelism_threads = max(2, topology.core_share)
+    return result
+
+
+def _pin_gpu(options: Any, topology: Topology) -> None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        gpus = len(tf.config.experimental.list_physical_devices("GPU"))
+    else:
+        # CUDA ignores an invalid entry and all after it; -1 is the usual way to say none.
+        entries = (entry.strip() for entry in visible.split(","))
+        gpus = len(list(itertools.takewhile(lambda entry: entry and entry[0] != "-", entries)))
+        if gpus == 0:
+            return
+    sharers = [i for i, peer in enumerate(topology.neighbours) if peer.visible_gpus == visible]
+    # A script that sets the variable after init has chosen for itself.
+    is_as_at_init = topology.local_rank in sharers
+    place = sharers.index(topology.local_rank) if is_as_at_init else topology.local_rank
+    options.visible_device_list = str(place % gpus if gpus else place)
+    if is_as_at_init and 0 < gpus < len(sharers):
+        if not options.per_process_gpu_memory_fraction:
+            options.allow_growth = True  # or the first rank would take all the memory
+        warnings.warn(
+            f"{len(sharers)} ranks on {topology.hostnames[topology.rank]} see only {gpus} "
+            f"GPU{'s' * (gpus > 1)} (CUDA_VISIBLE_DEVICES={visible or 'unset'}), so they must "
+            "share, which is slow. Start one rank per GPU.",
+            RuntimeWarning,
+            stacklevel=3,
+        )

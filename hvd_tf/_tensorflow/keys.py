@@ -1,0 +1,58 @@
+"""The keys by which ranks match their ops.
+
+TensorFlow's op names will not do: they shift when one rank builds an extra summary.
+"""
+
+import collections
+import re
+import weakref
+from typing import Any, List, NamedTuple, Optional, Sequence
+
+from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.compat import tf, v1
+
+_counts: "weakref.WeakKeyDictionary[Any, collections.Counter]" = weakref.WeakKeyDictionary()
+
+
+def base(kind: str, name: Optional[str], tensors: Sequence[Any], ignore_name_scope: bool) -> str:
+    """What a user's call is known by. It is empty for eager calls that pair up in call order."""
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}.")
+    if tf.executing_eagerly():
+        return name or ""
+    graph = v1.get_default_graph()
+    if name and ignore_name_scope:
+        return name.rpartition("/")[2]
+    if name:
+        # The numbers that TensorFlow appends to a repeated scope shift just as op names do.
+        scope = re.sub(r"_\d+(?=/|$)", "", graph.get_name_scope())
+        return f"{scope}/{name}" if scope else name
+    if compat.is_variable(tensors[0]) and not compat.function_name(compat.outermost_graph(graph)):
+        return f"{kind} of {compat.variable_path(tensors[0])}"
+    # A function that was traced on its own counts from one, and may later run inside another.
+    function = compat.function_name(compat.outermost_graph(graph))
+    return f"<unnamed {kind} in {function}>" if function else f"<unnamed {kind}>"
+
+
+def numbered(base: str) -> str:
+    """Tells an op from the earlier ones of the same base in this graph or outermost function."""
+    counts = _counts.setdefault(
+        compat.outermost_graph(v1.get_default_graph()), collections.Counter()
+    )
+    counts[base] += 1
+    # A base that looks numbered gets a number too, so that no two bases give one key.
+    is_plain = counts[base] == 1 and not re.search(r" [#@]\d+$| in iteration \d+$", base)
+    return base if is_plain else f"{base} #{counts[base]}"
+
+
+class VariableKey(NamedTuple):
+    base: str
+    path: str  # the ranks check it, since a position alone could match the wrong variable
+
+
+def of_variables(variables: Sequence[Any]) -> List[VariableKey]:
+    """By name where names are unique, so that build order is free, and otherwise by position."""
+    paths = [compat.variable_path(variable) for variable in variables]
+    if len(set(paths)) == len(paths):
+        return [VariableKey(path, path) for path in paths]
+    return [VariableKey(f"variable {i}", path) for i, path in enumerate(paths)]

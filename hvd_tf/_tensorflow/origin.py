@@ -1,0 +1,28 @@
+"""The line of the user's program that is building an op, for stall reports."""
+
+import os
+import sys
+from typing import Any
+
+from hvd_tf._tensorflow import compat
+
+_NOT_THE_USERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    compat.PACKAGE_FOLDER,
+    os.path.join(os.path.dirname(compat.PACKAGE_FOLDER), "tensorflow_estimator"),
+    os.path.join(os.path.dirname(compat.PACKAGE_FOLDER), "keras"),
+)
+
+
+def here() -> str:
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    if "ag__" in frame.f_code.co_freevars or "ag__" in frame.f_globals:  # rewritten by AutoGraph
+        stack = [
+            place for place in compat.mapped_stack() if not place[0].startswith(_NOT_THE_USERS)
+        ]
+        file, line = stack[-1] if stack else (file, line)
+    # Saved graphs hold this text, so it leaves out the folders.
+    return f"{os.path.basename(file)}:{line}"

@@ -1,0 +1,186 @@
+// One run of a collective op: tensors in, a request to the engine, and tensors out.
+#pragma once
+
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <vector>
+
+#include "compat.h"
+
+namespace hvdtf_shim {
+
+// TensorFlow's own allocator maps large buffers afresh in every step.
+class PoolAllocator : public tf::Allocator {
+ public:
+  static constexpr size_t kSmallestBytes = 128 << 10;
+
+  static PoolAllocator* instance() {
+    static PoolAllocator* allocator = new PoolAllocator;
+    return allocator;
+  }
+  std::string Name() override { return "hvd_tf"; }
+  void* AllocateRaw(size_t, size_t bytes) override { return hvdtf_pool_take(bytes); }
+  void DeallocateRaw(void* buffer) override { hvdtf_pool_return(buffer); }
+};
+
+// Strings travel as a length and then the bytes, so that lists of them can be concatenated.
+inline std::string encode_strings(const tf::Tensor& tensor) {
+  std::string encoded;
+  auto strings = tensor.flat<tf::tstring>();
+  for (int64_t i = 0; i < strings.size(); ++i) {
+    uint64_t size = strings(i).size();
+    encoded.append(reinterpret_cast<const char*>(&size), sizeof size);
+    encoded.append(strings(i).data(), size);
+  }
+  return encoded;
+}
+
+inline void decode_strings(const char* encoded, tf::Tensor& tensor) {
+  auto strings = tensor.flat<tf::tstring>();
+  for (int64_t i = 0; i < strings.size(); ++i) {
+    uint64_t size;
+    std::memcpy(&size, encoded, sizeof size);
+    strings(i).assign(encoded + sizeof size, size);
+    encoded += sizeof size + size;
+  }
+}
+
+class Call {
+ public:
+  // `request` holds everything but the tensors and the callbacks.
+  static void start(tf::OpKernelContext* context, hvdtf_request request,
+                    const std::vector<int>& dtypes, tf::AsyncOpKernel::DoneCallback done) {
+    auto call = std::make_shared<Call>();
+    call->context_ = context;
+    call->is_allgather_ = request.kind == HVDTF_ALLGATHER;
+    std::vector<hvdtf_tensor> tensors(dtypes.size());
+    std::vector<int64_t> dimensions;
+    OP_REQUIRES_OK_ASYNC(context, call->describe(dtypes, tensors, dimensions), done);
+
+    call->done_ = std::move(done);
+    call->self_ = call;
+    // When another op fails, TensorFlow cancels the step but still waits for this kernel.
+    if (auto* manager = context->cancellation_manager()) {
+      call->token_ = manager->get_cancellation_token();
+      bool registered = manager->RegisterCallback(call->token_, [call] {
+        call->cancelled_ = true;
+        hvdtf_notice_cancellation();
+      });
+      if (!registered) call->cancelled_ = true;
+    }
+    request.tensors = tensors.data();
+    request.tensor_count = tensors.size();
+    request.context = call.get();
+    request.allocate = [](void* self, size_t index, int64_t rows, int64_t first, size_t bytes) {
+      return static_cast<Call*>(self)->allocate_ragged(index, rows, first, bytes);
+    };
+    request.is_cancelled = [](void* self) -> int { return static_cast<Call*>(self)->cancelled_; };
+    request.done = [](void* self, int status, const char* message) {
+      static_cast<Call*>(self)->finish(status, message);
+    };
+    hvdtf_submit(&request);
+  }
+
+ private:
+  struct Strings {
+    std::string input;
+    std::string output;
+  };
+
+  static char* data(const tf::Tensor& tensor) {
+    return const_cast<char*>(tensor.tensor_data().data());
+  }
+
+  Status describe(const std::vector<int>& dtypes, std::vector<hvdtf_tensor>& tensors,
+                  std::vector<int64_t>& dimensions) {
+    const int count = tensors.size();
+    if (is_allgather_) TF_RETURN_IF_ERROR(context_->allocate_output(count, {count}, &first_rows_));
+    for (int i = 0; i < count; ++i) {
+      const tf::Tensor& input = context_->input(i);
+      for (int d = 0; d < input.dims(); ++d) dimensions.push_back(input.dim_size(d));
+      hvdtf_tensor& tensor = tensors[i];
+      tensor.dtype = dtypes[i];
+      tensor.ndim = input.dims();
+      if (input.dtype() == tf::DT_STRING) {
+        strings_.resize(count);
+        strings_[i].input = encode_strings(input);
+        tensor.input = strings_[i].input.data();
+        tensor.bytes = strings_[i].input.size();
+        continue;
+      }
+      tensor.input = data(input);
+      tensor.bytes = input.tensor_data().size();
+      if (is_allgather_) continue;
+      tf::Tensor* output;
+      if (!context_->forward_input_to_output_with_shape(i, i, input.shape(), &output)) {
+        TF_RETURN_IF_ERROR(allocate(i, input.shape(), &output));
+      }
+      tensor.output = data(*output);
+    }
+    const int64_t* shape = dimensions.data();
+    for (hvdtf_tensor& tensor : tensors) {
+      tensor.shape = shape;
+      shape += tensor.ndim;
+    }
+    return Status();
+  }
+
+  Status allocate(int index, const tf::TensorShape& shape, tf::Tensor** output) {
+    tf::DataType dtype = context_->expected_output_dtype(index);
+    size_t bytes = shape.num_elements() * tf::DataTypeSize(dtype);
+    // Memory that a GPU will read must come from TensorFlow, which pins it.
+    if (bytes < PoolAllocator::kSmallestBytes ||
+        context_->output_alloc_attr(index).gpu_compatible()) {
+      return context_->allocate_output(index, shape, output);
+    }
+    tf::Tensor pooled(PoolAllocator::instance(), dtype, shape);
+    if (!pooled.IsInitialized()) {
+      return to_status(HVDTF_EXHAUSTED, context_->op_kernel().name() +
+                                            ": out of memory for an output of " +
+                                            std::to_string(bytes) + " bytes");
+    }
+    context_->set_output(index, pooled);
+    *output = context_->mutable_output(index);
+    return Status();
+  }
+
+  void* allocate_ragged(int index, int64_t rows, int64_t first_row, size_t bytes) try {
+    tf::TensorShape shape = context_->input(index).shape();
+    if (is_allgather_) {
+      shape.set_dim(0, rows);
+      first_rows_->flat<tf::int64>()(index) = first_row;
+    }
+    tf::Tensor* output;
+    if (!allocate(index, shape, &output).ok()) return nullptr;
+    if (output->dtype() != tf::DT_STRING) return data(*output);
+    strings_[index].output.resize(bytes);
+    return &strings_[index].output[0];
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+
+  void finish(int status, const char* message) {
+    std::shared_ptr<Call> alive = std::move(self_);
+    // DeregisterCallback would wait for a cancellation in progress, which may be our caller.
+    if (auto* manager = context_->cancellation_manager()) manager->TryDeregisterCallback(token_);
+    if (status != HVDTF_OK) context_->SetStatus(to_status(status, message));
+    for (size_t i = 0; i < strings_.size() && status == HVDTF_OK; ++i) {
+      if (strings_[i].output.empty()) continue;
+      decode_strings(strings_[i].output.data(), *context_->mutable_output(i));
+    }
+    std::exchange(done_, nullptr)();
+  }
+
+  tf::OpKernelContext* context_;
+  tf::AsyncOpKernel::DoneCallback done_;
+  std::shared_ptr<Call> self_;  // the engine's reference
+  tf::CancellationToken token_;
+  bool is_allgather_;
+  tf::Tensor* first_rows_ = nullptr;
+  std::vector<Strings> strings_;
+  // Set before the engine is told to look at it.
+  std::atomic<bool> cancelled_{false};
+};
+
+}  // namespace hvdtf_shim

@@ -1,0 +1,175 @@
+// The op definitions and kernels. Saved graphs hold these names and attributes: add to them, with
+// defaults, but never rename or remove one.
+
+#include "call.h"
+
+namespace hvdtf_shim {
+namespace {
+
+using tf::shape_inference::InferenceContext;
+
+Status same_shapes(InferenceContext* c) {
+  for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->input(i));
+  return Status();
+}
+
+Status gathered_shapes(InferenceContext* c) {
+  int count = c->num_outputs() - 1;
+  for (int i = 0; i < count; ++i) {
+    tf::shape_inference::ShapeHandle shape;
+    TF_RETURN_IF_ERROR(c->WithRankAtLeast(c->input(i), 1, &shape));
+    TF_RETURN_IF_ERROR(c->ReplaceDim(shape, 0, c->UnknownDim(), &shape));
+    c->set_output(i, shape);
+  }
+  c->set_output(count, c->Vector(count));
+  return Status();
+}
+
+Status scalar_shape(InferenceContext* c) {
+  c->set_output(0, c->Scalar());
+  return Status();
+}
+
+// Stateful, so that TensorFlow neither folds nor merges them. `qualifiers` are scalars that extend
+// the key at run time: the name of an eager call, or the counters of enclosing loops.
+#define REGISTER_COLLECTIVE(name)                   \
+  REGISTER_OP(name)                                 \
+      .Input("tensors: T")                          \
+      .Input("qualifiers: Q")                       \
+      .Output("outputs: T")                         \
+      .Attr("T: list(type) >= 1")                   \
+      .Attr("Q: list({int32, int64, string}) >= 0") \
+      .Attr("key: string")                          \
+      .Attr("labels: list(string) = []")            \
+      .Attr("origin: string = ''")                  \
+      .SetIsStateful()
+
+REGISTER_COLLECTIVE("HvdTfAllreduce")
+    .Attr("reduction: int")
+    .Attr("prescale: float = 1.0")
+    .Attr("postscale: float = 1.0")
+    .Attr("wire: string = ''")
+    .SetShapeFn(same_shapes);
+REGISTER_COLLECTIVE("HvdTfBroadcast").Attr("root_rank: int").SetShapeFn(same_shapes);
+REGISTER_COLLECTIVE("HvdTfAllgather").Output("first_rows: int64").SetShapeFn(gathered_shapes);
+
+REGISTER_OP("HvdTfQuery")
+    .Output("value: int32")
+    .Attr("what: {'rank', 'size', 'local_rank', 'local_size'}")
+    .SetIsStateful()
+    .SetShapeFn(scalar_shape);
+REGISTER_OP("HvdTfIteration").Output("iteration: int64").SetIsStateful().SetShapeFn(scalar_shape);
+
+template <hvdtf_kind kKind>
+class CollectiveKernel : public tf::AsyncOpKernel {
+ public:
+  explicit CollectiveKernel(tf::OpKernelConstruction* c) : AsyncOpKernel(c) {
+    std::vector<tf::DataType> types;
+    OP_REQUIRES_OK(c, c->GetAttr("T", &types));
+    for (tf::DataType type : types) {
+      dtypes_.push_back(engine_dtype(type));
+      OP_REQUIRES(c, dtypes_.back() >= 0,
+                  to_status(HVDTF_INVALID, "hvd_tf cannot send " + tf::DataTypeString(type)));
+    }
+    OP_REQUIRES_OK(c, c->GetAttr("key", &key_));
+    OP_REQUIRES_OK(c, c->GetAttr("labels", &labels_));
+    OP_REQUIRES_OK(c, c->GetAttr("origin", &origin_));
+    for (const std::string& label : labels_) label_pointers_.push_back(label.c_str());
+
+    request_.kind = kKind;
+    request_.origin = origin_.c_str();
+    request_.labels = label_pointers_.data();
+    request_.label_count = labels_.size();
+    float prescale = 1, postscale = 1;
+    std::string wire;
+    if (kKind == HVDTF_BROADCAST) OP_REQUIRES_OK(c, c->GetAttr("root_rank", &request_.root));
+    if (kKind == HVDTF_ALLREDUCE) {
+      OP_REQUIRES_OK(c, c->GetAttr("reduction", &request_.reduction));
+      OP_REQUIRES_OK(c, c->GetAttr("prescale", &prescale));
+      OP_REQUIRES_OK(c, c->GetAttr("postscale", &postscale));
+      OP_REQUIRES_OK(c, c->GetAttr("wire", &wire));
+    }
+    request_.prescale = prescale;
+    request_.postscale = postscale;
+    request_.wire = hvdtf_dtype(wire.c_str());
+  }
+
+  void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) override {
+    std::string key = key_;
+    for (int i = dtypes_.size(); i < context->num_inputs(); ++i) {
+      const tf::Tensor& qualifier = context->input(i);
+      OP_REQUIRES_ASYNC(context, qualifier.dims() == 0,
+                        to_status(HVDTF_INVALID, name() + ": qualifiers must be scalars"), done);
+      if (qualifier.dtype() == tf::DT_STRING) {
+        const tf::tstring& text = qualifier.scalar<tf::tstring>()();
+        key.append(text.data(), text.size());
+      } else {
+        bool is_wide = qualifier.dtype() == tf::DT_INT64;
+        key += " in iteration " + std::to_string(is_wide ? qualifier.scalar<tf::int64>()()
+                                                         : qualifier.scalar<tf::int32>()());
+      }
+    }
+    // The frame's own id hashes automatic names, which differ between ranks.
+    int64_t iteration = context->frame_iter().iter_id;
+    if (iteration > 0 && !key_.empty()) key += " @" + std::to_string(iteration);
+
+    hvdtf_request request = request_;
+    request.key = key.data();
+    request.key_bytes = key.size();
+    Call::start(context, request, dtypes_, std::move(done));
+  }
+
+  // It only queues a request, which costs less than a hop to another thread.
+  bool IsExpensive() override { return false; }
+
+ private:
+  hvdtf_request request_{};
+  std::vector<int> dtypes_;
+  std::string key_;
+  std::string origin_;
+  std::vector<std::string> labels_;
+  std::vector<const char*> label_pointers_;
+};
+
+class QueryKernel : public tf::OpKernel {
+ public:
+  explicit QueryKernel(tf::OpKernelConstruction* c) : OpKernel(c) {
+    OP_REQUIRES_OK(c, c->GetAttr("what", &what_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    int value = hvdtf_query(what_.c_str());
+    OP_REQUIRES(context, value >= 0,
+                to_status(HVDTF_NOT_RUNNING, "Horovod has not been initialized; use hvd.init()."));
+    tf::Tensor* output;
+    OP_REQUIRES_OK(context, context->allocate_output(0, {}, &output));
+    output->scalar<tf::int32>()() = value;
+  }
+
+ private:
+  std::string what_;
+};
+
+// The iteration of the v1 while loop that holds this op.
+class IterationKernel : public tf::OpKernel {
+ public:
+  using OpKernel::OpKernel;
+
+  void Compute(tf::OpKernelContext* context) override {
+    tf::Tensor* output;
+    OP_REQUIRES_OK(context, context->allocate_output(0, {}, &output));
+    output->scalar<tf::int64>()() = context->frame_iter().iter_id;
+  }
+};
+
+REGISTER_KERNEL_BUILDER(Name("HvdTfAllreduce").Device(tf::DEVICE_CPU),
+                        CollectiveKernel<HVDTF_ALLREDUCE>);
+REGISTER_KERNEL_BUILDER(Name("HvdTfBroadcast").Device(tf::DEVICE_CPU),
+                        CollectiveKernel<HVDTF_BROADCAST>);
+REGISTER_KERNEL_BUILDER(Name("HvdTfAllgather").Device(tf::DEVICE_CPU),
+                        CollectiveKernel<HVDTF_ALLGATHER>);
+REGISTER_KERNEL_BUILDER(Name("HvdTfQuery").Device(tf::DEVICE_CPU), QueryKernel);
+REGISTER_KERNEL_BUILDER(Name("HvdTfIteration").Device(tf::DEVICE_CPU), IterationKernel);
+
+}  // namespace
+}  // namespace hvdtf_shim
