@@ -104,9 +104,7 @@ void hvdtf_submit(const hvdtf_request* request) {
                              : "Horovod has not been initialized; use hvd.init().");
   }
   try {
-    job->engine.submit(std::make_unique<Request>(*request));
-  } catch (const Error& error) {
-    request->done(request->context, error.status, error.what());
+    job->engine.submit(*request);
   } catch (const std::bad_alloc&) {
     request->done(request->context, HVDTF_EXHAUSTED, "out of memory while starting a collective");
   }

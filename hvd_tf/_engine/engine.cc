@@ -12,6 +12,8 @@ namespace {
 // Scripts and libraries look for these words.
 constexpr char kShutDown[] = "Horovod has been shut down: ";
 constexpr char kCancelled[] = "cancelled before every rank had asked for it";
+// Covers the gap between dependent ops, where a sleep and a wake-up would cost more than the sum.
+constexpr Duration kSpin = 500us;
 
 }  // namespace
 
@@ -27,8 +29,10 @@ Engine::Engine(const Channel& channel, Host& host, Pending& pending)
 
 Engine::~Engine() { stop(); }
 
-void Engine::submit(std::unique_ptr<Request> request) {
+void Engine::submit(const hvdtf_request& given) {
+  std::unique_ptr<Request> request = pending_.blank();
   try {
+    request->assign(given);
     request->validate(topology_.size);
     admit(request);
   } catch (const Error& error) {
@@ -105,7 +109,7 @@ void Engine::wait_for_work(bool retry_soon) {
   auto interrupted = [&] { return has_cancellations_ || board_.fault.raised(); };
   if (leader_) return leader_->negotiate(interrupted);
   board_.log_bell.wait([&] { return board_.has_news(log_position_) || interrupted(); },
-                       retry_soon ? 0us : 200us, retry_soon ? 10ms : 1s);
+                       retry_soon ? 0us : kSpin, retry_soon ? 10ms : 1s);
 }
 
 void Engine::execute(const std::vector<Match>& matches) {

@@ -18,7 +18,7 @@ class Engine {
   Engine(const Channel& channel, Host& host, Pending& pending);
   ~Engine();
 
-  void submit(std::unique_ptr<Request> request);
+  void submit(const hvdtf_request& given);
   void notice_cancellation();
   // Ends collectives for every rank, and waits for the committed ones.
   void stop();

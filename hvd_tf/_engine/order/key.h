@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <string_view>
 #include <tuple>
 
 namespace hvdtf {
@@ -10,8 +11,9 @@ namespace hvdtf {
 // A key's text, hashed to 128 bits, so that no table of names need be kept or agreed on.
 struct Key {
   static Key of(const std::string& name) {
-    std::hash<std::string> hash;
-    return {hash(name), hash('#' + name)};
+    std::hash<std::string_view> hash;
+    // With the terminator, the same text has an unrelated second hash.
+    return {hash(name), hash({name.c_str(), name.size() + 1})};
   }
   bool operator==(const Key& other) const { return high == other.high && low == other.low; }
   bool operator<(const Key& other) const {

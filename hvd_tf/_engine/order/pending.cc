@@ -5,6 +5,14 @@
 
 namespace hvdtf {
 
+std::unique_ptr<Request> Pending::blank() {
+  std::lock_guard<std::mutex> lock(mutex_);
+  if (spares_.empty()) return std::make_unique<Request>();
+  std::unique_ptr<Request> spare = std::move(spares_.back());
+  spares_.pop_back();
+  return spare;
+}
+
 Request& Pending::add(std::unique_ptr<Request>& request) {
   request->submitted = clock;
   std::lock_guard<std::mutex> lock(mutex_);
@@ -36,8 +44,15 @@ void Pending::finish(Request& request) {
     return fail(request, HVDTF_EXHAUSTED,
                 text("out of memory for an output of ", request.missing_memory, " bytes"));
   }
-  std::unique_ptr<Request> owned = remove(request.key);
-  owned->done(owned->context, HVDTF_OK, "");
+  auto done = request.done;
+  void* context = request.context;
+  {
+    std::lock_guard<std::mutex> lock(mutex_);
+    auto node = requests_.extract(request.key);
+    bool is_small = request.tensors.size() <= 2 && request.labels.size() <= 2;
+    if (is_small && spares_.size() < 4096) spares_.push_back(std::move(node.mapped()));
+  }
+  done(context, HVDTF_OK, "");
 }
 
 void Pending::fail(Request& request, hvdtf_status status, const std::string& reason) {

@@ -14,6 +14,8 @@ namespace hvdtf {
 // waiting for another rank, so the watchdog can always look inside.
 class Pending {
  public:
+  // A finished request if there is one: with small tensors, malloc would cost more than the sum.
+  std::unique_ptr<Request> blank();
   // Throws, and leaves the request with the caller, if its key is in use or there is no room.
   Request& add(std::unique_ptr<Request>& request);
   Request& at(const Key& key);
@@ -35,6 +37,7 @@ class Pending {
  private:
   std::mutex mutex_;
   std::unordered_map<Key, std::unique_ptr<Request>, KeyHash> requests_;
+  std::vector<std::unique_ptr<Request>> spares_;
 };
 
 }  // namespace hvdtf

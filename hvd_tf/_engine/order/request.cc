@@ -12,28 +12,30 @@ const char* kind_name(hvdtf_kind kind) {
   return kNames[kind];
 }
 
-Request::Request(const hvdtf_request& given)
-    : name(given.key, given.key_bytes),
-      origin(given.origin),
-      kind(static_cast<hvdtf_kind>(given.kind)),
-      reduction(given.reduction),
-      root(given.root),
-      wire(given.wire),
-      prescale(given.prescale),
-      postscale(given.postscale),
-      labels(given.labels, given.labels + given.label_count),
-      context(given.context),
-      allocate(given.allocate),
-      is_cancelled(given.is_cancelled),
-      done(given.done) {
-  tensors.reserve(given.tensor_count);
+void Request::assign(const hvdtf_request& given) {
+  name.assign(given.key, given.key_bytes);
+  origin = given.origin;
+  kind = static_cast<hvdtf_kind>(given.kind);
+  reduction = given.reduction;
+  root = given.root;
+  wire = given.wire;
+  prescale = given.prescale;
+  postscale = given.postscale;
+  labels.assign(given.labels, given.labels + given.label_count);
+  context = given.context;
+  allocate = given.allocate;
+  is_cancelled = given.is_cancelled;
+  done = given.done;
+  ticket = missing_memory = 0;
+  tensors.resize(given.tensor_count);
   for (size_t i = 0; i < given.tensor_count; ++i) {
-    const hvdtf_tensor& tensor = given.tensors[i];
-    tensors.push_back({checked_dtype(tensor.dtype),
-                       {tensor.shape, tensor.shape + tensor.ndim},
-                       tensor.bytes,
-                       static_cast<const char*>(tensor.input),
-                       static_cast<char*>(tensor.output)});
+    const hvdtf_tensor& from = given.tensors[i];
+    Tensor& tensor = tensors[i];
+    tensor.dtype = checked_dtype(from.dtype);
+    tensor.shape.assign(from.shape, from.shape + from.ndim);
+    tensor.bytes = from.bytes;
+    tensor.input = static_cast<const char*>(from.input);
+    tensor.output = static_cast<char*>(from.output);
   }
 }
 

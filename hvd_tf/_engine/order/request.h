@@ -19,7 +19,8 @@ struct Tensor {
 
 // One rank's part of one collective.
 struct Request {
-  explicit Request(const hvdtf_request& given);
+  // Overwrites a new or a finished request, reusing its memory.
+  void assign(const hvdtf_request& given);
 
   // Throws if this rank alone can tell that the request is wrong.
   void validate(int size) const;

@@ -77,9 +77,15 @@ std::string contrast_labels(const Texts& first, size_t rank, const Texts& second
 }  // namespace
 
 uint64_t signature(const Request& request) {
-  std::string bytes = pack(request.labels);
-  visit_fields(request, [&](auto value, auto) { append_bytes(bytes, value); });
-  return std::max(std::hash<std::string>()(bytes), Match::kDisagreed + 1);
+  uint64_t state[2] = {0, 0};
+  auto add = [&](auto value) {
+    state[1] = 0;
+    std::memcpy(&state[1], &value, sizeof value);
+    state[0] = std::hash<std::string_view>()({reinterpret_cast<char*>(state), sizeof state});
+  };
+  for (const std::string& label : request.labels) add(std::hash<std::string>()(label));
+  visit_fields(request, [&](auto value, auto) { add(value); });
+  return std::max(state[0], Match::kDisagreed + 1);
 }
 
 std::string describe(const Request& request) {

@@ -54,8 +54,8 @@ class Call {
     auto call = std::make_shared<Call>();
     call->context_ = context;
     call->is_allgather_ = request.kind == HVDTF_ALLGATHER;
-    std::vector<hvdtf_tensor> tensors(dtypes.size());
-    std::vector<int64_t> dimensions;
+    Tensors tensors(dtypes.size());
+    Dimensions dimensions;
     OP_REQUIRES_OK_ASYNC(context, call->describe(dtypes, tensors, dimensions), done);
 
     call->done_ = std::move(done);
@@ -83,6 +83,8 @@ class Call {
   }
 
  private:
+  using Tensors = absl::InlinedVector<hvdtf_tensor, 2>;
+  using Dimensions = absl::InlinedVector<int64_t, 8>;
   struct Strings {
     std::string input;
     std::string output;
@@ -92,8 +94,7 @@ class Call {
     return const_cast<char*>(tensor.tensor_data().data());
   }
 
-  Status describe(const std::vector<int>& dtypes, std::vector<hvdtf_tensor>& tensors,
-                  std::vector<int64_t>& dimensions) {
+  Status describe(const std::vector<int>& dtypes, Tensors& tensors, Dimensions& dimensions) {
     const int count = tensors.size();
     if (is_allgather_) TF_RETURN_IF_ERROR(context_->allocate_output(count, {count}, &first_rows_));
     for (int i = 0; i < count; ++i) {

@@ -95,24 +95,25 @@ class CollectiveKernel : public tf::AsyncOpKernel {
   }
 
   void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) override {
-    std::string key = key_;
+    std::string suffix;
     for (int i = dtypes_.size(); i < context->num_inputs(); ++i) {
       const tf::Tensor& qualifier = context->input(i);
       OP_REQUIRES_ASYNC(context, qualifier.dims() == 0,
                         to_status(HVDTF_INVALID, name() + ": qualifiers must be scalars"), done);
       if (qualifier.dtype() == tf::DT_STRING) {
         const tf::tstring& text = qualifier.scalar<tf::tstring>()();
-        key.append(text.data(), text.size());
+        suffix.append(text.data(), text.size());
       } else {
         bool is_wide = qualifier.dtype() == tf::DT_INT64;
-        key += " in iteration " + std::to_string(is_wide ? qualifier.scalar<tf::int64>()()
-                                                         : qualifier.scalar<tf::int32>()());
+        suffix += " in iteration " + std::to_string(is_wide ? qualifier.scalar<tf::int64>()()
+                                                            : qualifier.scalar<tf::int32>()());
       }
     }
     // The frame's own id hashes automatic names, which differ between ranks.
     int64_t iteration = context->frame_iter().iter_id;
-    if (iteration > 0 && !key_.empty()) key += " @" + std::to_string(iteration);
+    if (iteration > 0 && !key_.empty()) suffix += " @" + std::to_string(iteration);
 
+    const std::string& key = suffix.empty() ? key_ : suffix.insert(0, key_);
     hvdtf_request request = request_;
     request.key = key.data();
     request.key_bytes = key.size();

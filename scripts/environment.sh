@@ -1,0 +1,43 @@
+# Sourced by the other scripts: makes and reuses virtual environments.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+environments=${HVD_TF_ENVS:-$root/.venv}
+
+# Prints the path of a Python of the given version.
+find_python() {
+  local candidate
+  for candidate in "python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python; do
+    if "$candidate" -c '' 2>/dev/null; then
+      command -v "$candidate"
+      return
+    fi
+  done
+  echo "This needs Python $1, as python$1 on PATH or under pyenv." >&2
+  return 1
+}
+
+# activate NAME PYTHON_VERSION
+activate() {
+  local folder=$environments/$1 python
+  if [ ! -x "$folder/bin/pip" ]; then
+    python=$(find_python "$2")
+    "$python" -m venv "$folder"
+    "$folder/bin/pip" install --quiet --upgrade pip wheel
+  fi
+  export PATH=$folder/bin:$PATH
+}
+
+# On Python 3.7, mpi4py builds from source; without optimization, that takes minutes less.
+need_open_mpi() {
+  if ! command -v ompi_info >/dev/null; then
+    echo "This needs Open MPI: apt install openmpi-bin libopenmpi-dev" >&2
+    return 1
+  fi
+  CFLAGS=-O0 pip install --quiet mpi4py
+}
+
+# Installs this checkout, with the given extras and further requirements.
+install_checkout() {
+  echo "Installing hvd_tf[$1] into $(dirname "$(dirname "$(command -v pip)")") ..." >&2
+  pip install --quiet --editable "$root[$1]" "${@:2}"
+}
