@@ -1,6 +1,6 @@
 """Horovod's questions about what is available."""
 
-from hvd_tf._core import job
+from hvd_tf._core import gpu, job
 
 
 def mpi_built() -> bool:
@@ -17,11 +17,13 @@ def mpi_threads_supported() -> bool:
 
 
 def cuda_built() -> bool:
-    return False
+    """Whether this machine has a CUDA driver. One install serves machines with and without."""
+    return gpu.cuda_version() > 0
 
 
 def nccl_built() -> int:
-    return 0
+    """The version code of the NCCL that GPU ops would use, or 0."""
+    return gpu.nccl_version() if cuda_built() else 0
 
 
 def _never() -> bool:

@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any, Iterator, List, Optional
 
-from hvd_tf._core import exiting, library, mpi, segment, settings, topology
+from hvd_tf._core import exiting, gpu, library, mpi, segment, settings, topology
 from hvd_tf._core.process_sets import global_process_set
 
 _topology: Optional[topology.Topology] = None
@@ -94,6 +94,9 @@ def _start(MPI: Any, limits: settings.StallLimits) -> None:
             report_seconds=limits.report,
             hopeless_seconds=limits.hopeless,
             limit_seconds=limits.limit,
+            cuda_library=os.fsencode(gpu.cuda_library()),
+            nccl_library=os.fsencode(gpu.nccl_library()),
+            pack_kernel=gpu.PACK_KERNEL.read_bytes(),
         )
         library.check(engine.hvdtf_start(config))
     host_comm.Barrier()

@@ -36,6 +36,8 @@ class Request(ctypes.Structure):
         ("wire", c_int32),
         ("prescale", c_double),
         ("postscale", c_double),
+        ("on_gpu", c_int32),
+        ("stream", c_void_p),
         ("tensors", POINTER(Tensor)),
         ("tensor_count", c_size_t),
         ("labels", POINTER(c_char_p)),
@@ -73,6 +75,9 @@ class Config(ctypes.Structure):
         ("report_seconds", c_double),
         ("hopeless_seconds", c_double),
         ("limit_seconds", c_double),
+        ("cuda_library", c_char_p),
+        ("nccl_library", c_char_p),
+        ("pack_kernel", c_char_p),
     ]
 
 

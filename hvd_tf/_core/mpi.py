@@ -63,7 +63,9 @@ def _import() -> Any:
 
 
 def version(MPI: Any) -> str:
-    return " ".join(MPI.Get_library_version().splitlines()[0].split(",")[0].split())
+    return " ".join(
+        MPI.Get_library_version().splitlines()[0].split(",")[0].replace("Version:", "").split()
+    )
 
 
 def _refuse_launcher(MPI: Any, variable: str) -> None:

@@ -45,6 +45,17 @@ class Topology(NamedTuple):
             seen[leader] += 1
         return ranks
 
+    def gpu_sharers(self) -> List[int]:
+        """The local ranks that see the same GPUs as this one, or none if that has since changed."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        sharers = [i for i, peer in enumerate(self.neighbours) if peer.visible_gpus == visible]
+        return sharers if self.local_rank in sharers else []
+
+    def choose_gpu(self, visible_count: int) -> int:
+        sharers = self.gpu_sharers()
+        place = sharers.index(self.local_rank) if sharers else self.local_rank
+        return place % visible_count if visible_count else place
+
     @property
     def core_share(self) -> int:
         """This rank's share of the cores that it may run on."""

@@ -17,12 +17,13 @@ constexpr Duration kSpin = 500us;
 
 }  // namespace
 
-Engine::Engine(const Channel& channel, Host& host, Pending& pending)
+Engine::Engine(const Channel& channel, const hvdtf_config& config, Host& host, Pending& pending)
     : topology_(channel.topology),
       host_(host),
       board_(host.board()),
       pending_(pending),
-      pipeline_(channel, host) {
+      pipeline_(channel, host),
+      gpu_(config, pipeline_, pending) {
   if (topology_.is_leader() && topology_.host_count() > 1) leader_.emplace(channel, board_);
   thread_ = std::thread(&Engine::run, this);
 }
@@ -34,6 +35,7 @@ void Engine::submit(const hvdtf_request& given) {
   try {
     request->assign(given);
     request->validate(topology_.size);
+    if (request->on_gpu) gpu_.mark_ready(*request);
     admit(request);
   } catch (const Error& error) {
     bool is_about_job = error.status == HVDTF_ENDED;
@@ -84,9 +86,7 @@ void Engine::run() {
     end(Error(HVDTF_ENDED, kShutDown, topology_.describe(leaver),
               " has finished or called shutdown(). Every rank must run the same number of steps."));
   } catch (const std::exception& error) {
-    bool no_memory = dynamic_cast<const std::bad_alloc*>(&error);
-    const char* cause = no_memory ? "out of memory" : error.what();
-    host_.raise(text(topology_.describe(topology_.rank), " failed: ", cause));
+    host_.raise(topology_, error);
     end(Error(HVDTF_ENDED, kShutDown, board_.fault.message()));
   }
 }
@@ -113,18 +113,19 @@ void Engine::wait_for_work(bool retry_soon) {
 }
 
 void Engine::execute(const std::vector<Match>& matches) {
-  Requests allreduces, copies, mismatched;
+  Requests allreduces[2], copies[2], mismatched;  // on the CPU, then on the GPU
   for (const Match& match : matches) {
     Request* request = &pending_.at(match.key);
     if (match.signature == Match::kDisagreed) {
       mismatched.push_back(request);
     } else {
-      (request->kind == HVDTF_ALLREDUCE ? allreduces : copies).push_back(request);
+      (request->kind == HVDTF_ALLREDUCE ? allreduces : copies)[request->on_gpu].push_back(request);
     }
   }
   const uint64_t first_step = host_.step();
-  if (!allreduces.empty()) run_allreduces(allreduces);
-  if (!copies.empty()) run_copies(copies);
+  if (!allreduces[1].empty() || !copies[1].empty()) gpu_.run(allreduces[1], copies[1]);
+  if (!allreduces[0].empty()) run_allreduces(allreduces[0]);
+  if (!copies[0].empty()) run_copies(copies[0]);
   if (!mismatched.empty()) refuse(mismatched);
   // Empty tensors need no step, but the board needs a barrier between batches.
   if (host_.step() == first_step) host_.finish_step();
@@ -190,6 +191,7 @@ void Engine::end(const Error& error) {
     std::lock_guard<std::mutex> lock(mutex_);
     ended_ = error;
   }
+  gpu_.shut_down();
   pending_.fail_all(error.status, error.what());
 }
 

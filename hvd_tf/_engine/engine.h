@@ -6,6 +6,7 @@
 #include <optional>
 #include <thread>
 
+#include "gpu/gpu.h"
 #include "move/plan.h"
 #include "order/leader.h"
 #include "order/pending.h"
@@ -15,7 +16,7 @@ namespace hvdtf {
 // Takes requests from any thread, and runs them on its own in the order of the board's log.
 class Engine {
  public:
-  Engine(const Channel& channel, Host& host, Pending& pending);
+  Engine(const Channel& channel, const hvdtf_config& config, Host& host, Pending& pending);
   ~Engine();
 
   void submit(const hvdtf_request& given);
@@ -41,6 +42,7 @@ class Engine {
   Board& board_;
   Pending& pending_;
   Pipeline pipeline_;
+  Gpu gpu_;
   std::optional<Leader> leader_;
   uint64_t log_position_ = 0;
 

@@ -47,6 +47,8 @@ typedef struct {
   int32_t wire; /* the 16-bit dtype in which wider floats travel, or -1 */
   double prescale;
   double postscale;
+  int32_t on_gpu; /* whether the tensors are in device memory */
+  void* stream;   /* if so, the CUDA stream on which the framework writes and frees them */
   const hvdtf_tensor* tensors;
   size_t tensor_count;
   const char* const* labels; /* texts on which the ranks must agree, such as variable names */
@@ -81,11 +83,14 @@ typedef struct {
   const char* const* hostnames; /* for each rank */
   int32_t local_rank;           /* on the machine, even if its ranks share no segment */
   int32_t local_size;
-  int32_t largest_host;    /* as given to hvdtf_segment_bytes */
-  int32_t segment_fd;      /* hvdtf_segment_bytes() of zeros, or -1 for a rank alone */
-  double report_seconds;   /* for all three, infinity means never */
-  double hopeless_seconds; /* ends a wait on a silent rank, or of every rank */
-  double limit_seconds;    /* ends any wait */
+  int32_t largest_host;     /* as given to hvdtf_segment_bytes */
+  int32_t segment_fd;       /* hvdtf_segment_bytes() of zeros, or -1 for a rank alone */
+  double report_seconds;    /* for all three, infinity means never */
+  double hopeless_seconds;  /* ends a wait on a silent rank, or of every rank */
+  double limit_seconds;     /* ends any wait */
+  const char* cuda_library; /* opened at the first request on a GPU */
+  const char* nccl_library; /* likewise; empty to do without */
+  const char* pack_kernel;  /* PTX */
 } hvdtf_config;
 
 /* Functions that return a text return null on success. */

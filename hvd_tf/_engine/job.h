@@ -13,7 +13,7 @@ struct Job {
         machine_size(config.local_size),
         host(topology, config.segment_fd),
         watchdog({mpi, topology, config.watch_comm}, config, host, pending),
-        engine({mpi, topology, config.data_comm}, host, pending) {}
+        engine({mpi, topology, config.data_comm}, config, host, pending) {}
 
   void stop() {
     if (!running.exchange(false)) return;

@@ -1,6 +1,7 @@
 """TensorFlow itself, all that differs between its versions, and every use of its private parts."""
 
 import contextlib
+import inspect
 import os
 from typing import Any, Callable, Iterator, List, Optional, Tuple, TypeVar
 
@@ -11,6 +12,7 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError("This part of hvd_tf needs TensorFlow: `pip install tensorflow`.") from error
 
+from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.ops import control_flow_v2_func_graphs as flow_graphs
 from tensorflow.python.ops import variables
@@ -26,7 +28,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def compile_flags() -> List[str]:
-    flags = tf.sysconfig.get_compile_flags()
+    major, minor = map(int, tf.version.VERSION.split(".")[:2])
+    flags = [*tf.sysconfig.get_compile_flags(), f"-DHVDTF_TENSORFLOW={100 * major + minor}"]
     # Under C++17, 1.15's headers would pick another string_view than its binaries have.
     return flags if any("std=" in flag for flag in flags) else [*flags, "-std=c++14"]
 
@@ -36,9 +39,14 @@ def entry_point(function: _Function) -> _Function:
     return tf.autograph.experimental.do_not_convert(function)
 
 
+def gpu_count() -> int:
+    """Asks a context of its own: making the global one would forbid 1.15's eager mode later."""
+    return len(eager_context.Context().list_physical_devices("GPU"))
+
+
 def mapped_stack() -> List[Tuple[str, int]]:
     """Files and lines, outermost first, with AutoGraph's generated code traced to its source."""
-    return [(frame[0], frame[1]) for frame in tf_stack.extract_stack()]
+    return [(frame.filename, frame.lineno) for frame in tf_stack.extract_stack()]
 
 
 def outermost_graph(graph: Any) -> Any:
@@ -65,11 +73,19 @@ def loop_counters(graph: Any, iteration_op: Callable[[], Any]) -> List[Any]:
         if loop:
             with _inside(graph, loop):
                 counters.append(iteration_op())
-    while isinstance(graph, (flow_graphs.CondBranchFuncGraph, *_LOOP_GRAPHS)):
-        if isinstance(graph, _LOOP_GRAPHS):  # its first argument is the counter
-            counters.append(graph.get_operations()[0].outputs[0])
-        graph = graph.outer_graph
-    return counters[::-1]
+    return _v2_loop_counters(graph) + counters[::-1]
+
+
+def _v2_loop_counters(graph: Any) -> List[Any]:
+    if not isinstance(graph, (flow_graphs.CondBranchFuncGraph, *_LOOP_GRAPHS)):
+        return []
+    # 1.15's gradient loops capture from an outer loop only when told that it is on purpose.
+    is_wary = "whitelisted" in inspect.signature(graph.capture).parameters
+    options = {"whitelisted": True} if is_wary else {}
+    counters = [graph.capture(outer, **options) for outer in _v2_loop_counters(graph.outer_graph)]
+    if isinstance(graph, _LOOP_GRAPHS):  # its first argument is the counter
+        counters.append(graph.get_operations()[0].outputs[0])
+    return counters
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ from typing import Any, Optional
 
 from hvd_tf._core import job
 from hvd_tf._core.topology import Topology
-from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.compat import v1
 
 
 def session_config(config: Optional[Any] = None) -> Any:
@@ -33,19 +34,16 @@ def session_config(config: Optional[Any] = None) -> Any:
 def _pin_gpu(options: Any, topology: Topology) -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
-        gpus = len(tf.config.experimental.list_physical_devices("GPU"))
+        gpus = compat.gpu_count()
     else:
         # CUDA ignores an invalid entry and all after it; -1 is the usual way to say none.
         entries = (entry.strip() for entry in visible.split(","))
         gpus = len(list(itertools.takewhile(lambda entry: entry and entry[0] != "-", entries)))
         if gpus == 0:
             return
-    sharers = [i for i, peer in enumerate(topology.neighbours) if peer.visible_gpus == visible]
-    # A script that sets the variable after init has chosen for itself.
-    is_as_at_init = topology.local_rank in sharers
-    place = sharers.index(topology.local_rank) if is_as_at_init else topology.local_rank
-    options.visible_device_list = str(place % gpus if gpus else place)
-    if is_as_at_init and 0 < gpus < len(sharers):
+    options.visible_device_list = str(topology.choose_gpu(gpus))
+    sharers = topology.gpu_sharers()
+    if 0 < gpus < len(sharers):
         if not options.per_process_gpu_memory_fraction:
             options.allow_growth = True  # or the first rank would take all the memory
         warnings.warn(

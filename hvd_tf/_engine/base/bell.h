@@ -9,6 +9,7 @@
 #include <atomic>
 #include <chrono>
 #include <climits>
+#include <thread>
 
 namespace hvdtf {
 
@@ -20,6 +21,19 @@ using namespace std::chrono_literals;
 // already waited, so that neither a short wait nor a long one costs much.
 inline Duration poll_interval(Clock::time_point since) {
   return std::clamp<Duration>((Clock::now() - since) / 32, 20us, 20ms);
+}
+
+// For what cannot wake us. Yields while the wait is short, and then sleeps.
+constexpr Duration kPollingSpin = 2ms;
+template <class Condition>
+void poll_until(Condition condition) {
+  for (auto start = Clock::now(); !condition();) {
+    if (Clock::now() - start < kPollingSpin) {
+      sched_yield();
+    } else {
+      std::this_thread::sleep_for(poll_interval(start));
+    }
+  }
 }
 
 // Wakes threads of any process when a condition over sequentially consistent atomics may have

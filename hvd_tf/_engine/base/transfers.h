@@ -1,6 +1,5 @@
 #pragma once
 
-#include <thread>
 #include <vector>
 
 #include "base/bell.h"
@@ -31,16 +30,8 @@ class Transfers {
   }
 
   // MPI's own waits spin for ever and cannot be interrupted.
-  static constexpr Duration kSpin = 2ms;
   void wait(const Fault& fault) {
-    for (auto start = Clock::now(); !done();) {
-      fault.check();
-      if (Clock::now() - start < kSpin) {
-        sched_yield();
-      } else {
-        std::this_thread::sleep_for(poll_interval(start));
-      }
-    }
+    poll_until([&] { return done() || (fault.check(), false); });
   }
 
  private:

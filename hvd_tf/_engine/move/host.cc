@@ -51,6 +51,11 @@ void Host::finish_step() {
   }
 }
 
+void Host::raise(const Topology& topology, const std::exception& error) {
+  const char* cause = dynamic_cast<const std::bad_alloc*>(&error) ? "out of memory" : error.what();
+  raise(text(topology.describe(topology.rank), " failed: ", cause));
+}
+
 void Host::raise(const std::string& message) {
   board().fault.raise(message);
   board().log_bell.ring();

@@ -36,6 +36,8 @@ class Host {
 
   // Records a fatal error and wakes everyone to see it.
   void raise(const std::string& message);
+  // The same, for an error of this rank's own.
+  void raise(const Topology& topology, const std::exception& error);
   // True for one caller per host.
   bool is_first_to_report() { return !shared_->reported.exchange(true); }
 

@@ -26,7 +26,7 @@ class Leader {
   };
 
   bool notice_changes();
-  bool is_busy() const { return Clock::now() - last_activity_ < Transfers::kSpin; }
+  bool is_busy() const { return Clock::now() - last_activity_ < kPollingSpin; }
   void swap_with(int distance);
   void intersect();
 

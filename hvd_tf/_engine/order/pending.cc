@@ -46,6 +46,7 @@ void Pending::finish(Request& request) {
   }
   auto done = request.done;
   void* context = request.context;
+  request.ready.reset();
   {
     std::lock_guard<std::mutex> lock(mutex_);
     auto node = requests_.extract(request.key);

@@ -21,6 +21,8 @@ void Request::assign(const hvdtf_request& given) {
   wire = given.wire;
   prescale = given.prescale;
   postscale = given.postscale;
+  on_gpu = given.on_gpu;
+  stream = given.stream;
   labels.assign(given.labels, given.labels + given.label_count);
   context = given.context;
   allocate = given.allocate;
@@ -60,6 +62,7 @@ void Request::validate(int size) const {
     if (kind == HVDTF_ALLGATHER && tensor.shape.empty()) {
       throw Error(HVDTF_MISMATCH, "a scalar has no rows to gather. Reshape it to [1].");
     }
+    if (on_gpu && tensor.dtype == kString) throw Error(HVDTF_INVALID, "a GPU holds no strings");
     if (kind == HVDTF_ALLREDUCE) check_reduction(tensor.dtype, reduction);
     if (tensor.dtype == kBool && (prescale != 1 || postscale != 1)) {
       throw Error(HVDTF_INVALID, "bool cannot be scaled by ", prescale, " and ", postscale);

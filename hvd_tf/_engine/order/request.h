@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -44,6 +45,8 @@ struct Request {
   int wire;
   double prescale;
   double postscale;
+  bool on_gpu;
+  void* stream;
   std::vector<Tensor> tensors;
   std::vector<std::string> labels;
 
@@ -52,6 +55,7 @@ struct Request {
   decltype(hvdtf_request::is_cancelled) is_cancelled;
   decltype(hvdtf_request::done) done;
 
+  std::shared_ptr<void> ready;  // an event on that stream
   Key key{};
   uint64_t ticket = 0;        // from the board; 0 until it has been asked
   double submitted = 0;       // on the watchdog's clock

@@ -23,6 +23,7 @@ template <class Visit>
 void visit_fields(const Request& r, Visit visit) {
   auto exactly = std::setprecision(9);
   visit(r.kind, [&] { return text("collective ", kind_name(r.kind)); });
+  visit(r.on_gpu, [&] { return text("it on the ", r.on_gpu ? "GPU" : "CPU"); });
   if (r.kind == HVDTF_BROADCAST) visit(r.root, [&] { return text("root_rank ", r.root); });
   if (r.kind == HVDTF_ALLREDUCE) {
     visit(r.reduction, [&] { return text("op ", reduction_info(r.reduction).name); });
@@ -99,10 +100,11 @@ std::string explain_mismatch(const Texts& descriptions) {
   Texts first = unpack(descriptions[0]);
   for (size_t rank = 1; rank < descriptions.size(); ++rank) {
     Texts second = unpack(descriptions[rank]);
-    if (first[0] != second[0]) {
+    Texts ours = unpack(first[1]), theirs = unpack(second[1]);
+    // Labels say more than any field, except the first: the kind of collective.
+    if (ours[0] == theirs[0] && first[0] != second[0]) {
       return contrast_labels(unpack(first[0]), rank, unpack(second[0])) + advice;
     }
-    Texts ours = unpack(first[1]), theirs = unpack(second[1]);
     auto [a, b] = std::mismatch(ours.begin(), ours.end(), theirs.begin(), theirs.end());
     if (a != ours.end()) return contrast(*a, rank, *b) + advice;
   }

@@ -53,6 +53,7 @@ class Call {
                     const std::vector<int>& dtypes, tf::AsyncOpKernel::DoneCallback done) {
     auto call = std::make_shared<Call>();
     call->context_ = context;
+    call->on_gpu_ = request.on_gpu;
     call->is_allgather_ = request.kind == HVDTF_ALLGATHER;
     Tensors tensors(dtypes.size());
     Dimensions dimensions;
@@ -131,7 +132,7 @@ class Call {
     tf::DataType dtype = context_->expected_output_dtype(index);
     size_t bytes = shape.num_elements() * tf::DataTypeSize(dtype);
     // Memory that a GPU will read must come from TensorFlow, which pins it.
-    if (bytes < PoolAllocator::kSmallestBytes ||
+    if (on_gpu_ || bytes < PoolAllocator::kSmallestBytes ||
         context_->output_alloc_attr(index).gpu_compatible()) {
       return context_->allocate_output(index, shape, output);
     }
@@ -177,6 +178,7 @@ class Call {
   tf::AsyncOpKernel::DoneCallback done_;
   std::shared_ptr<Call> self_;  // the engine's reference
   tf::CancellationToken token_;
+  bool on_gpu_;
   bool is_allgather_;
   tf::Tensor* first_rows_ = nullptr;
   std::vector<Strings> strings_;

@@ -10,6 +10,18 @@
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
+// build.py defines HVDTF_TENSORFLOW, as 115 for 1.15.
+#if HVDTF_TENSORFLOW >= 215
+#include "tensorflow/c/kernels.h"
+#include "xla/stream_executor/stream.h"
+#elif HVDTF_TENSORFLOW >= 211
+#include "tensorflow/compiler/xla/stream_executor/stream.h"
+#include "tensorflow/compiler/xla/stream_executor/stream_executor_internal.h"
+#else
+#include "tensorflow/stream_executor/stream.h"
+#include "tensorflow/stream_executor/stream_executor_internal.h"
+#endif
+
 namespace hvdtf_shim {
 
 namespace tf = tensorflow;
@@ -35,6 +47,18 @@ inline Status to_status(int status, const std::string& message) {
     default:
       return tf::errors::Unknown(message);
   }
+}
+
+// The CUDA stream on which TensorFlow runs the ops of this kernel's GPU.
+inline void* gpu_stream(tf::OpKernelContext* context) {
+  tf::DeviceContext* device = context->op_device_context();
+#if HVDTF_TENSORFLOW >= 215
+  if (!device->IsPluggableDevice()) return device->stream()->platform_specific_handle().stream;
+  std::unique_ptr<TF_Status, void (*)(TF_Status*)> status(TF_NewStatus(), TF_DeleteStatus);
+  return TF_GetStream(reinterpret_cast<TF_OpKernelContext*>(context), status.get());
+#else
+  return device->stream()->implementation()->GpuStreamHack();
+#endif
 }
 
 // The engine's code, or -1.

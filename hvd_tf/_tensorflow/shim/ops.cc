@@ -77,6 +77,7 @@ class CollectiveKernel : public tf::AsyncOpKernel {
     for (const std::string& label : labels_) label_pointers_.push_back(label.c_str());
 
     request_.kind = kKind;
+    request_.on_gpu = c->device_type() == tf::DeviceType(tf::DEVICE_GPU);
     request_.origin = origin_.c_str();
     request_.labels = label_pointers_.data();
     request_.label_count = labels_.size();
@@ -115,6 +116,7 @@ class CollectiveKernel : public tf::AsyncOpKernel {
 
     const std::string& key = suffix.empty() ? key_ : suffix.insert(0, key_);
     hvdtf_request request = request_;
+    if (request.on_gpu) request.stream = gpu_stream(context);
     request.key = key.data();
     request.key_bytes = key.size();
     Call::start(context, request, dtypes_, std::move(done));
@@ -163,14 +165,25 @@ class IterationKernel : public tf::OpKernel {
   }
 };
 
-REGISTER_KERNEL_BUILDER(Name("HvdTfAllreduce").Device(tf::DEVICE_CPU),
-                        CollectiveKernel<HVDTF_ALLREDUCE>);
-REGISTER_KERNEL_BUILDER(Name("HvdTfBroadcast").Device(tf::DEVICE_CPU),
-                        CollectiveKernel<HVDTF_BROADCAST>);
-REGISTER_KERNEL_BUILDER(Name("HvdTfAllgather").Device(tf::DEVICE_CPU),
-                        CollectiveKernel<HVDTF_ALLGATHER>);
-REGISTER_KERNEL_BUILDER(Name("HvdTfQuery").Device(tf::DEVICE_CPU), QueryKernel);
-REGISTER_KERNEL_BUILDER(Name("HvdTfIteration").Device(tf::DEVICE_CPU), IterationKernel);
+// Everything but strings. TensorFlow's own GPU kernels keep int32 in host memory, but a list cannot
+// be partly there. So ours take it in device memory, and TensorFlow inserts the copies.
+constexpr tf::DataType kGpuTypes[] = {
+    tf::DT_BOOL,     tf::DT_INT8,   tf::DT_UINT8,  tf::DT_INT16,     tf::DT_UINT16,
+    tf::DT_INT32,    tf::DT_UINT32, tf::DT_INT64,  tf::DT_UINT64,    tf::DT_HALF,
+    tf::DT_BFLOAT16, tf::DT_FLOAT,  tf::DT_DOUBLE, tf::DT_COMPLEX64, tf::DT_COMPLEX128};
+
+// The last argument extends the GPU kernel's definition.
+#define REGISTER_KERNELS(name, Kernel, on_gpu)                        \
+  REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_CPU), Kernel); \
+  REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_GPU).on_gpu, Kernel)
+#define COLLECTIVE_ON_GPU TypeConstraint("T", kGpuTypes).HostMemory("qualifiers")
+
+REGISTER_KERNELS("HvdTfAllreduce", CollectiveKernel<HVDTF_ALLREDUCE>, COLLECTIVE_ON_GPU);
+REGISTER_KERNELS("HvdTfBroadcast", CollectiveKernel<HVDTF_BROADCAST>, COLLECTIVE_ON_GPU);
+REGISTER_KERNELS("HvdTfAllgather", CollectiveKernel<HVDTF_ALLGATHER>,
+                 COLLECTIVE_ON_GPU.HostMemory("first_rows"));
+REGISTER_KERNELS("HvdTfQuery", QueryKernel, HostMemory("value"));
+REGISTER_KERNELS("HvdTfIteration", IterationKernel, HostMemory("iteration"));
 
 }  // namespace
 }  // namespace hvdtf_shim

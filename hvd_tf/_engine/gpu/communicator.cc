@@ -1,0 +1,66 @@
+#include "gpu/communicator.h"
+
+#include <utility>
+
+namespace hvdtf {
+
+Communicator::~Communicator() {
+  if (comm_) api_.ncclCommDestroy(comm_);
+}
+
+void Communicator::check(int result) const {
+  if (result == 0 || result == nccl::kInProgress) return;
+  throw Error(HVDTF_ENDED, "NCCL error ", result, " (", api_.ncclGetErrorString(result),
+              "). NCCL_DEBUG=WARN tells more, and HVD_TF_NCCL=none does without NCCL.");
+}
+
+void Communicator::connect(Pipeline& pipeline) {
+  const Topology& topology = pipeline.topology;
+  nccl::UniqueId id{};
+  if (topology.rank == 0) check(api_.ncclGetUniqueId(&id));
+  spread(pipeline, {{0, id.bytes, id.bytes, sizeof id.bytes}});
+  if (std::lock_guard<std::mutex> lock(mutex_); api_.ncclCommInitRankConfig) {
+    nccl::Config config;
+    check(api_.ncclCommInitRankConfig(&comm_, topology.size, id, topology.rank, &config));
+  } else {
+    check(api_.ncclCommInitRank(&comm_, topology.size, id, topology.rank));
+  }
+  settle();
+}
+
+void Communicator::run(const std::vector<Call>& calls, void* stream) {
+  {
+    std::lock_guard<std::mutex> lock(mutex_);
+    check(api_.ncclGroupStart());
+    int failure = 0;
+    for (const Call& call : calls) {
+      auto function = call.is_broadcast ? api_.ncclBroadcast : api_.ncclAllReduce;
+      int result =
+          function(call.from, call.to, call.count, call.type, call.op_or_root, comm_, stream);
+      if (result != nccl::kInProgress && !failure) failure = result;
+    }
+    int result = api_.ncclGroupEnd();  // a group must be closed even after a failure
+    check(failure ? failure : result);
+  }
+  settle();
+}
+
+bool Communicator::has_settled() {
+  fault_.check();
+  std::lock_guard<std::mutex> lock(mutex_);
+  int state = 0;
+  if (comm_) check(api_.ncclCommGetAsyncError(comm_, &state));
+  check(state);
+  return state == 0;
+}
+
+void Communicator::settle() {
+  poll_until([&] { return has_settled(); });
+}
+
+void Communicator::abort() {
+  std::lock_guard<std::mutex> lock(mutex_);
+  if (comm_) api_.ncclCommAbort(std::exchange(comm_, nullptr));
+}
+
+}  // namespace hvdtf

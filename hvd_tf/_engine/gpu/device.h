@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "base/bell.h"
+#include "gpu/driver.h"
+
+namespace hvdtf {
+
+// This rank's GPU, through the framework's context, and our stream on it.
+class Device {
+ public:
+  // Goes back to the device for reuse when its last owner lets go.
+  using Event = std::shared_ptr<void>;
+
+  // Makes the context current on this thread, as every other call here needs.
+  class Scope {
+   public:
+    explicit Scope(const Device& device);
+    Scope(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const cuda::Driver& driver_;
+  };
+
+  Device(const cuda::Driver& driver, cuda::Context context);
+  Device(const Device&) = delete;
+  ~Device();
+
+  std::string bus_id() const;
+  // Marks all that has been queued on a stream so far.
+  Event mark(cuda::Stream on);
+  // Makes our stream wait. The calling thread does not.
+  void follow(const Event& event) const;
+  bool has_passed(const Event& event) const;
+
+  // Blocks this thread, calling check() all the while, which may throw to give up.
+  template <class Check>
+  void await(const Event& event, Check check) const {
+    poll_until([&] { return has_passed(event) || (check(), false); });
+  }
+
+  const cuda::Driver& driver;
+  const cuda::Context context;
+  cuda::Stream stream = nullptr;
+
+ private:
+  std::mutex mutex_;
+  std::vector<cuda::Event> spare_events_;
+};
+
+}  // namespace hvdtf

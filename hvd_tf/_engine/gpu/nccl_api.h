@@ -1,0 +1,67 @@
+// The calls that we make to NCCL. tests/gpu/declarations.cc compares them with nccl.h.
+#pragma once
+
+#include <cstddef>
+
+#include "base/symbols.h"
+
+namespace hvdtf::nccl {
+
+using Comm = void*;
+
+// Version codes. NCCL changed their scale at 2.9, but they still grow.
+constexpr int kWithAbort = 2400;
+constexpr int kWithBfloat16 = 21000;
+constexpr int kWithNonBlocking = 21400;
+constexpr int kWithSharedGpus = 23000;
+
+constexpr int kInProgress = 7;
+enum Op { kSum, kProd, kMax, kMin };
+enum Type { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBf16 };
+
+struct UniqueId {
+  char bytes[128];
+};
+
+// ncclConfig_t as of 2.14. Later versions copy `size` bytes of it over their defaults.
+struct Config {
+  size_t size = offsetof(Config, blocking) + sizeof(int);
+  unsigned magic = 0xcafebeef;
+  unsigned version = kWithNonBlocking;
+  int blocking = 0;
+};
+
+// X(name, first version, result, parameters)
+#define HVDTF_NCCL_CALLS(X)                                                            \
+  X(ncclGetVersion, 0, int, int*)                                                      \
+  X(ncclGetErrorString, 0, const char*, int)                                           \
+  X(ncclGetUniqueId, 0, int, UniqueId*)                                                \
+  X(ncclCommInitRank, 0, int, Comm*, int, UniqueId, int)                               \
+  X(ncclCommInitRankConfig, kWithNonBlocking, int, Comm*, int, UniqueId, int, Config*) \
+  X(ncclCommDestroy, 0, int, Comm)                                                     \
+  X(ncclCommAbort, kWithAbort, int, Comm)                                              \
+  X(ncclCommGetAsyncError, kWithAbort, int, Comm, int*)                                \
+  X(ncclGroupStart, 0, int, void)                                                      \
+  X(ncclGroupEnd, 0, int, void)                                                        \
+  X(ncclAllReduce, 0, int, const void*, void*, size_t, int, int, Comm, void*)          \
+  X(ncclBroadcast, 0, int, const void*, void*, size_t, int, int, Comm, void*)
+
+struct Api {
+  explicit Api(const char* path) {
+    Symbols library(path);
+    library.bind("ncclGetVersion", ncclGetVersion);
+    ncclGetVersion(&version);
+    if (version < kWithAbort) throw Error(HVDTF_INVALID, "NCCL ", version, " is older than 2.4");
+#define X(name, since, result, ...) \
+  if (version >= since) library.bind(#name, name);
+    HVDTF_NCCL_CALLS(X)
+#undef X
+  }
+
+  int version = 0;
+#define X(name, since, result, ...) result (*name)(__VA_ARGS__) = nullptr;
+  HVDTF_NCCL_CALLS(X)
+#undef X
+};
+
+}  // namespace hvdtf::nccl

@@ -1,0 +1,65 @@
+"""Sends the tests marked with `harness.ranks.on` to a running job."""
+
+import inspect
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+from harness.ranks import Ranks  # noqa: E402
+
+_running = {}  # at most one job, by its layout and environment
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on(*layouts): run on every rank of each layout")
+
+
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker("on")
+    if marker:
+        metafunc.fixturenames.append("on_layout")
+        metafunc.parametrize("on_layout", marker.args, ids=lambda layout: f"on {layout}")
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _job_of(item):
+    """A test module can define `environment()`, for the variables that its ranks need."""
+    layout = _parameters(item).get("on_layout")
+    if layout is None:
+        return ()
+    return item.module.__name__ if hasattr(item.module, "environment") else "", str(layout)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=_job_of)
+    for item in items:
+        layouts = [_parameters(item).get(name, "") for name in ("layout", "on_layout")]
+        if "+" in str(layouts) and os.geteuid() != 0 and not os.environ.get("CI"):
+            item.add_marker(pytest.mark.skip("network namespaces need root"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    job = _job_of(pyfuncitem)
+    if not job:
+        return None
+    if job not in _running:
+        _running[job] = Ranks(job[1], getattr(pyfuncitem.module, "environment", dict)())
+    names = inspect.signature(pyfuncitem.function).parameters
+    try:
+        _running[job].call(pyfuncitem.function, {name: pyfuncitem.funcargs[name] for name in names})
+    except BaseException:
+        _running.pop(job).close(cleanly=False)  # the other ranks may be waiting for ever
+        raise
+    return True
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    job = _job_of(item)
+    if job in _running and (nextitem is None or _job_of(nextitem) != job):
+        _running.pop(job).close(cleanly=True)

@@ -1,0 +1,1 @@
+"""Starts real jobs for the tests."""

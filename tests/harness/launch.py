@@ -1,0 +1,169 @@
+"""One run of a program under the real mpirun. It has a timeout, and leaves nothing behind."""
+
+import contextlib
+import functools
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+from harness.hosts import SUBNET, Hosts
+
+TESTS = Path(__file__).parents[1]
+ROOT = TESTS.parent
+
+
+@functools.lru_cache(maxsize=None)
+def mpirun():
+    """The one beside this Python, if a wheel brought one, and whether it is Open MPI's."""
+    beside = Path(sys.executable).with_name("mpirun")
+    path = str(beside) if beside.exists() else "mpirun"
+    version = subprocess.run([path, "--version"], capture_output=True, text=True, timeout=30)
+    return path, "Open MPI" in version.stdout
+
+
+def ranks_per_host(layout):
+    """A layout is 3 for three ranks on this machine, or "2+1" for two hosts."""
+    return [int(count) for count in str(layout).split("+")]
+
+
+def _launcher(counts, hosts):
+    path, is_open_mpi = mpirun()
+    command = [path, "-np", str(sum(counts))]
+    interface = "eth0" if hosts else "lo"
+    slots = hosts and ",".join(f"{name}:{count}" for name, count in zip(hosts.names, counts))
+    if is_open_mpi:
+        command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        options = dict(pml="ob1", btl="self,vader,tcp", plm_rsh_no_tree_spawn="1")
+        options.update(btl_tcp_if_include=interface, oob_tcp_if_include=interface)
+        if hosts:
+            options["plm_rsh_agent"] = str(hosts.agent)
+            command += ["-H", slots]
+        return command + [word for item in options.items() for word in ("--mca", *item)]
+    if not hosts:
+        return [*command, "-genv", "UCX_TLS", "sm,self", "-localhost", "127.0.0.1"]
+    # Left to itself, UCX would find shared memory between the namespaces.
+    command += ["-genv", "UCX_TLS", "tcp,self", "-genv", "UCX_NET_DEVICES", interface]
+    command += ["-hosts", slots, "-localhost", f"{SUBNET}.1"]
+    return [*command, "-launcher", "ssh", "-launcher-exec", str(hosts.agent)]
+
+
+class Launch:
+    """``with Launch(2, ["train.py"]) as job``. On leaving, whatever still runs is killed."""
+
+    def __init__(self, layout, arguments, env=None, python=(sys.executable,), cwd=None, under=()):
+        self._counts = ranks_per_host(layout)
+        self.size = sum(self._counts)
+        self._program = [*map(str, python), *map(str, arguments)]
+        self._under = list(under)
+        self._cwd = cwd
+        self._marker = uuid.uuid4().hex
+        self._env = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([str(ROOT), str(TESTS)]),
+            "PYTHONUNBUFFERED": "1",
+            "TF_CPP_MIN_LOG_LEVEL": "2",
+            "HVD_TF_TEST_LAUNCH": self._marker,
+            **(env or {}),
+        }
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvd")))
+            self.hosts = None
+            if len(self._counts) > 1:
+                self.hosts = stack.enter_context(Hosts(len(self._counts), folder))
+            command = _launcher(self._counts, self.hosts) + self._program
+            if self.hosts:
+                command = [
+                    self.hosts.agent,
+                    self.hosts.names[0],
+                    "exec",
+                    *map(shlex.quote, command),
+                ]
+            self._log = folder / "output"
+            self._shared_before = set(os.listdir("/dev/shm"))
+            with open(self._log, "wb") as log:
+                self.process = subprocess.Popen(
+                    [*self._under, *command],
+                    env={**self._env, "OMPI_MCA_orte_tmpdir_base": str(folder)},
+                    cwd=self._cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            stack.callback(self._kill)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, text, timeout=120, count=1):
+        deadline = time.monotonic() + timeout
+        while True:
+            has_ended = self.process.poll() is not None
+            if self.output.count(text) >= count:
+                return
+            assert not has_ended, f"the job ended without {text!r}:\n{self.output}"
+            assert time.monotonic() < deadline, f"no {text!r} in {timeout} s:\n{self.output}"
+            time.sleep(0.02)
+
+    def wait(self, timeout=120):
+        """Returns the exit status, after checking that nothing of the job is left."""
+        deadline = time.monotonic() + timeout
+        while self.process.poll() is None:
+            assert time.monotonic() < deadline, f"still running after {timeout} s:\n{self.output}"
+            time.sleep(0.01)
+        self.ended_at = time.time()
+        _, alive = psutil.wait_procs(self._processes(), timeout=3)
+        assert not self._processes(), f"left running: {alive}\n{self.output}"
+        assert not self._new_shared_files(), self.output
+        return self.process.returncode
+
+    def rank_process(self, rank):
+        (process,) = [
+            process
+            for process in self._processes()
+            if str(rank) in map(process.info["environ"].get, ["PMI_RANK", "OMPI_COMM_WORLD_RANK"])
+        ]
+        return process
+
+    def _new_shared_files(self):
+        return set(os.listdir("/dev/shm")) - self._shared_before
+
+    def _processes(self):
+        """Those that this launch started, known by the marker in their environment."""
+        return [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get("HVD_TF_TEST_LAUNCH") == self._marker
+        ]
+
+    def _kill(self):
+        if self.process.poll() is None:
+            self.process.terminate()  # lets mpirun remove its files
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(5)
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait(10)
+
+
+def run(layout, arguments, timeout=180, **options):
+    """Runs a program that must succeed, and returns its output."""
+    with Launch(layout, arguments, **options) as job:
+        assert job.wait(timeout) == 0, job.output
+        return job.output

@@ -1,0 +1,103 @@
+"""A seeded random mix of collectives, dtypes, shapes, threads and delays. Checks every value."""
+
+import argparse
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from harness import reference
+from harness.arrays import Call, EngineError
+
+import hvd_tf as hvd
+from hvd_tf._core import library
+
+THREADS = 3
+
+
+class Case:
+    """One collective. All ranks draw the same one from its seed."""
+
+    def __init__(self, seed, name, call=Call, to_device=np.copy, to_host=np.asarray):
+        draw = random.Random(seed)
+        self.name, self._call, self._to_device, self._to_host = name, call, to_device, to_host
+        self.kind = draw.choice([library.ALLREDUCE] * 3 + [library.BROADCAST, library.ALLGATHER])
+        dtypes = draw.choices(reference.DTYPES, k=draw.choice([1, 1, 1, 3]))
+        ops = set.intersection(*(set(reference.reductions_for(dtype)) for dtype in dtypes))
+        self.options = dict(op=draw.choice(sorted(ops)), root=draw.randrange(hvd.size()))
+        self.options.update(wire=draw.choice(["", "", "float16", "bfloat16"]))
+        self.options.update(in_place=draw.random() < 0.3)
+        if self.options["op"] == hvd.Average:  # compression rounds a quotient
+            self.options["wire"] = ""
+        self.is_mismatched = hvd.size() > 1 and draw.random() < 0.01
+        self.inputs = [self._draw_inputs(draw, dtype) for dtype in dtypes]
+
+    def _draw_inputs(self, draw, dtype):
+        rows = int(2 ** draw.uniform(-1, 17 if draw.random() < 0.02 else 8))
+        tail = draw.choice([(), (), (3,), (2, 2), (0,)])
+        shapes = [(rows, *tail)] * hvd.size()
+        if self.kind == library.ALLGATHER:
+            shapes = [(draw.randint(0, rows), *tail) for _ in shapes]
+        if self.is_mismatched:
+            shapes[draw.randrange(hvd.size())] += (1,)
+        seed = draw.getrandbits(32)
+        return [reference.values(seed, rank, shape, dtype) for rank, shape in enumerate(shapes)]
+
+    def start(self):
+        mine = [self._to_device(arrays[hvd.rank()]) for arrays in self.inputs]
+        self.call = self._call(self.kind, mine, self.name, **self.options)
+
+    def check(self):
+        if self.is_mismatched:
+            assert self.call.exception().status == library.MISMATCH, self.name
+            return
+        for output, arrays in zip(self.call.result(), self.inputs):
+            is_quotient = self.kind == library.ALLREDUCE and self.options["op"] == hvd.Average
+            reference.assert_matches(self._to_host(output), self._expected(arrays), is_quotient)
+
+    def _expected(self, arrays):
+        if self.kind == library.ALLREDUCE:
+            return reference.reduced(arrays, self.options["op"])
+        if self.kind == library.BROADCAST:
+            return arrays[self.options["root"]]
+        return np.concatenate(arrays)
+
+
+def abandon_one(name):
+    """A request that no peer will make can always be withdrawn."""
+    call = Call(library.ALLREDUCE, [np.ones(3)], name)
+    call.abandon()
+    assert (
+        isinstance(call.exception(), EngineError) and call.exception().status == library.CANCELLED
+    )
+
+
+def work(seed, count, make_case=Case):
+    shared, mine = random.Random(seed), random.Random(f"{seed} {hvd.rank()}")
+    done = 0
+    while done < count:
+        burst = min(count - done, shared.choice([1, 2, 8, 40]))
+        cases = [make_case(f"{seed} {done + i}", f"{seed}/{i}") for i in range(burst)]
+        for case in mine.sample(cases, burst):
+            if mine.random() < 0.005:
+                time.sleep(mine.expovariate(500))
+            if mine.random() < 0.01 and hvd.size() > 1:
+                abandon_one(f"{seed} alone {hvd.rank()}")
+            case.start()
+        for case in cases:
+            case.check()
+        done += burst
+    return done
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("collectives", type=int)
+    parser.add_argument("seed")
+    arguments = parser.parse_args()
+    hvd.init()
+    counts = [len(range(i, arguments.collectives, THREADS)) for i in range(THREADS)]
+    pool = ThreadPoolExecutor(THREADS)
+    checked = sum(pool.map(work, [f"{arguments.seed}.{i}" for i in range(THREADS)], counts))
+    if hvd.rank() == 0:
+        print(f"{checked} collectives checked on {hvd.size()} ranks")

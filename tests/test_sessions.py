@@ -1,0 +1,187 @@
+"""Supervisor, MonitoredTrainingSession and Estimator: only the root writes, and all resume."""
+
+import os
+import warnings
+from unittest import mock
+
+import pytest
+import tensorflow as tf
+from harness.graphs import v1
+from harness.ranks import on
+
+import hvd_tf as hvd
+from hvd_tf._core import job, topology
+
+HAS_ESTIMATOR = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 16)
+
+
+def environment():
+    """Supervisor's threads need eager execution off altogether."""
+    return {"GRAPH_MODE": "1"}
+
+
+def counting_model():
+    """A weight that starts at 100 times the rank, and grows by one in each step."""
+    weight = v1.get_variable("weight", initializer=100.0 * hvd.rank())
+    v1.summary.scalar("weight", weight)
+    optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0))
+    return weight, optimizer.minimize(-weight, v1.train.get_or_create_global_step())
+
+
+def assert_only_root_wrote(folder, root):
+    names = os.listdir(folder) if os.path.exists(folder) else []
+    if hvd.rank() == root:
+        assert "checkpoint" in names and any("tfevents" in name for name in names), names
+    else:
+        assert names == []
+
+
+@on(1, 2, "2+1")
+def test_supervisor_broadcasts_after_initializing_and_after_restoring(tmp_path):
+    root, folder = hvd.size() - 1, str(tmp_path / str(hvd.rank()))  # no shared disk
+    for done in (0, 3):
+        with tf.Graph().as_default():
+            weight, train = counting_model()
+            queue = v1.FIFOQueue(1, tf.float32)
+            v1.train.add_queue_runner(v1.train.QueueRunner(queue, [queue.enqueue(weight + 0)]))
+            first_seen = queue.dequeue()
+            supervisor = hvd.Supervisor(logdir=folder, root_rank=root, save_model_secs=0)
+            assert isinstance(supervisor, v1.train.Supervisor)
+            assert supervisor.is_chief == (hvd.rank() == root)
+            with supervisor.managed_session() as s:
+                assert s.run(first_seen) == 100 * root + done
+                for _ in range(3):
+                    s.run(train)
+                supervisor.summary_computed(s, s.run(supervisor.summary_op))
+                assert s.run([weight, supervisor.global_step]) == [100 * root + done + 3, done + 3]
+                if supervisor.is_chief:
+                    supervisor.saver.save(s, supervisor.save_path)
+    assert_only_root_wrote(folder, root)
+
+
+@on(2)
+@pytest.mark.parametrize("inside_function", [False, True])
+def test_supervisor_refuses_a_summary_that_depends_on_a_collective(tmp_path, inside_function):
+    def mean():
+        return hvd.allreduce(1.0, name="mean loss")
+
+    with tf.Graph().as_default():
+        counting_model()
+        v1.summary.scalar("loss", 2 * (tf.function(mean) if inside_function else mean)())
+        with pytest.raises(
+            ValueError, match="summary 'loss' depends on the collective 'mean loss'"
+        ):
+            hvd.Supervisor(logdir=str(tmp_path))
+
+
+@on(1, 2, "2+1")
+def test_monitored_training_session(tmp_path):
+    root, folder = hvd.size() - 1, str(tmp_path / str(hvd.rank()))
+    for done in (0, 3):
+        with tf.Graph().as_default():
+            weight, train = counting_model()
+            tf.identity(weight, name="now")
+            hooks = [v1.train.StopAtStepHook(num_steps=3)]
+            hooks.append(
+                v1.train.SummarySaverHook(1, None, folder, None, None, v1.summary.merge_all())
+            )
+            steps = 0
+            with hvd.MonitoredTrainingSession("", True, folder, hooks=hooks, root_rank=root) as s:
+                assert (
+                    s.run_step_fn(lambda step_context: step_context.session.run("now:0"))
+                    == 100 * root + done
+                )
+                while not s.should_stop():
+                    s.run(train)
+                    steps += 1
+            assert steps == 3
+    assert_only_root_wrote(folder, root)
+
+
+@on(2)
+def test_the_hook_follows_a_new_graph():
+    hook = hvd.BroadcastGlobalVariablesHook(1)
+    for _ in range(2):
+        with tf.Graph().as_default():
+            weight, _ = counting_model()
+            with v1.train.MonitoredTrainingSession(hooks=[hook]) as s:
+                assert s.run(weight) == 100
+
+
+@on(2, "2+1")
+def test_estimator(tmp_path):
+    folder, root = str(tmp_path / str(hvd.rank())), 1
+    if not HAS_ESTIMATOR:
+        with pytest.raises(ImportError, match="has no Estimator; 2.15 was the last"):
+            hvd.run_config(model_dir=folder)
+        return
+    seen = []
+
+    def model_fn(features, mode):
+        weight, train = counting_model()
+        with tf.control_dependencies([train]):
+            record = v1.py_func(lambda value: seen.append(float(value)), [weight.read_value()], [])
+        return tf.estimator.EstimatorSpec(mode, loss=weight + 0, train_op=record)
+
+    config = hvd.run_config(model_dir=folder, root_rank=root, save_checkpoints_steps=2)
+    for last in (3, 5):
+        hooks = [hvd.BroadcastGlobalVariablesHook(root)]
+        tf.estimator.Estimator(model_fn, config=config).train(lambda: 0, hooks, max_steps=last)
+    assert seen == [101, 102, 103, 104, 105]
+    assert_only_root_wrote(folder, root)
+
+
+def config_on_host(local_rank, visible, cores, config=None, gpus=0):
+    """The config of one rank on an imagined host, given each rank's GPUs and cores."""
+    neighbours = [topology.Neighbour(list(c), v) for c, v in zip(cores, visible)]
+    count = len(neighbours)
+    host = topology.Topology(local_rank, [0] * count, ["node"] * count, local_rank, neighbours)
+    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": visible[local_rank]}
+    variables = {name: value for name, value in variables.items() if value is not None}
+    with mock.patch.object(job, "_topology", host), mock.patch.dict(
+        os.environ, variables, clear=True
+    ), mock.patch("hvd_tf._tensorflow.compat.gpu_count", lambda: gpus):
+        return hvd.session_config(config)
+
+
+@pytest.mark.parametrize(
+    "visible, expected",
+    [
+        ([None] * 3, ["0", "1", "2"]),
+        (["4,5,7"] * 3, ["0", "1", "2"]),
+        (["0", "1", "GPU-8f3e"], ["0", "0", "0"]),
+        (["0,1", "0,1", "2, 3", "2, 3"], ["0", "1", "0", "1"]),
+        (["", "-1"], ["", ""]),
+    ],
+)
+def test_each_rank_gets_its_own_gpu(visible, expected):
+    cores = [range(8)] * len(visible)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        configs = [config_on_host(rank, visible, cores, gpus=4) for rank in range(len(visible))]
+    assert [config.gpu_options.visible_device_list for config in configs] == expected
+
+
+@pytest.mark.parametrize("visible", ["0,1", None])
+def test_more_ranks_than_gpus(visible):
+    with pytest.warns(RuntimeWarning, match="3 ranks on node see only 2 GPUs"):
+        options = config_on_host(2, [visible] * 3, [range(8)] * 3, gpus=2).gpu_options
+    assert (options.visible_device_list, options.allow_growth) == ("0", True)
+
+
+@pytest.mark.parametrize(
+    "cores, expected",
+    [([range(12)] * 4, 3), ([range(6), range(6, 12)], 6), ([range(2)] * 5, 1), ([range(4)], 0)],
+)
+def test_cores_are_divided(cores, expected):
+    assert config_on_host(0, [None] * len(cores), cores).intra_op_parallelism_threads == expected
+
+
+def test_the_users_settings_stay_and_their_config_is_not_changed():
+    mine = v1.ConfigProto(intra_op_parallelism_threads=7, allow_soft_placement=True)
+    mine.gpu_options.visible_device_list = "3"
+    before = mine.SerializeToString()
+    result = config_on_host(1, [None] * 2, [range(8)] * 2, mine, gpus=4)
+    assert mine.SerializeToString() == before
+    mine.inter_op_parallelism_threads = 4
+    assert result == mine
