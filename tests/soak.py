@@ -1,16 +1,14 @@
 """Runs programs/soak.py on a series of layouts, with the usual engine or a sanitized one."""
 
 import argparse
-import os
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness.launch import ROOT, TESTS, Launch
+from harness.build import EngineCopy, with_doubles
+from harness.launch import TESTS, Launch
 
 SANITIZERS = {
     "thread": (
@@ -25,27 +23,23 @@ SANITIZERS = {
 def sanitized_python(name, folder):
     """Builds a copy of the package, and returns the command that runs Python with it."""
     checks, runtime, options = SANITIZERS[name]
-    shutil.copytree(ROOT / "hvd_tf", folder / "hvd_tf", ignore=shutil.ignore_patterns("*.so"))
-    engine = folder / "hvd_tf" / "_engine"
-    compiler = ["g++", "-std=c++17", "-O1", "-g", "-fPIC", f"-fsanitize={checks}"]
-    compiler += ["-fno-sanitize-recover=all", f"-I{engine}"]
-
-    def compile_one(source):
-        subprocess.run([*compiler, "-c", source, "-o", f"{source}.o"], check=True)
-        return f"{source}.o"
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_one, engine.rglob("*.cc")))
-    subprocess.run(
-        [*compiler, "-shared", *objects, "-o", engine.parent / "_libengine.so"], check=True
-    )
+    copy = EngineCopy(folder, ["-O1", "-g", f"-fsanitize={checks}", "-fno-sanitize-recover=all"])
     preload = [
         subprocess.check_output(["g++", f"-print-file-name={library}"], text=True).strip()
         for library in (runtime, "libstdc++.so")
     ]
-    variables = [f"LD_PRELOAD={':'.join(preload)}", f"PYTHONPATH={folder}:{TESTS}", options]
+    variables = [f"LD_PRELOAD={':'.join(preload)}", f"PYTHONPATH={copy.python_path}", options]
     # Sanitizers need a predictable address space, and UCX's own memory hooks collide with theirs.
     return ["setarch", "-R", "env", *variables, "UCX_MEM_EVENTS=no", sys.executable]
+
+
+def launch(layout, program, timeout, **options):
+    start = time.monotonic()
+    with Launch(layout, program, **options) as job:
+        status = job.wait(timeout)
+        print(f"{layout}: {job.output.strip()} ({time.monotonic() - start:.0f} s)", flush=True)
+    if status != 0:
+        sys.exit(f"failed with status {status}")
 
 
 def main():
@@ -60,16 +54,13 @@ def main():
         python = [sys.executable]
         if arguments.sanitize:
             python = sanitized_python(arguments.sanitize, Path(folder))
+        programs = TESTS / "programs"
         for layout in arguments.layouts:
-            program = [TESTS / "programs" / "soak.py", count, f"{arguments.seed}-{layout}"]
-            start = time.monotonic()
-            with Launch(layout, program, python=python) as job:
-                status = job.wait(timeout=300 + count / 20)
-                print(
-                    f"{layout}: {job.output.strip()} ({time.monotonic() - start:.0f} s)", flush=True
-                )
-            if status != 0:
-                sys.exit(f"failed with status {status}")
+            program = [programs / "soak.py", count, f"{arguments.seed}-{layout}"]
+            launch(layout, program, 300 + count / 20, python=python)
+        if arguments.sanitize:
+            program = [programs / "gpu_values.py", "--dtypes", "int16", "float32"]
+            launch(2, program, 600, python=python, env=with_doubles())
 
 
 if __name__ == "__main__":

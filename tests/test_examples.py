@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
-from harness.launch import ROOT, Launch, run
+from harness.launch import ROOT, TESTS, Launch, run
 
 EXAMPLES = ROOT / "examples"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -69,3 +69,8 @@ def test_resuming_after_faults(example, tmp_path):
     output = run(2, [*program, step + 1000])
     assert re.search(resumed[example].format(step), output)
     assert accuracy(output) >= 0.95 and saved_step(tmp_path) == step + 1000
+
+
+@pytest.mark.parametrize("layout", [1, 3])
+def test_a_graph_saved_by_0_1_at_two_ranks_resumes(layout):
+    assert run(layout, [TESTS / "programs" / "saved_graph.py", "resume"]).count("resumed") == layout

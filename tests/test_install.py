@@ -102,3 +102,12 @@ def test_under_another_mpis_mpirun(tmp_path):
     program = [sys.executable, "-c", "import hvd_tf; hvd_tf.init()"]
     result = attempt(*launcher[1:], "-np", 2, *program, python=launcher[0])
     assert_refused(result, "one of 2 .*launcher does not belong to the MPI library")
+
+
+def test_the_shim_compiles_without_warnings():
+    from hvd_tf._tensorflow import compat
+
+    flags = [flag.replace("-I/", "-isystem/") for flag in compat.compile_flags()]
+    strict = ["-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-DNDEBUG", "-Ihvd_tf/_engine"]
+    result = attempt(*flags, *strict, "hvd_tf/_tensorflow/shim/ops.cc", python="g++")
+    assert result.returncode == 0, result.stdout

@@ -104,7 +104,7 @@ def test_options(case):
 
 
 @on(1, 2, 4)
-@pytest.mark.parametrize("version, resource", [(1, False), (1, True), (2, True)])
+@pytest.mark.parametrize("version, resource", [(1, False), (2, False), (2, True)])
 def test_three_backward_passes_with_a_none_gradient(version, resource):
     def minimize(loss, _, step):
         options = dict(sparse_as_dense=True, average_aggregated_gradients=True)

@@ -75,6 +75,8 @@ def _start(MPI: Any, limits: settings.StallLimits) -> None:
         each.Set_errhandler(MPI.ERRORS_RETURN)
     host_comm = comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
     found = topology.discover(comm, host_comm)
+    if comm.size == MPI.COMM_WORLD.size:
+        mpi.unlink_library_segments()
     # Launchers do not always pass the environment on to other hosts, so rank 0's settings count.
     limits = settings.StallLimits(*mpi.gather(comm, limits)[0])
     segment_bytes = engine.hvdtf_segment_bytes(found.local_size, max(found.host_sizes))

@@ -1,8 +1,10 @@
 """Starting MPI, and everything that differs between MPI libraries."""
 
+import contextlib
 import functools
 import json
 import os
+import re
 import sys
 from typing import Any, List
 
@@ -60,6 +62,18 @@ def _import() -> Any:
             f"(apt install openmpi-bin), or run `pip install mpich`. mpi4py said: {error}"
         ) from error
     return MPI
+
+
+def unlink_library_segments() -> None:
+    """MPICH 5 removes its shared-memory files only in MPI_Finalize, so a fault would leave them.
+
+    Call it once every rank of the host has started MPI, and so has mapped them.
+    """
+    with open("/proc/self/maps", "rb") as maps:
+        paths = set(re.findall(rb" (/dev/shm/mpich_\w+)\n", maps.read()))
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):  # a neighbour was quicker
+            os.unlink(path)
 
 
 def version(MPI: Any) -> str:

@@ -38,7 +38,7 @@ def accumulate(
     def other_pass() -> List[Any]:
         return [_after_storing(dense[i], stores[i], totals[i]) for i in dense]
 
-    results = v1.cond(is_last, last_pass, other_pass, strict=True) if dense else []
+    results = compat.cond(is_last, last_pass, other_pass) if dense else []
     by_index = dict(zip(dense, results))
     return [by_index.get(i) for i in range(len(grads))], is_last
 

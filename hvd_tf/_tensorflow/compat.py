@@ -14,8 +14,8 @@ except ModuleNotFoundError as error:
 
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.ops import control_flow_util, variables
 from tensorflow.python.ops import control_flow_v2_func_graphs as flow_graphs
-from tensorflow.python.ops import variables
 from tensorflow.python.util import tf_stack
 
 v1 = tf.compat.v1
@@ -79,10 +79,9 @@ def loop_counters(graph: Any, iteration_op: Callable[[], Any]) -> List[Any]:
 def _v2_loop_counters(graph: Any) -> List[Any]:
     if not isinstance(graph, (flow_graphs.CondBranchFuncGraph, *_LOOP_GRAPHS)):
         return []
-    # 1.15's gradient loops capture from an outer loop only when told that it is on purpose.
-    is_wary = "whitelisted" in inspect.signature(graph.capture).parameters
-    options = {"whitelisted": True} if is_wary else {}
-    counters = [graph.capture(outer, **options) for outer in _v2_loop_counters(graph.outer_graph)]
+    # 1.15's gradient loops, known by this argument, cannot capture from an outer loop.
+    is_closed = "whitelisted" in inspect.signature(graph.capture).parameters
+    counters = [] if is_closed else _v2_loop_counters(graph.outer_graph)
     if isinstance(graph, _LOOP_GRAPHS):  # its first argument is the counter
         counters.append(graph.get_operations()[0].outputs[0])
     return counters
@@ -93,6 +92,16 @@ def _inside(graph: Any, control_flow_context: Any) -> Iterator[None]:
     with graph.control_dependencies(None):  # restores the context afterwards
         graph._set_control_flow_context(control_flow_context)
         yield
+
+
+def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """The old ``tf.cond``, outside functions: the new one cannot update reference variables."""
+    was_v2 = control_flow_util.ENABLE_CONTROL_FLOW_V2
+    control_flow_util.ENABLE_CONTROL_FLOW_V2 = False
+    try:
+        return v1.cond(predicate, if_true, if_false, strict=True)
+    finally:
+        control_flow_util.ENABLE_CONTROL_FLOW_V2 = was_v2
 
 
 def run_independently(op: Any) -> None:

@@ -118,7 +118,7 @@ class _DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
                     tf.no_op() if global_step is None else tf.group(v1.assign_add(global_step, 1))
                 )
 
-        step = tf.group(v1.cond(is_last, apply, skip), name=name or self.get_name())
+        step = tf.group(compat.cond(is_last, apply, skip), name=name or self.get_name())
         v1.add_to_collection(v1.GraphKeys.TRAIN_OP, step)
         return step
 

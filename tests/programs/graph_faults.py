@@ -29,7 +29,7 @@ def one_rank_leaves(how):
             for _ in range(5 if is_last else 10):
                 session.run(train)
     except tf.errors.UnknownError as error:
-        say("error at", time.time(), error.message.splitlines()[0])
+        say("error at", time.time(), error.message)
         return
     say("fault at", time.time())
     if how == "shutdown":
@@ -65,7 +65,7 @@ def runs_out_of_memory():
         try:
             say("shape", session.run(shape, {rows: 600_000 * hvd.rank()}).tolist())
         except tf.errors.ResourceExhaustedError as error:
-            say(error.message.splitlines()[0])
+            say(error.message)
         say("then", session.run(then))
 
 

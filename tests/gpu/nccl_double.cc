@@ -1,0 +1,173 @@
+// An NCCL whose ranks trade files. Its work is deferred on the stream, and it enforces the rules
+// of the version that DOUBLE_NCCL_VERSION names. From call DOUBLE_NCCL_FAIL_AT on, it fails.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include "double.h"
+
+using namespace fake;
+
+namespace {
+
+constexpr int kRemoteError = 6, kInProgress = 7, kBfloat16 = 9;
+constexpr size_t kSizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
+
+int setting(const char* name, int otherwise) {
+  return std::getenv(name) ? std::atoi(std::getenv(name)) : otherwise;
+}
+int version() { return setting("DOUBLE_NCCL_VERSION", 22703); }
+
+struct Id {
+  char path[128];
+};
+struct Config {
+  size_t size;
+  unsigned magic, version;
+  int blocking;
+};
+struct Call {
+  const char* from;
+  char* to;
+  size_t count;
+  int type, op, root;
+  Stream* stream;
+};
+
+struct Brain {
+  Brain(float value = 0) : bits(__builtin_bit_cast(unsigned, value) >> 16) {}
+  operator float() const { return __builtin_bit_cast(float, unsigned{bits} << 16); }
+  unsigned short bits;
+};
+
+template <class T>
+void combine(char* total, const char* more, size_t count, int op) {
+  for (size_t i = 0; i < count; ++i) {
+    T &a = ((T*)total)[i], b = ((const T*)more)[i];
+    a = op == 0 ? T(a + b) : op == 1 ? T(a * b) : op == 2 ? (a < b ? b : a) : (b < a ? b : a);
+  }
+}
+constexpr decltype(&combine<float>) kCombine[] = {
+    combine<int8_t>,   combine<uint8_t>,  combine<int32_t>, combine<uint32_t>, combine<int64_t>,
+    combine<uint64_t>, combine<_Float16>, combine<float>,   combine<double>,   combine<Brain>};
+
+struct Comm {
+  std::string file(long number, int of_rank) const {
+    return path + "-" + std::to_string(number) + "-" + std::to_string(of_rank);
+  }
+
+  void exchange(const Call& call, long number) {
+    if (number >= setting("DOUBLE_NCCL_FAIL_AT", 1 << 30)) error = kRemoteError;
+    const size_t bytes = call.count * kSizes[call.type];
+    const long shape[] = {long(call.count), call.type, call.op, call.root};
+    auto gives = [&](int someone) { return call.root < 0 || call.root == someone; };
+    if (!error) {
+      std::ofstream out(file(number, rank) + "~");
+      out.write((const char*)shape, sizeof shape);
+      if (gives(rank)) out.write(behind_device(call.from), bytes);
+      out.close();
+      std::rename((file(number, rank) + "~").c_str(), file(number, rank).c_str());
+    }
+    std::vector<char> more(bytes);
+    for (int peer = 0; peer < size; ++peer) {
+      while (access(file(number, peer).c_str(), F_OK) != 0) {
+        if (aborted) return;
+        nap();
+      }
+      std::ifstream in(file(number, peer));
+      long theirs[4];
+      in.read((char*)theirs, sizeof theirs);
+      require(std::equal(shape, shape + 4, theirs), "the ranks make different NCCL calls");
+      if (!gives(peer)) continue;
+      bool is_first = peer == std::max(call.root, 0);
+      in.read(is_first ? behind_device(call.to) : more.data(), bytes);
+      if (!is_first) kCombine[call.type](behind(call.to), more.data(), call.count, call.op);
+    }
+    unlink(file(number - 1, rank).c_str());  // everyone has moved on from that one
+  }
+
+  void launch() {
+    for (const Call& call : group) {
+      call.stream->defer([this, call, number = calls++] { exchange(call, number); });
+    }
+    group.clear();
+  }
+
+  std::string path;
+  int size, rank;
+  bool is_blocking;
+  int polls_needed;  // a non-blocking call takes effect only when it has been polled
+  std::vector<Call> group{};
+  long calls = 0;
+  std::atomic<int> error{0};
+  std::atomic<bool> aborted{false};
+};
+
+thread_local Comm* grouping = nullptr;
+thread_local bool in_group = false;
+
+int end_group() {
+  in_group = false;
+  if (grouping->is_blocking) return grouping->launch(), 0;
+  return grouping->polls_needed = 3, kInProgress;
+}
+
+int enqueue(Comm* comm, const Call& call) {
+  require(!comm->aborted && comm->polls_needed == 0, "a call on a communicator that is not ready");
+  require(call.type != kBfloat16 || version() >= 21000, "bfloat16 needs NCCL 2.10");
+  ++double_counters.nccl_calls;
+  (grouping = comm)->group.push_back(call);
+  return in_group ? 0 : end_group();
+}
+
+int make(Comm** comm, int size, Id id, int rank, bool is_blocking) {
+  int device;
+  require(cuCtxGetDevice(&device) == 0, "NCCL needs a current context");
+  *comm = new Comm{id.path, size, rank, is_blocking, is_blocking ? 0 : 3};
+  return is_blocking ? 0 : kInProgress;
+}
+
+}  // namespace
+
+extern "C" {
+
+int ncclGetVersion(int* code) { return *code = version(), 0; }
+const char* ncclGetErrorString(int) { return "remote process exited or there was a network error"; }
+int ncclGetUniqueId(Id* id) {
+  static int made = 0;
+  std::snprintf(id->path, sizeof id->path, "%s/%d.%d", std::getenv("TMPDIR"), getpid(), made++);
+  return 0;
+}
+int ncclCommInitRank(Comm** comm, int size, Id id, int rank) {
+  return make(comm, size, id, rank, true);
+}
+int ncclCommInitRankConfig(Comm** comm, int size, Id id, int rank, Config* config) {
+  require(version() >= 21400 && config->magic == 0xcafebeef, "no such config in this version");
+  return make(comm, size, id, rank, config->blocking);
+}
+int ncclCommDestroy(Comm* comm) { return require(!comm->aborted, "destroyed after abort"), 0; }
+int ncclCommAbort(Comm* comm) {
+  std::fputs("the communicator was aborted\n", stderr);
+  return comm->aborted = true, 0;
+}
+int ncclCommGetAsyncError(Comm* comm, int* state) {
+  require(!comm->aborted, "polled after abort");
+  if (comm->polls_needed > 0 && --comm->polls_needed == 0) comm->launch();
+  return *state = comm->polls_needed ? kInProgress : comm->error.load(), 0;
+}
+int ncclGroupStart() { return in_group = true, 0; }
+int ncclGroupEnd() { return end_group(); }
+int ncclAllReduce(const char* from, char* to, size_t count, int type, int op, Comm* comm,
+                  Stream* stream) {
+  return enqueue(comm, {from, to, count, type, op, -1, stream});
+}
+int ncclBroadcast(const char* from, char* to, size_t count, int type, int root, Comm* comm,
+                  Stream* stream) {
+  return enqueue(comm, {from, to, count, type, 0, root, stream});
+}
+}
