@@ -45,7 +45,8 @@ def test_supervisor_broadcasts_after_initializing_and_after_restoring(tmp_path):
             queue = v1.FIFOQueue(1, tf.float32)
             v1.train.add_queue_runner(v1.train.QueueRunner(queue, [queue.enqueue(weight + 0)]))
             first_seen = queue.dequeue()
-            supervisor = hvd.Supervisor(logdir=folder, root_rank=root, save_model_secs=0)
+            options = {"init_op": None} if done and hvd.size() == 2 else {}  # restores or fails
+            supervisor = hvd.Supervisor(logdir=folder, root_rank=root, save_model_secs=0, **options)
             assert isinstance(supervisor, v1.train.Supervisor)
             assert supervisor.is_chief == (hvd.rank() == root)
             with supervisor.managed_session() as s:

@@ -55,7 +55,6 @@ class Mpi(ctypes.Structure):
         ("world", c_size_t),
         ("self", c_size_t),
         ("byte", c_size_t),
-        ("any_source", c_int32),
         ("finalize_at_exit", c_int32),
     ]
 

@@ -70,7 +70,6 @@ typedef struct {
   uintptr_t world;
   uintptr_t self;
   uintptr_t byte;
-  int32_t any_source;
   int32_t finalize_at_exit; /* whether calling MPI_Finalize is up to the engine */
 } hvdtf_mpi;
 

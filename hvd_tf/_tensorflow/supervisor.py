@@ -25,13 +25,15 @@ class Supervisor(compat.Supervisor):
         graph = given["graph"] or v1.get_default_graph()
         with graph.as_default():  # now, because TensorFlow's constructor finalizes the graph
             broadcast = broadcast_global_variables(root_rank)
+            # A script that only ever restores has no init_op, but the other ranks need one.
+            stand_in = v1.global_variables_initializer() if given["init_op"] is None else None
         super().__init__(**given)
 
         has_writer = given["summary_writer"] is not None
         if job.size() > 1 and given["logdir"] and given["save_summaries_secs"] and has_writer:
             _refuse_collective_summaries(self.summary_op)
         fresh_start = dict(
-            init_op=self.init_op, init_feed_dict=self.init_feed_dict, init_fn=given["init_fn"]
+            init_op=stand_in or self.init_op, init_feed_dict=self.init_feed_dict, init_fn=given["init_fn"]
         )
         self._wrap_session_manager(lambda inner: _SessionManager(inner, broadcast, fresh_start))
 

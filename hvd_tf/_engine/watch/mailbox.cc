@@ -1,28 +1,30 @@
 #include "watch/mailbox.h"
 
-#include <set>
+#include <algorithm>
 
 namespace hvdtf {
 namespace {
 enum Tag { kEnvelope, kBody };
 }
 
-Mailbox::Mailbox(const Channel& channel)
-    : channel_(channel),
-      correspondents_(channel.topology.rank == 0 ? channel.topology.size - 1 : 1) {
-  listen();
-  channel.topology.rank == 0 ? send_to_others(Letter::kHello) : send(0, Letter::kHello);
+Mailbox::Mailbox(const Channel& channel) : channel_(channel) {
+  const bool is_hub = channel.topology.rank == 0;
+  for (int peer = is_hub; peer < (is_hub ? channel.topology.size : 1); ++peer) {
+    incoming_.emplace_back().peer = peer;
+    listen(incoming_.back());
+    send(peer, Letter::kHello);
+  }
 }
 
-void Mailbox::listen() {
-  if (correspondents_ == 0) return;
-  listening_ = channel_.mpi.receive(&next_, sizeof next_, channel_.mpi.handles.any_source,
-                                    kEnvelope, channel_.comm);
+void Mailbox::listen(Transfer& in) const {
+  in.body.clear();
+  in.envelope_request =
+      channel_.mpi.receive(&in.envelope, sizeof(Envelope), in.peer, kEnvelope, channel_.comm);
 }
 
 void Mailbox::send(int rank, Letter::Kind kind, std::string body) {
   Transfer& out = outgoing_.emplace_back();
-  out.envelope = {channel_.topology.rank, kind, body.size()};
+  out.envelope = {static_cast<uint64_t>(kind), body.size()};
   out.body = std::move(body);
   const Mpi& mpi = channel_.mpi;
   out.envelope_request = mpi.send(&out.envelope, sizeof(Envelope), rank, kEnvelope, channel_.comm);
@@ -34,38 +36,41 @@ void Mailbox::send_to_others(Letter::Kind kind, const std::string& body) {
   for (int rank = 1; rank < channel_.topology.size; ++rank) send(rank, kind, body);
 }
 
-bool Mailbox::is_done(Transfer& transfer) const {
-  for (auto* request : {&transfer.envelope_request, &transfer.body_request}) {
-    if (*request && channel_.mpi.test(**request)) request->reset();
-  }
-  return !transfer.envelope_request && !transfer.body_request;
+bool Mailbox::is_done(std::optional<Mpi::Handle>& request) const {
+  if (request && channel_.mpi.test(*request)) request.reset();
+  return !request;
 }
 
-std::optional<Letter> Mailbox::receive() {
-  outgoing_.remove_if([&](Transfer& out) { return is_done(out); });
-  while (correspondents_ > 0 && channel_.mpi.test(listening_)) {
-    Transfer& in = incoming_.emplace_back();
-    in.envelope = next_;
-    in.body.resize(next_.bytes);
-    if (next_.bytes > 0) {
-      in.body_request =
-          channel_.mpi.receive(in.body.data(), next_.bytes, next_.source, kBody, channel_.comm);
-    }
-    if (next_.kind == Letter::kRelease || next_.kind == Letter::kBye) --correspondents_;
-    listen();
+bool Mailbox::has_arrived(Transfer& in) const {
+  if (!is_done(in.envelope_request)) return false;
+  if (in.body.size() < in.envelope.bytes) {
+    in.body.resize(in.envelope.bytes);
+    in.body_request =
+        channel_.mpi.receive(in.body.data(), in.body.size(), in.peer, kBody, channel_.comm);
   }
-  // A sender that froze halfway must hold up its own later letters only.
-  std::set<int> held_up;
-  for (auto in = incoming_.begin(); in != incoming_.end(); ++in) {
-    if (held_up.count(in->envelope.source) || !is_done(*in)) {
-      held_up.insert(in->envelope.source);
-      continue;
+  return is_done(in.body_request);
+}
+
+std::vector<Letter> Mailbox::receive() {
+  outgoing_.remove_if(
+      [&](Transfer& out) { return is_done(out.envelope_request) && is_done(out.body_request); });
+  std::vector<Letter> letters;
+  incoming_.remove_if([&](Transfer& in) {
+    // One look may only bring a message in, and leave it to the next to notice.
+    while (has_arrived(in) || has_arrived(in)) {
+      auto kind = static_cast<Letter::Kind>(in.envelope.kind);
+      letters.push_back({in.peer, kind, std::move(in.body)});
+      if (kind == Letter::kRelease || kind == Letter::kBye) return true;
+      listen(in);
     }
-    Letter letter{in->envelope.source, in->envelope.kind, std::move(in->body)};
-    incoming_.erase(in);
-    return letter;
-  }
-  return std::nullopt;
+    return false;
+  });
+  return letters;
+}
+
+bool Mailbox::is_transferring() const {
+  return !outgoing_.empty() || std::any_of(incoming_.begin(), incoming_.end(),
+                                           [](const Transfer& in) { return in.body_request.has_value(); });
 }
 
 }  // namespace hvdtf

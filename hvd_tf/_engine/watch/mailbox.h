@@ -3,6 +3,7 @@
 #include <list>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/channel.h"
 
@@ -31,32 +32,32 @@ class Mailbox {
 
   void send(int rank, Letter::Kind kind, std::string body = "");
   void send_to_others(Letter::Kind kind, const std::string& body = "");
-  std::optional<Letter> receive();
+  std::vector<Letter> receive();
   // Whether every last letter has come, and all of ours have gone.
-  bool is_finished() const { return correspondents_ == 0 && !is_transferring(); }
-  bool is_transferring() const { return !incoming_.empty() || !outgoing_.empty(); }
+  bool is_finished() const { return incoming_.empty() && outgoing_.empty(); }
+  bool is_transferring() const;
 
  private:
-  // MPI's status differs between libraries, so source and size travel in a message of their own.
+  // MPI's status differs between libraries, so the size travels in a message of its own.
   struct Envelope {
-    int32_t source;
-    Letter::Kind kind;
+    uint64_t kind;
     uint64_t bytes;
   };
   struct Transfer {
+    int peer;
     Envelope envelope;
     std::string body;
     std::optional<Mpi::Handle> envelope_request, body_request;
   };
 
-  bool is_done(Transfer& transfer) const;
-  void listen();
+  bool is_done(std::optional<Mpi::Handle>& request) const;
+  void listen(Transfer& in) const;
+  bool has_arrived(Transfer& in) const;
 
   const Channel channel_;
-  int correspondents_;
-  Envelope next_{};
-  Mpi::Handle listening_ = 0;
-  std::list<Transfer> incoming_, outgoing_;
+  // One for each peer. With MPI_ANY_SOURCE, MPICH 5 on UCX missed letters from other hosts.
+  std::list<Transfer> incoming_;
+  std::list<Transfer> outgoing_;
 };
 
 }  // namespace hvdtf

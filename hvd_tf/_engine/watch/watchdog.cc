@@ -56,7 +56,7 @@ void Watchdog::tick() try {
   pending_.clock = now_;
   if (host_.step() != last_step_) last_step_ = host_.step(), last_progress_ = now_;
 
-  while (auto letter = mailbox_.receive()) read(std::move(*letter));
+  for (Letter& letter : mailbox_.receive()) read(std::move(letter));
   pass_on_fault();
   if (now_ < next_check_) return;
   next_check_ = now_ + patience_.period;
