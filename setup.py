@@ -5,6 +5,8 @@ import os
 import shlex
 import shutil
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, List
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -23,6 +25,17 @@ class BuildEngine(build_ext):
                     "(apt install g++, or dnf install gcc-c++), or name yours in CC and CXX."
                 )
         super().run()
+
+    def build_extension(self, extension: Extension) -> None:
+        """Setuptools would compile one file at a time."""
+        compile_some = self.compiler.compile
+
+        def compile_all(sources: List[str], **options: Any) -> List[str]:
+            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+                return list(pool.map(lambda source: compile_some([source], **options)[0], sources))
+
+        self.compiler.compile = compile_all
+        super().build_extension(extension)
 
 
 setup(

@@ -18,13 +18,14 @@ find_python() {
 
 # activate NAME PYTHON_VERSION
 activate() {
-  local folder=$environments/$1 python
-  if [ ! -x "$folder/bin/pip" ]; then
+  local python
+  environment=$environments/$1
+  if [ ! -x "$environment/bin/pip" ]; then
     python=$(find_python "$2")
-    "$python" -m venv "$folder"
-    "$folder/bin/pip" install --quiet --upgrade pip wheel
+    "$python" -m venv "$environment"
+    "$environment/bin/pip" install --quiet --upgrade pip wheel
   fi
-  export PATH=$folder/bin:$PATH
+  export PATH=$environment/bin:$PATH
 }
 
 # On Python 3.7, mpi4py builds from source; without optimization, that takes minutes less.
@@ -36,8 +37,16 @@ need_open_mpi() {
   CFLAGS=-O0 pip install --quiet mpi4py
 }
 
-# Installs this checkout, with the given extras and further requirements.
+# Installs this checkout, with the given extras and further requirements, unless that is done.
+# Both the environment and the checkout hold a stamp, since either can be replaced alone.
 install_checkout() {
-  echo "Installing hvd_tf[$1] into $(dirname "$(dirname "$(command -v pip)")") ..." >&2
-  pip install --quiet --editable "$root[$1]" "${@:2}"
+  local stamp here=$root/build/installed-${environment##*/} there=$environment/installed
+  stamp=$(find "$root"/{setup.py,pyproject.toml,hvd_tf/_engine} -type f -print0 | sort -z |
+    xargs -0 sha256sum | sha256sum)$*
+  if [ "$(cat "$here" "$there" 2>/dev/null)" != "$stamp$stamp" ]; then
+    echo "Installing hvd_tf[$1] into $environment ..." >&2
+    pip install --quiet --editable "$root[$1]" "${@:2}"
+    mkdir -p "$root/build"
+    printf %s "$stamp" | tee "$here" >"$there"
+  fi
 }

@@ -25,7 +25,9 @@ def shuffled(items):
 
 
 def delayed(value, seconds):
-    (slow,) = v1.py_func(lambda x, wait: time.sleep(wait) or x, [value, seconds], [value.dtype])
+    (slow,) = v1.py_func(
+        lambda x, wait: time.sleep(float(wait)) or x, [value, seconds], [value.dtype]
+    )
     return tf.reshape(slow, value.shape)
 
 

@@ -53,7 +53,9 @@ def test_variables_that_share_a_name(wrap):
 
 @on(2)
 def test_a_keras_model():
-    model = tf.keras.Sequential([tf.keras.layers.Dense(2, name=name) for name in "ab"], "model")
+    model = tf.keras.Sequential(
+        [tf.keras.layers.Dense(2, name=name) for name in "ab"], name="model"
+    )
     model(tf.ones([1, 2]))
     for variable in model.variables:
         variable.assign(tf.ones(variable.shape) * hvd.rank())

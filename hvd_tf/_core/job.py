@@ -96,6 +96,7 @@ def _start(MPI: Any, limits: settings.StallLimits) -> None:
             report_seconds=limits.report,
             hopeless_seconds=limits.hopeless,
             limit_seconds=limits.limit,
+            launcher_pid=mpi.open_mpi_daemon() if len(found.host_sizes) > 1 else 0,
             cuda_library=os.fsencode(gpu.cuda_library()),
             nccl_library=os.fsencode(gpu.nccl_library()),
             pack_kernel=gpu.PACK_KERNEL.read_bytes(),

@@ -74,6 +74,7 @@ class Config(ctypes.Structure):
         ("report_seconds", c_double),
         ("hopeless_seconds", c_double),
         ("limit_seconds", c_double),
+        ("launcher_pid", c_int32),
         ("cuda_library", c_char_p),
         ("nccl_library", c_char_p),
         ("pack_kernel", c_char_p),

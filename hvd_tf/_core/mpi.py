@@ -13,6 +13,7 @@ import numpy as np
 from hvd_tf._core import library
 
 _OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
+_OPEN_MPI_DAEMONS = ("orterun", "orted", "prterun", "prted", "prte")
 _LAUNCHER_SIZES = (_OPEN_MPI_SIZE, "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -73,6 +74,21 @@ def unlink_library_segments() -> None:
     for path in paths:
         with contextlib.suppress(FileNotFoundError):  # a neighbour was quicker
             os.unlink(path)
+
+
+def open_mpi_daemon() -> int:
+    """The pid of the Open MPI process that started this rank, or 0.
+
+    When a link is cut, it waits for the other hosts' daemons until TCP gives up.
+    """
+    pid = os.getppid()
+    with contextlib.suppress(OSError):  # /proc may hide other users' processes
+        while pid > 1 and _OPEN_MPI_SIZE in os.environ:
+            if os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _OPEN_MPI_DAEMONS:
+                return pid
+            with open(f"/proc/{pid}/stat", "rb") as stat:
+                pid = int(stat.read().rpartition(b")")[2].split()[1])
+    return 0
 
 
 def version(MPI: Any) -> str:

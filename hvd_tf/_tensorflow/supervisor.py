@@ -33,7 +33,9 @@ class Supervisor(compat.Supervisor):
         if job.size() > 1 and given["logdir"] and given["save_summaries_secs"] and has_writer:
             _refuse_collective_summaries(self.summary_op)
         fresh_start = dict(
-            init_op=stand_in or self.init_op, init_feed_dict=self.init_feed_dict, init_fn=given["init_fn"]
+            init_op=stand_in or self.init_op,
+            init_feed_dict=self.init_feed_dict,
+            init_fn=given["init_fn"],
         )
         self._wrap_session_manager(lambda inner: _SessionManager(inner, broadcast, fresh_start))
 

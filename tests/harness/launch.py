@@ -162,7 +162,7 @@ class Launch:
         self.process.wait(10)
 
 
-def run(layout, arguments, timeout=180, **options):
+def run(layout, arguments, timeout=120, **options):
     """Runs a program that must succeed, and returns its output."""
     with Launch(layout, arguments, **options) as job:
         assert job.wait(timeout) == 0, job.output

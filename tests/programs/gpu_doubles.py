@@ -22,7 +22,8 @@ def late_input():
     """The framework is still computing the input, and frees it as soon as it may."""
     DeviceCall(ALLREDUCE, [ones(1)]).result()
     device().stall(300)
-    (total,) = DeviceCall(ALLREDUCE, [ones(1000)]).result()
+    call = DeviceCall(ALLREDUCE, [ones(1000)])
+    (total,) = call.result()
     say("right" if (to_host(total) == hvd.size()).all() else "wrong")
 
 
@@ -30,7 +31,8 @@ def late_peer():
     """Rank 0's GPU is idle, but NCCL cannot finish until rank 1's is."""
     DeviceCall(ALLREDUCE, [ones(1)]).result()
     device().stall(300 * hvd.rank())
-    (total,) = DeviceCall(ALLREDUCE, [ones(2**20)]).result()
+    call = DeviceCall(ALLREDUCE, [ones(2**20)])  # keeps the host's copy of the input alive
+    (total,) = call.result()
     say("right" if (to_host(total) == hvd.size()).all() else "wrong")
 
 

@@ -34,10 +34,15 @@ struct Brain {
   }
 };
 
+template <unsigned kBytes>
+struct WordsOf {
+  typedef unsigned Type __attribute__((vector_size(kBytes), may_alias));
+};
+
 // Lanes that are loaded and stored as one instruction. An array would end up in local memory.
 template <class T, unsigned kCount>
 struct Vector {
-  typedef unsigned Words __attribute__((vector_size(sizeof(T) * kCount), may_alias));
+  using Words = typename WordsOf<sizeof(T) * kCount>::Type;
 
   HVDTF_DEVICE T get(unsigned lane) const {
     const unsigned word = words[lane * sizeof(T) / 4];

@@ -69,8 +69,9 @@ std::vector<Letter> Mailbox::receive() {
 }
 
 bool Mailbox::is_transferring() const {
-  return !outgoing_.empty() || std::any_of(incoming_.begin(), incoming_.end(),
-                                           [](const Transfer& in) { return in.body_request.has_value(); });
+  return !outgoing_.empty() ||
+         std::any_of(incoming_.begin(), incoming_.end(),
+                     [](const Transfer& in) { return in.body_request.has_value(); });
 }
 
 }  // namespace hvdtf

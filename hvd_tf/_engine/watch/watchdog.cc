@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "move/pool.h"
+#include "watch/reaper.h"
 #include "watch/report.h"
 
 namespace hvdtf {
@@ -17,6 +18,7 @@ constexpr double kGraceSeconds = 10;
 Watchdog::Watchdog(const Channel& channel, const hvdtf_config& config, Host& host, Pending& pending)
     : channel_(channel),
       patience_(config),
+      launcher_pid_(config.launcher_pid),
       host_(host),
       pending_(pending),
       mailbox_(channel),
@@ -156,6 +158,7 @@ Status Watchdog::status() {
 
 void Watchdog::end_job(const std::string& reason) {
   announce("ending the job: " + reason);
+  if (launcher_pid_) end_if_it_lingers(launcher_pid_);
   channel_.mpi.abort(1);
 }
 

@@ -34,6 +34,7 @@ class Watchdog {
 
   const Channel channel_;
   const Patience patience_;
+  const int launcher_pid_;
   Host& host_;
   Pending& pending_;
   Mailbox mailbox_;
