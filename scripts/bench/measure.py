@@ -22,20 +22,23 @@ CASES = {
     "1,000 tensors of 1 KiB": ([(256,)] * 1000, 1),
     "50 allreduces in a chain": ([(256,)], 50),
 }
-SECONDS_PER_CASE = 1.0
+SECONDS_PER_CASE = 0.7
 
 
 def pattern(shape: Tuple[int, ...], index: int) -> np.ndarray:
-    return ((np.arange(np.prod(shape)) + index) % 251).astype(np.float32).reshape(shape)
+    period = np.roll(np.arange(251, dtype=np.float32), index)
+    return np.tile(period, np.prod(shape) // 251 + 1)[: np.prod(shape)].reshape(shape)
 
 
 def measure(case: str, average: Callable[[Any], Any], mean_rank: float, comm: Any) -> float:
     shapes, depth = CASES[case]
-    feeds, outputs = {}, []
+    feeds, initializers, outputs = {}, [], []
     for index, shape in enumerate(shapes):
         start = tf.placeholder(tf.float32, shape)
         feeds[start] = pattern(shape, index) + comm.rank
-        value = tf.identity(tf.Variable(start), name=f"case{list(CASES).index(case)}_{index}")
+        variable = tf.raw_ops.VariableV2(shape=shape, dtype=tf.float32)
+        initializers.append(tf.assign(variable, start).op)
+        value = tf.identity(variable, name=f"case{list(CASES).index(case)}_{index}")
         for _ in range(depth):
             value = average(value)
         outputs.append(value)
@@ -44,7 +47,7 @@ def measure(case: str, average: Callable[[Any], Any], mean_rank: float, comm: An
     config = tf.ConfigProto()
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.Session(config=config) as session:
-        session.run(tf.global_variables_initializer(), feeds)
+        session.run(initializers, feeds)
         warm_up = timed(lambda: session.run(step), 5)
         count = np.array([np.clip(SECONDS_PER_CASE / min(warm_up), 10, 3000)], np.int64)
         comm.Bcast(count)

@@ -23,25 +23,16 @@ inline Duration poll_interval(Clock::time_point since) {
   return std::clamp<Duration>((Clock::now() - since) / 32, 20us, 20ms);
 }
 
-// One turn of a spin. It yields, because ranks often outnumber cores. But a thread that yields to a
-// busy one waits out its whole time slice, whereas a sleeper is woken at once. So after a slow
-// yield this returns false for a while, and the caller should sleep instead.
-inline bool spin_once() {
-  thread_local Clock::time_point crowded_until;
-  const auto before = Clock::now();
-  if (before < crowded_until) return false;
-  sched_yield();
-  if (auto after = Clock::now(); after - before > 1ms) crowded_until = after + 50ms;
-  return true;
-}
-
 // For what cannot wake us. Yields while the wait is short, and then sleeps.
 constexpr Duration kPollingSpin = 2ms;
 template <class Condition>
 void poll_until(Condition condition) {
   for (auto start = Clock::now(); !condition();) {
-    if (Clock::now() - start < kPollingSpin && spin_once()) continue;
-    std::this_thread::sleep_for(poll_interval(start));
+    if (Clock::now() - start < kPollingSpin) {
+      sched_yield();
+    } else {
+      std::this_thread::sleep_for(poll_interval(start));
+    }
   }
 }
 
@@ -55,14 +46,15 @@ class alignas(64) Bell {
     syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
-  // Spins, then sleeps at most once.
+  // Spins, then sleeps at most once. It yields while spinning because ranks often outnumber cores.
   template <class Condition>
   bool wait(Condition condition, Duration spin, Duration sleep) {
     if (condition()) return true;
-    for (auto end = Clock::now() + std::min(spin, sleep); Clock::now() < end && spin_once();) {
+    for (auto end = Clock::now() + std::min(spin, sleep); Clock::now() < end;) {
+      sched_yield();
       if (condition()) return true;
     }
-    if (sleep <= 0s) return false;
+    if (sleep <= spin) return false;
     uint32_t seen = rings_;
     ++sleepers_;
     if (!condition()) {

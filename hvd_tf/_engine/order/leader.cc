@@ -65,8 +65,11 @@ void Leader::swap_with(int distance) {
   while (!transfers_.done()) {
     board_.fault.check();
     notice_changes();
-    if (is_busy() && spin_once()) continue;
-    board_.leader_bell.wait([&] { return notice_changes(); }, 0us, poll_interval(last_activity_));
+    if (is_busy()) {
+      sched_yield();
+    } else {
+      board_.leader_bell.wait([&] { return notice_changes(); }, 0us, poll_interval(last_activity_));
+    }
   }
 }
 

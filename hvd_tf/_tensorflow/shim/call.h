@@ -1,11 +1,11 @@
 // One run of a collective op: tensors in, a request to the engine, and tensors out.
 #pragma once
 
-#include <atomic>
 #include <cstring>
 #include <memory>
 #include <vector>
 
+#include "cancellation.h"
 #include "compat.h"
 
 namespace hvdtf_shim {
@@ -51,7 +51,7 @@ class Call {
   // `request` holds everything but the tensors and the callbacks.
   static void start(tf::OpKernelContext* context, hvdtf_request request,
                     const std::vector<int>& dtypes, tf::AsyncOpKernel::DoneCallback done) {
-    auto call = std::make_shared<Call>();
+    auto call = std::make_unique<Call>();
     call->context_ = context;
     call->on_gpu_ = request.on_gpu;
     call->is_allgather_ = request.kind == HVDTF_ALLGATHER;
@@ -60,23 +60,16 @@ class Call {
     OP_REQUIRES_OK_ASYNC(context, call->describe(dtypes, tensors, dimensions), done);
 
     call->done_ = std::move(done);
-    call->self_ = call;
-    // When another op fails, TensorFlow cancels the step but still waits for this kernel.
-    if (auto* manager = context->cancellation_manager()) {
-      call->token_ = manager->get_cancellation_token();
-      bool registered = manager->RegisterCallback(call->token_, [call] {
-        call->cancelled_ = true;
-        hvdtf_notice_cancellation();
-      });
-      if (!registered) call->cancelled_ = true;
-    }
+    call->cancellation_.watch(context->cancellation_manager());
     request.tensors = tensors.data();
     request.tensor_count = tensors.size();
-    request.context = call.get();
+    request.context = call.release();  // finish() takes it back
     request.allocate = [](void* self, size_t index, int64_t rows, int64_t first, size_t bytes) {
       return static_cast<Call*>(self)->allocate_ragged(index, rows, first, bytes);
     };
-    request.is_cancelled = [](void* self) -> int { return static_cast<Call*>(self)->cancelled_; };
+    request.is_cancelled = [](void* self) -> int {
+      return static_cast<Call*>(self)->cancellation_.has_happened();
+    };
     request.done = [](void* self, int status, const char* message) {
       static_cast<Call*>(self)->finish(status, message);
     };
@@ -163,27 +156,23 @@ class Call {
   }
 
   void finish(int status, const char* message) {
-    std::shared_ptr<Call> alive = std::move(self_);
-    // DeregisterCallback would wait for a cancellation in progress, which may be our caller.
-    if (auto* manager = context_->cancellation_manager()) manager->TryDeregisterCallback(token_);
+    std::unique_ptr<Call> self(this);
+    cancellation_.stop_watching();
     if (status != HVDTF_OK) context_->SetStatus(to_status(status, message));
     for (size_t i = 0; i < strings_.size() && status == HVDTF_OK; ++i) {
       if (strings_[i].output.empty()) continue;
       decode_strings(strings_[i].output.data(), *context_->mutable_output(i));
     }
-    std::exchange(done_, nullptr)();
+    done_();
   }
 
   tf::OpKernelContext* context_;
   tf::AsyncOpKernel::DoneCallback done_;
-  std::shared_ptr<Call> self_;  // the engine's reference
-  tf::CancellationToken token_;
+  Cancellation cancellation_;
   bool on_gpu_;
   bool is_allgather_;
   tf::Tensor* first_rows_ = nullptr;
   std::vector<Strings> strings_;
-  // Set before the engine is told to look at it.
-  std::atomic<bool> cancelled_{false};
 };
 
 }  // namespace hvdtf_shim
