@@ -114,14 +114,17 @@ void Engine::wait_for_work(bool retry_soon) {
 
 void Engine::execute(const std::vector<Match>& matches) {
   Requests allreduces[2], copies[2], mismatched;  // on the CPU, then on the GPU
+  std::unique_lock<std::mutex> lock(mutex_);      // their submitters have let go of them
   for (const Match& match : matches) {
     Request* request = &pending_.at(match.key);
+    request->ticket = 0;  // sweeps for cancellations must not touch it any more
     if (match.signature == Match::kDisagreed) {
       mismatched.push_back(request);
     } else {
       (request->kind == HVDTF_ALLREDUCE ? allreduces : copies)[request->on_gpu].push_back(request);
     }
   }
+  lock.unlock();
   const uint64_t first_step = host_.step();
   if (!allreduces[1].empty() || !copies[1].empty()) gpu_.run(allreduces[1], copies[1]);
   if (!allreduces[0].empty()) run_allreduces(allreduces[0]);

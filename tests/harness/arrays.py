@@ -1,6 +1,7 @@
 """Collectives on NumPy arrays, straight on the engine's C interface, with no framework."""
 
 import ctypes
+import functools
 import itertools
 from concurrent.futures import Future
 
@@ -13,6 +14,11 @@ from hvd_tf._core.reductions import Sum
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 _calls = {}
 _ids = itertools.count(1)
+
+
+@functools.lru_cache(maxsize=None)
+def _code(dtype):
+    return library.engine().hvdtf_dtype((dtype.names or [dtype.name])[0].encode())
 
 
 class EngineError(Exception):
@@ -36,7 +42,7 @@ class Call(Future):
         engine = library.engine()
         tensors = [
             library.Tensor(
-                engine.hvdtf_dtype((x.dtype.names or [x.dtype.name])[0].encode()),
+                _code(x.dtype),
                 len(x.shape),
                 (ctypes.c_int64 * len(x.shape))(*x.shape),
                 x.nbytes,

@@ -1,6 +1,7 @@
 """A seeded random mix of collectives, dtypes, shapes, threads and delays. Checks every value."""
 
 import argparse
+import functools
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,14 +14,16 @@ import hvd_tf as hvd
 from hvd_tf._core import library
 
 THREADS = 3
+# For each thread. Drawing a case costs more than running it, so long soaks reuse them.
+DISTINCT_CASES = 5000
 
 
 class Case:
     """One collective. All ranks draw the same one from its seed."""
 
-    def __init__(self, seed, name, call=Call, to_device=np.copy, to_host=np.asarray):
+    def __init__(self, seed, call=Call, to_device=np.copy, to_host=np.asarray):
         draw = random.Random(seed)
-        self.name, self._call, self._to_device, self._to_host = name, call, to_device, to_host
+        self.seed, self._call, self._to_device, self._to_host = seed, call, to_device, to_host
         self.kind = draw.choice([library.ALLREDUCE] * 3 + [library.BROADCAST, library.ALLGATHER])
         dtypes = draw.choices(reference.DTYPES, k=draw.choice([1, 1, 1, 3]))
         ops = set.intersection(*(set(reference.reductions_for(dtype)) for dtype in dtypes))
@@ -31,6 +34,7 @@ class Case:
             self.options["wire"] = ""
         self.is_mismatched = hvd.size() > 1 and draw.random() < 0.01
         self.inputs = [self._draw_inputs(draw, dtype) for dtype in dtypes]
+        self._answers = [] if self.is_mismatched else list(map(self._expected, self.inputs))
 
     def _draw_inputs(self, draw, dtype):
         rows = int(2 ** draw.uniform(-1, 17 if draw.random() < 0.02 else 8))
@@ -43,17 +47,18 @@ class Case:
         seed = draw.getrandbits(32)
         return [reference.values(seed, rank, shape, dtype) for rank, shape in enumerate(shapes)]
 
-    def start(self):
+    def start(self, name):
         mine = [self._to_device(arrays[hvd.rank()]) for arrays in self.inputs]
-        self.call = self._call(self.kind, mine, self.name, **self.options)
+        self.call = self._call(self.kind, mine, name, **self.options)
 
     def check(self):
         if self.is_mismatched:
-            assert self.call.exception().status == library.MISMATCH, self.name
+            assert self.call.exception().status == library.MISMATCH, self.seed
             return
-        for output, arrays in zip(self.call.result(), self.inputs):
-            is_quotient = self.kind == library.ALLREDUCE and self.options["op"] == hvd.Average
-            reference.assert_matches(self._to_host(output), self._expected(arrays), is_quotient)
+        is_quotient = self.kind == library.ALLREDUCE and self.options["op"] == hvd.Average
+        for output, answer in zip(map(self._to_host, self.call.result()), self._answers):
+            if (output.shape, output.tobytes()) != (answer.shape, answer.tobytes()):
+                reference.assert_matches(output, answer, is_quotient)
 
     def _expected(self, arrays):
         if self.kind == library.ALLREDUCE:
@@ -74,16 +79,17 @@ def abandon_one(name):
 
 def work(seed, count, make_case=Case):
     shared, mine = random.Random(seed), random.Random(f"{seed} {hvd.rank()}")
+    case_of = functools.lru_cache(maxsize=None)(make_case)
     done = 0
     while done < count:
         burst = min(count - done, shared.choice([1, 2, 8, 40]))
-        cases = [make_case(f"{seed} {done + i}", f"{seed}/{i}") for i in range(burst)]
-        for case in mine.sample(cases, burst):
+        cases = [case_of(f"{seed} {i}") for i in shared.sample(range(DISTINCT_CASES), burst)]
+        for i in mine.sample(range(burst), burst):
             if mine.random() < 0.005:
                 time.sleep(mine.expovariate(500))
             if mine.random() < 0.01 and hvd.size() > 1:
                 abandon_one(f"{seed} alone {hvd.rank()}")
-            case.start()
+            cases[i].start(f"{seed}/{i}")
         for case in cases:
             case.check()
         done += burst

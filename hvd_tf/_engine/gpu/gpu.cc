@@ -91,10 +91,7 @@ void Gpu::run(const Requests& allreduces, const Requests& copies) {
   if (!finisher_) choose_transport();
   Requests all = allreduces;
   all.insert(all.end(), copies.begin(), copies.end());
-  for (Request* request : all) {
-    device_->follow(request->ready);
-    request->ticket = 0;  // the finisher will free it, so sweeps for cancellations must pass it by
-  }
+  for (const Request* request : all) device_->follow(request->ready);
   if (!allreduces.empty()) run_allreduces(allreduces);
   if (!copies.empty()) run_copies(copies);
   finisher_->add(device_->mark(device_->stream), std::move(all));

@@ -57,7 +57,7 @@ struct Request {
 
   std::shared_ptr<void> ready;  // an event on that stream
   Key key{};
-  uint64_t ticket = 0;        // from the board; 0 until it has been asked
+  uint64_t ticket = 0;        // from the board; 0 unless it could be withdrawn
   double submitted = 0;       // on the watchdog's clock
   size_t missing_memory = 0;  // the size of an output that could not be allocated
 };
