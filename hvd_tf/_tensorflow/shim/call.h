@@ -144,7 +144,7 @@ class Call {
     tf::TensorShape shape = context_->input(index).shape();
     if (is_allgather_) {
       shape.set_dim(0, rows);
-      first_rows_->flat<tf::int64>()(index) = first_row;
+      first_rows_->flat<Int64>()(index) = first_row;
     }
     tf::Tensor* output;
     if (!allocate(index, shape, &output).ok()) return nullptr;

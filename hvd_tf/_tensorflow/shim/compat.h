@@ -29,23 +29,27 @@ namespace tf = tensorflow;
 // Its namespace and the name of its success value have both changed.
 using Status = std::decay_t<decltype(std::declval<tf::OpKernelContext>().status())>;
 
+// It was long long in 1.15.
+using Int64 = tf::EnumToDataType<tf::DT_INT64>::Type;
+
 // MonitoredSession retries on Aborted and Unavailable, and takes OutOfRange for the end of the
 // data, so none of those may stand for a lost peer.
 inline Status to_status(int status, const std::string& message) {
+  auto failure = [&](int code) { return Status(decltype(Status().code())(code), message); };
   switch (status) {
     case HVDTF_OK:
       return Status();
     case HVDTF_INVALID:
-      return tf::errors::InvalidArgument(message);
+      return failure(tf::error::INVALID_ARGUMENT);
     case HVDTF_MISMATCH:
     case HVDTF_NOT_RUNNING:
-      return tf::errors::FailedPrecondition(message);
+      return failure(tf::error::FAILED_PRECONDITION);
     case HVDTF_CANCELLED:
-      return tf::errors::Cancelled(message);
+      return failure(tf::error::CANCELLED);
     case HVDTF_EXHAUSTED:
-      return tf::errors::ResourceExhausted(message);
+      return failure(tf::error::RESOURCE_EXHAUSTED);
     default:
-      return tf::errors::Unknown(message);
+      return failure(tf::error::UNKNOWN);
   }
 }
 

@@ -106,8 +106,8 @@ class CollectiveKernel : public tf::AsyncOpKernel {
         suffix.append(text.data(), text.size());
       } else {
         bool is_wide = qualifier.dtype() == tf::DT_INT64;
-        suffix += " in iteration " + std::to_string(is_wide ? qualifier.scalar<tf::int64>()()
-                                                            : qualifier.scalar<tf::int32>()());
+        suffix += " in iteration " + std::to_string(is_wide ? qualifier.scalar<Int64>()()
+                                                            : qualifier.scalar<int32_t>()());
       }
     }
     // The frame's own id hashes automatic names, which differ between ranks.
@@ -146,7 +146,7 @@ class QueryKernel : public tf::OpKernel {
                 to_status(HVDTF_NOT_RUNNING, "Horovod has not been initialized; use hvd.init()."));
     tf::Tensor* output;
     OP_REQUIRES_OK(context, context->allocate_output(0, {}, &output));
-    output->scalar<tf::int32>()() = value;
+    output->scalar<int32_t>()() = value;
   }
 
  private:
@@ -161,7 +161,7 @@ class IterationKernel : public tf::OpKernel {
   void Compute(tf::OpKernelContext* context) override {
     tf::Tensor* output;
     OP_REQUIRES_OK(context, context->allocate_output(0, {}, &output));
-    output->scalar<tf::int64>()() = context->frame_iter().iter_id;
+    output->scalar<Int64>()() = context->frame_iter().iter_id;
   }
 };
 
