@@ -19,7 +19,7 @@ def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("on")
     if marker:
         metafunc.fixturenames.append("on_layout")
-        metafunc.parametrize("on_layout", marker.args, ids=lambda layout: f"on {layout}")
+        metafunc.parametrize("on_layout", marker.args, ids=lambda layout: f"on:{layout}")
 
 
 def _parameters(item):
