@@ -44,7 +44,8 @@ def test_an_mnist_format_folder():
 
 def saved_step(folder):
     path = tf.train.latest_checkpoint(str(folder))
-    return int(path.rpartition("-")[2]) if path else 0
+    # Not the number in its name: Supervisor's thread saves while training goes on.
+    return int(tf.train.load_variable(path, "global_step")) if path else 0
 
 
 @pytest.mark.parametrize("example", ["supervisor", "estimator"][: 1 + HAS_ESTIMATOR])
