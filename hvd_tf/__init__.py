@@ -9,23 +9,29 @@ import typing as _typing
 __version__ = "0.1.0"
 
 _NAMES = {
-    "_core.job": "init shutdown is_initialized rank size local_rank local_size cross_rank "
-    "cross_size is_homogeneous",
-    "_core.features": "mpi_built mpi_enabled mpi_threads_supported gloo_built gloo_enabled "
-    "nccl_built cuda_built rocm_built ddl_built ccl_built",
-    "_core.process_sets": "global_process_set",
-    "_core.reductions": "Average Sum Min Max Product",
+    "_core.basics": "init shutdown is_initialized rank size local_rank local_size cross_rank "
+    "cross_size is_homogeneous mpi_built mpi_enabled mpi_threads_supported gloo_built gloo_enabled "
+    "nccl_built cuda_built rocm_built ddl_built ccl_built ProcessSet global_process_set "
+    "add_process_set remove_process_set Average Sum Adasum Min Max Product HorovodInternalError "
+    "elastic",
+    "_core.objects": "broadcast_object broadcast_object_fn allgather_object",
+    "_launcher.function": "run",
     "_tensorflow.allreduce": "allreduce grouped_allreduce",
     "_tensorflow.allgather": "allgather grouped_allgather",
+    "_tensorflow.alltoall": "alltoall",
     "_tensorflow.broadcast": "broadcast grouped_broadcast",
+    "_tensorflow.reducescatter": "reducescatter grouped_reducescatter",
+    "_tensorflow.signals": "barrier join",
     "_tensorflow.compression": "Compression",
-    "_tensorflow.queries": "rank_op size_op local_rank_op local_size_op",
-    "_tensorflow.variables": "broadcast_variables broadcast_global_variables",
-    "_tensorflow.optimizer": "DistributedOptimizer",
+    "_tensorflow.queries": "rank_op size_op local_rank_op local_size_op process_set_included_op",
+    "_tensorflow.variables": "broadcast_ broadcast_variables broadcast_global_variables",
+    "_tensorflow.tape": "DistributedGradientTape PartialDistributedGradientTape",
     "_tensorflow.config": "session_config",
     "_tensorflow.monitored": "BroadcastGlobalVariablesHook MonitoredTrainingSession",
     "_tensorflow.supervisor": "Supervisor",
     "_tensorflow.estimator": "run_config",
+    "_keras.any_optimizer": "DistributedOptimizer",
+    "_keras.batch_norm": "SyncBatchNormalization",
 }
 _MODULE_OF = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_MODULE_OF)

@@ -54,7 +54,7 @@ def _gpu_transport(ranks: List[Dict[str, Any]]) -> str:
 
 
 def _info() -> None:
-    job.init()
+    hvd_tf.init()
     MPI = mpi.start()
     ranks = mpi.gather(MPI.COMM_WORLD, _this_rank())
     if job.rank() != 0:

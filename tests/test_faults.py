@@ -103,8 +103,10 @@ def test_a_rank_is_frozen(layout, victim):
 
 
 @pytest.mark.parametrize("layout", ["1+2"])
-def test_the_link_is_cut(layout):
-    with Launch(layout, [FAULTS, "trains"], IMPATIENT) as job:
+def test_the_link_is_cut(layout, tmp_path):
+    # Open MPI's mpirun can crash when it is ended, and then leaves its own files.
+    env = {**IMPATIENT, "OMPI_MCA_btl_vader_backing_directory": str(tmp_path)}
+    with Launch(layout, [FAULTS, "trains"], env) as job:
         job.wait_for("training", count=3)
         job.hosts.cut("beta")
         assert job.wait(40) != 0

@@ -42,7 +42,7 @@ def test_the_steps_of_gpu_check(tmp_path, capsys):
 def test_gpu_check_without_a_gpu():
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(
-        ROOT / "scripts" / "gpu-check", env=env, capture_output=True, timeout=60
+        [ROOT / "scripts" / "gpu-check"], env=env, capture_output=True, timeout=60
     )
     assert result.returncode != 0 and b"needs an NVIDIA GPU" in result.stderr
 
@@ -62,7 +62,7 @@ def engine_copy(tmp_path_factory):
     "scenario, file, removed",
     [
         ("late_input", "gpu.cc", "device_->follow(request->ready);"),
-        ("late_output", "gpu.cc", "device_->follow(device_->mark(request->stream))"),
+        ("late_output", "gpu.cc", "device_->follow(device_->mark(request.stream))"),
         ("late_peer", "finisher.cc", "device_.await(batch.finished, check_);"),
     ],
     ids=["no wait for the input", "no wait for the output", "an early free"],

@@ -7,7 +7,7 @@ from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_int64, c_size_
 from typing import Any, Dict, Optional, Tuple
 
 OK, INVALID, MISMATCH, NOT_RUNNING, ENDED, CANCELLED, EXHAUSTED = range(7)
-ALLREDUCE, BROADCAST, ALLGATHER = range(3)
+ALLREDUCE, BROADCAST, ALLGATHER, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(7)
 
 Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_int64, c_int64, c_size_t)
 IsCancelled = ctypes.CFUNCTYPE(c_int, c_void_p)
@@ -31,6 +31,7 @@ class Request(ctypes.Structure):
         ("key_bytes", c_size_t),
         ("origin", c_char_p),
         ("kind", c_int32),
+        ("process_set", c_int32),
         ("reduction", c_int32),
         ("root", c_int32),
         ("wire", c_int32),
@@ -42,6 +43,11 @@ class Request(ctypes.Structure):
         ("tensor_count", c_size_t),
         ("labels", POINTER(c_char_p)),
         ("label_count", c_size_t),
+        ("splits", POINTER(c_int32)),
+        ("split_count", c_size_t),
+        ("answer", POINTER(c_int32)),
+        ("needs_everyone", c_int32),
+        ("attend", c_int32),
         ("context", c_void_p),
         ("allocate", Allocate),
         ("is_cancelled", IsCancelled),
@@ -59,18 +65,26 @@ class Mpi(ctypes.Structure):
     ]
 
 
-class Config(ctypes.Structure):
+class Set(ctypes.Structure):
     _fields_ = [
-        ("data_comm", c_size_t),
-        ("watch_comm", c_size_t),
-        ("rank", c_int32),
+        ("id", c_int32),
         ("size", c_int32),
+        ("job_ranks", POINTER(c_int32)),
+        ("rank", c_int32),
+        ("comm", c_size_t),
         ("leaders", POINTER(c_int32)),
         ("hostnames", POINTER(c_char_p)),
-        ("local_rank", c_int32),
-        ("local_size", c_int32),
         ("largest_host", c_int32),
         ("segment_fd", c_int32),
+    ]
+
+
+class Config(ctypes.Structure):
+    _fields_ = [
+        ("everyone", Set),
+        ("watch_comm", c_size_t),
+        ("local_rank", c_int32),
+        ("local_size", c_int32),
         ("report_seconds", c_double),
         ("hopeless_seconds", c_double),
         ("limit_seconds", c_double),
@@ -87,6 +101,13 @@ _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "segment_bytes": (c_size_t, c_int, c_int),
     "start": (c_char_p, POINTER(Config)),
     "submit": (None, POINTER(Request)),
+    "add_set": (c_char_p, POINTER(Set)),
+    "remove_set": (c_char_p, c_int),
+    "begin": (c_void_p, POINTER(Request)),
+    "wait": (c_int, c_void_p, c_double),
+    "message": (c_char_p, c_void_p),
+    "release": (None, c_void_p),
+    "control_traffic": (None, POINTER(ctypes.c_uint64)),
     "notice_cancellation": (None,),
     "stop": (None,),
     "close": (c_char_p,),
@@ -95,6 +116,8 @@ _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "dtype": (c_int, c_char_p),
     "check_reduction": (c_char_p, c_int, c_int),
     "vector_instructions": (c_char_p,),
+    "pool_take": (c_void_p, c_size_t),
+    "pool_return": (None, c_void_p),
 }
 
 
@@ -112,6 +135,16 @@ def engine() -> ctypes.CDLL:
         function = getattr(library, f"hvdtf_{name}")
         function.restype, function.argtypes = result, arguments
     return library
+
+
+@functools.lru_cache(maxsize=None)
+def dtype_problem(dtype: str, reduction: Optional[int] = None) -> Optional[str]:
+    """Why tensors of this dtype cannot be sent, or reduced with this op."""
+    code = engine().hvdtf_dtype(dtype.encode())
+    if code < 0:
+        return f"A tensor of dtype {dtype} cannot be sent to other ranks."
+    problem = reduction is not None and engine().hvdtf_check_reduction(code, reduction)
+    return problem.decode() if problem else None
 
 
 def check(failure: Optional[bytes]) -> None:

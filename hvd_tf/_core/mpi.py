@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from typing import Any, List
+from typing import Any, List, Tuple
 
 import numpy as np
 
@@ -95,6 +95,14 @@ def version(MPI: Any) -> str:
     return " ".join(
         MPI.Get_library_version().splitlines()[0].split(",")[0].replace("Version:", "").split()
     )
+
+
+def describe_library() -> Tuple[str, str]:
+    """The path and the version of the library that mpi4py loads. It does not start MPI."""
+    MPI = _import()
+    with open("/proc/self/maps", "rb") as maps:
+        paths = re.findall(rb" (/.*/libmpi(?:ch)?(?:[._-][^/\n]*)?)\n", maps.read())
+    return os.fsdecode(paths[0] if paths else MPI.__file__), version(MPI)
 
 
 def _refuse_launcher(MPI: Any, variable: str) -> None:

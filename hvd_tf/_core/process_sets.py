@@ -1,32 +1,71 @@
-"""The ranks that take part in a collective. So far that is always all of them."""
+"""The ranks that take part in a collective."""
 
-from typing import Any, List, Optional
+import numbers
+import sys
+from typing import Any, Optional
+
+from hvd_tf._core import job
 
 
-class GlobalProcessSet:
-    process_set_id = 0
+class ProcessSet:
+    """Some of the job's ranks. Pass it to ``init`` or ``add_process_set`` before using it."""
 
-    def __init__(self) -> None:
-        self.ranks: List[int] = []
+    def __init__(self, ranks_or_comm: Any) -> None:
+        self.process_set_id: Optional[int] = None
+        self.ranks: Any = None
         self.mpi_comm: Any = None
-        self._rank: Optional[int] = None
+        MPI = sys.modules.get("mpi4py.MPI")
+        if MPI and isinstance(ranks_or_comm, MPI.Comm):
+            self.mpi_comm = ranks_or_comm
+            return
+        ranks = list(ranks_or_comm) if hasattr(ranks_or_comm, "__iter__") else [None]
+        if not all(isinstance(rank, numbers.Integral) for rank in ranks):
+            raise ValueError(
+                f"A ProcessSet takes ranks or an mpi4py communicator, not {ranks_or_comm!r}."
+            )
+        self.ranks = sorted(map(int, ranks))
 
-    def size(self) -> int:
-        return len(self.ranks)
+    def size(self) -> Optional[int]:
+        return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> Optional[int]:
-        return self._rank
+        """This rank's place among the members."""
+        if self.process_set_id is None or not self.ranks:
+            return None
+        if not self.included():
+            raise ValueError(f"Rank {job.rank()} is not in {self}.")
+        return self.ranks.index(job.rank())
 
-    def included(self) -> bool:
-        return self._rank is not None
+    def included(self) -> Optional[bool]:
+        if self.ranks is None:
+            return None
+        if self is global_process_set:
+            return bool(self.ranks)
+        return job.rank() in self.ranks
 
     def __str__(self) -> str:
-        return f"ProcessSet(process_set_id=0, ranks={self.ranks}, mpi_comm={self.mpi_comm})"
+        return (
+            f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, "
+            f"mpi_comm={self.mpi_comm})"
+        )
+
+    __repr__ = __str__
 
 
-global_process_set = GlobalProcessSet()
+global_process_set = ProcessSet([])
+global_process_set.process_set_id = 0
 
 
-def require_global(process_set: Any) -> None:
-    if process_set is not global_process_set:
-        raise ValueError(f"process_set must be hvd.global_process_set, not {process_set!r}.")
+def id_of(process_set: Any) -> int:
+    if not isinstance(process_set, ProcessSet):
+        raise ValueError(f"process_set must be a ProcessSet, not {process_set!r}.")
+    if process_set.process_set_id is None:
+        raise ValueError(f"{process_set} is not registered. Pass it to init or add_process_set.")
+    return process_set.process_set_id
+
+
+def has_peers(process_set: Any) -> bool:
+    """Whether this rank has anyone to exchange gradients with."""
+    job.current()
+    id_of(process_set)
+    return len(process_set.ranks) > 1 and process_set.included()

@@ -30,6 +30,10 @@ def stall_limits() -> StallLimits:
     return StallLimits(report, math.inf, limit)
 
 
+def dynamic_process_sets() -> bool:
+    return _switch("HOROVOD_DYNAMIC_PROCESS_SETS")
+
+
 def _seconds(name: str) -> Optional[float]:
     text = os.environ.get(name, "").strip()
     if not text:

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "handle.h"
 #include "hvdtf.h"
 #include "job.h"
 #include "move/cpu.h"
@@ -95,6 +96,14 @@ const char* hvdtf_start(const hvdtf_config* config) {
       [&] { std::atomic_store(&process.job, std::make_shared<Job>(*process.mpi, *config)); });
 }
 
+const char* hvdtf_add_set(const hvdtf_set* set) {
+  return guarded([&] { current_job()->add_set(*set); });
+}
+
+const char* hvdtf_remove_set(int id) {
+  return guarded([&] { current_job()->remove_set(id); });
+}
+
 void hvdtf_submit(const hvdtf_request* request) {
   std::shared_ptr<Job> job = current_job();
   if (!job || !job->running) {
@@ -104,14 +113,33 @@ void hvdtf_submit(const hvdtf_request* request) {
                              : "Horovod has not been initialized; use hvd.init().");
   }
   try {
-    job->engine.submit(*request);
+    job->submit(*request);
   } catch (const std::bad_alloc&) {
     request->done(request->context, HVDTF_EXHAUSTED, "out of memory while starting a collective");
   }
 }
 
+hvdtf_handle* hvdtf_begin(const hvdtf_request* request) {
+  hvdtf_handle* handle = new (std::nothrow) hvdtf_handle(*request);
+  if (handle) hvdtf_submit(&handle->request);
+  return handle;
+}
+
+int hvdtf_wait(hvdtf_handle* handle, double seconds) {
+  auto is_done = [&] { return handle->status >= 0; };
+  if (is_done() || seconds == 0) return handle->status;
+  std::shared_ptr<Job> job = current_job();
+  if (job && !handle->request.on_gpu) job->attend(handle->request.process_set, is_done);
+  handle->bell.wait(is_done, 0us, std::chrono::duration_cast<Duration>(seconds * 1s));
+  return handle->status;
+}
+
+const char* hvdtf_message(const hvdtf_handle* handle) { return handle->message.c_str(); }
+
+void hvdtf_release(hvdtf_handle* handle) { handle->release(); }
+
 void hvdtf_notice_cancellation(void) {
-  if (auto job = current_job()) job->engine.notice_cancellation();
+  if (auto job = current_job()) job->notice_cancellation();
 }
 
 void hvdtf_stop(void) {
@@ -134,12 +162,20 @@ void hvdtf_announce_after(double seconds, const char* message) {
   });
 }
 
-int hvdtf_query(const char* what) {
+int hvdtf_query(const char* what, int process_set) {
   std::shared_ptr<Job> job = current_job();
-  if (!job || !job->running) return -1;
+  if (!job || !job->running) return HVDTF_QUERY_NOT_RUNNING;
   if (std::strcmp(what, "rank") == 0) return job->topology.rank;
-  if (std::strcmp(what, "size") == 0) return job->topology.size;
-  return std::strcmp(what, "local_rank") == 0 ? job->machine_rank : job->machine_size;
+  if (std::strcmp(what, "local_rank") == 0) return job->machine_rank;
+  if (std::strcmp(what, "local_size") == 0) return job->machine_size;
+  int size = job->roster.size(process_set);
+  if (size == 0) return HVDTF_QUERY_UNKNOWN_SET;
+  return std::strcmp(what, "size") == 0 ? size : job->membership(process_set) != nullptr;
+}
+
+void hvdtf_control_traffic(uint64_t counts[2]) {
+  counts[0] = Leader::messages_sent;
+  counts[1] = Leader::bytes_sent;
 }
 
 int hvdtf_dtype(const char* name) {

@@ -1,56 +1,59 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
-#include <mutex>
+#include <functional>
 #include <optional>
 #include <thread>
 
-#include "gpu/gpu.h"
-#include "move/plan.h"
 #include "order/leader.h"
-#include "order/pending.h"
+#include "runner.h"
 
 namespace hvdtf {
 
-// Takes requests from any thread, and runs them on its own in the order of the board's log.
+// Takes a process set's requests from any thread, and runs them in the order of the board's log.
+//
+// One thread at a time attends to that: the engine's own, or a caller that has nothing else to do.
+// The second saves waking a thread, and being woken by it, which costs more than a small sum.
 class Engine {
  public:
-  Engine(const Channel& channel, const hvdtf_config& config, Host& host, Pending& pending);
+  Engine(const Channel& channel, const Gpu::Libraries& gpu, Host& host, Pending& pending);
   ~Engine();
 
   void submit(const hvdtf_request& given);
+  // Lends the calling thread until is_done(), or until nothing has happened for a short while.
+  void attend(const std::function<bool()>& is_done);
   void notice_cancellation();
-  // Ends collectives for every rank, and waits for the committed ones.
+  // Ends collectives for every rank of the set.
+  void leave();
+  // Leaves, and waits for the committed ones.
   void stop();
 
  private:
-  void admit(std::unique_ptr<Request>& request);
+  bool take_over() { return !doorbell_.attended && !doorbell_.attended.exchange(true); }
+  void work_until(const std::function<bool()>& is_done);
+  void hand_back();
+  bool has_work() const;
+  bool has_ended() const { return leaver_ || board_.fault.raised(); }
+  // Does what can be done without waiting for a request. Returns whether it ran a batch.
+  bool advance();
+  Duration pause() const;
   void run();
-  int run_until_a_rank_leaves();
-  void wait_for_work(bool retry_soon);
-  void execute(const std::vector<Match>& matches);
-  void run_allreduces(const Requests& requests);
-  void run_copies(const Requests& requests);
-  void refuse(const Requests& mismatched);
-  // Returns whether some must be tried again.
-  bool withdraw_cancelled();
-  void end(const Error& error);
 
   const Topology& topology_;
   Host& host_;
   Board& board_;
+  Board::Doorbell& doorbell_;
   Pending& pending_;
-  Pipeline pipeline_;
-  Gpu gpu_;
-  std::optional<Leader> leader_;
-  uint64_t log_position_ = 0;
+  Desk desk_;
+  Runner runner_;
 
-  // Guards what follows, and keeps asking and withdrawing apart.
-  std::mutex mutex_;
-  uint64_t unnamed_calls_ = 0;
-  std::optional<Requests> held_;  // while set, new requests wait here instead of being asked
-  std::optional<Error> ended_;
+  // These belong to the thread that attends.
+  std::optional<Leader> leader_;
+  std::optional<int> leaver_;
+  bool must_retry_withdrawal_ = false;
+  // Others read these two, to see whether there is work. They order nothing.
+  std::atomic<uint64_t> log_position_{0};
+  std::atomic<bool> needs_thread_{false};
 
   // Set after a request's own flag, so the sweep that clears it sees that flag.
   std::atomic<bool> has_cancellations_{false};

@@ -22,10 +22,25 @@ enum hvdtf_status {
   HVDTF_EXHAUSTED /* out of memory, or past a limit */
 };
 
-enum hvdtf_kind { HVDTF_ALLREDUCE, HVDTF_BROADCAST, HVDTF_ALLGATHER };
+enum hvdtf_kind {
+  HVDTF_ALLREDUCE,
+  HVDTF_BROADCAST,
+  HVDTF_ALLGATHER,
+  HVDTF_ALLTOALL,
+  HVDTF_REDUCESCATTER,
+  HVDTF_BARRIER,
+  HVDTF_JOIN
+};
 
-/* Horovod's numbers, which saved graphs hold. 2 is Adasum. */
-enum hvdtf_reduction { HVDTF_AVERAGE = 0, HVDTF_SUM, HVDTF_MIN = 3, HVDTF_MAX, HVDTF_PRODUCT };
+/* Horovod's numbers, which saved graphs hold. */
+enum hvdtf_reduction {
+  HVDTF_AVERAGE,
+  HVDTF_SUM,
+  HVDTF_ADASUM,
+  HVDTF_MIN,
+  HVDTF_MAX,
+  HVDTF_PRODUCT
+};
 
 typedef struct {
   int32_t dtype; /* from hvdtf_dtype() */
@@ -33,7 +48,7 @@ typedef struct {
   const int64_t* shape;
   size_t bytes; /* strings are opaque bytes, in any encoding that can be concatenated */
   const void* input;
-  void* output; /* may equal input; unused for allgather and strings, which call allocate */
+  void* output; /* for allreduce, and broadcast of numbers; may equal input. Others allocate */
 } hvdtf_tensor;
 
 /* Arrays and texts are copied at submission. The tensors' memory must last until done. */
@@ -42,8 +57,9 @@ typedef struct {
   size_t key_bytes;
   const char* origin; /* the user's file and line, for reports */
   int32_t kind;
+  int32_t process_set;
   int32_t reduction;
-  int32_t root;
+  int32_t root; /* a rank of the job */
   int32_t wire; /* the 16-bit dtype in which wider floats travel, or -1 */
   double prescale;
   double postscale;
@@ -53,6 +69,11 @@ typedef struct {
   size_t tensor_count;
   const char* const* labels; /* texts on which the ranks must agree, such as variable names */
   size_t label_count;
+  const int32_t* splits; /* alltoall: the rows for each member, or null for equal blocks */
+  size_t split_count;
+  int32_t* answer; /* host memory. alltoall: the rows from each member. join: the last rank */
+  int32_t needs_everyone; /* allgather: fail, rather than take no rows from a joined rank */
+  int32_t attend;         /* the caller has nothing else to do, so its thread may do the work */
 
   void* context;
   /* Memory for an output whose size depends on the peers, or null when there is none left.
@@ -73,17 +94,24 @@ typedef struct {
   int32_t finalize_at_exit; /* whether calling MPI_Finalize is up to the engine */
 } hvdtf_mpi;
 
+/* A process set. Its ranks count from 0, in the order of job_ranks. */
 typedef struct {
-  uintptr_t data_comm;
-  uintptr_t watch_comm;
-  int32_t rank;
+  int32_t id;
   int32_t size;
+  const int32_t* job_ranks; /* ascending */
+  int32_t rank;             /* -1 on a rank outside the set, which ignores what follows */
+  uintptr_t comm;
   const int32_t* leaders;       /* for each rank, the lowest rank that shares its segment */
   const char* const* hostnames; /* for each rank */
-  int32_t local_rank;           /* on the machine, even if its ranks share no segment */
+  int32_t largest_host;         /* as given to hvdtf_segment_bytes */
+  int32_t segment_fd;           /* hvdtf_segment_bytes() of zeros, or -1 for a rank alone */
+} hvdtf_set;
+
+typedef struct {
+  hvdtf_set everyone;
+  uintptr_t watch_comm;
+  int32_t local_rank; /* on the machine, even if its ranks share no segment */
   int32_t local_size;
-  int32_t largest_host;     /* as given to hvdtf_segment_bytes */
-  int32_t segment_fd;       /* hvdtf_segment_bytes() of zeros, or -1 for a rank alone */
   double report_seconds;    /* for all three, infinity means never */
   double hopeless_seconds;  /* ends a wait on a silent rank, or of every rank */
   double limit_seconds;     /* ends any wait */
@@ -100,7 +128,19 @@ const char* hvdtf_adopt_mpi(const hvdtf_mpi* mpi);
 size_t hvdtf_segment_bytes(int ranks_here, int largest_host);
 /* No rank may submit until this has returned on every rank. */
 const char* hvdtf_start(const hvdtf_config* config);
+/* Likewise, for the requests of that set. */
+const char* hvdtf_add_set(const hvdtf_set* set);
+const char* hvdtf_remove_set(int id);
 void hvdtf_submit(const hvdtf_request* request);
+
+/* For callers that cannot be called back cheaply. The request's done is ignored. */
+typedef struct hvdtf_handle hvdtf_handle;
+hvdtf_handle* hvdtf_begin(const hvdtf_request* request);
+/* The status, or -1 if the request is still pending after this long. */
+int hvdtf_wait(hvdtf_handle* handle, double seconds);
+const char* hvdtf_message(const hvdtf_handle* handle);
+void hvdtf_release(hvdtf_handle* handle);
+
 /* Withdraws every request whose is_cancelled is now true, unless it is already committed. */
 void hvdtf_notice_cancellation(void);
 /* Ends collectives for the whole job. Committed requests finish; the others fail. */
@@ -111,8 +151,11 @@ const char* hvdtf_close(void);
 void hvdtf_abort_after(double seconds, int status);
 /* Prints the message after this long, unless called again first. Null only cancels. */
 void hvdtf_announce_after(double seconds, const char* message);
-/* "rank", "size", "local_rank" or "local_size"; -1 when the engine is not running. */
-int hvdtf_query(const char* what);
+/* "rank", "local_rank" or "local_size"; or a process set's "size" or "included". */
+enum { HVDTF_QUERY_NOT_RUNNING = -1, HVDTF_QUERY_UNKNOWN_SET = -3 };
+int hvdtf_query(const char* what, int process_set);
+/* What this rank has sent to agree on an order: messages, then bytes. */
+void hvdtf_control_traffic(uint64_t counts[2]);
 
 /* Dtypes go by NumPy's names, plus "bfloat16" and "string". -1 for an unknown name. */
 int hvdtf_dtype(const char* name);

@@ -1,35 +1,58 @@
 #pragma once
 
+#include <map>
+
 #include "engine.h"
 #include "watch/watchdog.h"
 
 namespace hvdtf {
 
 // Everything that lives from one init to the next, or to the exit.
-struct Job {
-  Job(const Mpi& mpi, const hvdtf_config& config)
-      : topology(config),
-        machine_rank(config.local_rank),
-        machine_size(config.local_size),
-        host(topology, config.segment_fd),
-        watchdog({mpi, topology, config.watch_comm}, config, host, pending),
-        engine({mpi, topology, config.data_comm}, config, host, pending) {}
+class Job {
+ public:
+  // Each process set that holds this rank has an order and an engine of its own, so that
+  // overlapping sets never wait for each other.
+  struct Membership {
+    Membership(const Mpi& mpi, const hvdtf_set& set, const Gpu::Libraries& gpu, Roster& roster)
+        : topology(set),
+          host(topology, set.segment_fd),
+          pending(roster.clock),
+          engine({mpi, topology, set.comm}, gpu, host, pending) {}
 
-  void stop() {
-    if (!running.exchange(false)) return;
-    watchdog.set_leaving(true);
-    engine.stop();
-    watchdog.set_leaving(false);
-  }
+    const Topology topology;
+    Host host;
+    Pending pending;
+    Engine engine;
+  };
 
-  const Topology topology;
+  Job(const Mpi& mpi, const hvdtf_config& config);
+
+  void add_set(const hvdtf_set& set);
+  void remove_set(int id);
+  std::shared_ptr<Membership> membership(int id);
+
+  void submit(const hvdtf_request& request);
+  void attend(int set_id, const std::function<bool()>& is_done);
+  void notice_cancellation();
+  void stop();
+
+  Roster roster;
+
+ private:
+  std::vector<std::shared_ptr<Membership>> memberships();
+
+  const Mpi& mpi_;
+  const Gpu::Libraries gpu_;
+  const std::shared_ptr<Membership> everyone_;
+  std::mutex mutex_;
+  std::map<int, std::shared_ptr<Membership>> subsets_;
+
+ public:
+  const Topology& topology;
   const int machine_rank;
   const int machine_size;
-  Host host;
-  Pending pending;
   Watchdog watchdog;
-  Engine engine;
-  // Picks the one caller that stops the engine. It orders nothing.
+  // Picks the one caller that stops the engines. It orders nothing.
   std::atomic<bool> running{true};
 };
 

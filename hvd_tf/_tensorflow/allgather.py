@@ -2,7 +2,7 @@
 
 from typing import Any, Optional, Sequence
 
-from hvd_tf._core.process_sets import global_process_set, require_global
+from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._tensorflow import compat, keys, raw
 
 
@@ -25,7 +25,7 @@ def grouped_allgather(
     process_set: Any = global_process_set,
 ) -> Any:
     """``allgather`` of a list, as one op. Dtypes may be mixed."""
-    require_global(process_set)
     if not tensors:
         return tensors
-    return raw.allgather(tensors, keys.base("allgather", name, tensors, ignore_name_scope))
+    base = keys.base("allgather", name, tensors, ignore_name_scope)
+    return raw.allgather(tensors, base, id_of(process_set))

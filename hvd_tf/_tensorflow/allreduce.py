@@ -3,8 +3,8 @@
 from typing import Any, Optional, Sequence
 
 from hvd_tf._core import job, reductions
-from hvd_tf._core.process_sets import global_process_set, require_global
-from hvd_tf._tensorflow import compat, keys
+from hvd_tf._core.process_sets import global_process_set, id_of
+from hvd_tf._tensorflow import compat, keys, receipts
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.reducer import Reducer
 
@@ -60,5 +60,7 @@ def _reduce(
     reducer: Reducer, tensors: Sequence[Any], name: Optional[str], process_set: Any, unscoped: bool
 ) -> Any:
     job.current()  # Horovod refuses to build one before init
-    require_global(process_set)
-    return reducer.reduce(tensors, keys.base("allreduce", name, tensors, unscoped))
+    base = keys.base("allreduce", name, tensors, unscoped)
+    results = reducer.reduce(tensors, base, id_of(process_set))
+    receipts.stamp(results)
+    return results

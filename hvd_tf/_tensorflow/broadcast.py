@@ -2,7 +2,7 @@
 
 from typing import Any, Optional, Sequence
 
-from hvd_tf._core.process_sets import global_process_set, require_global
+from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._tensorflow import compat, keys, raw
 
 
@@ -27,8 +27,7 @@ def grouped_broadcast(
     process_set: Any = global_process_set,
 ) -> Any:
     """``broadcast`` of a list, as one op. Dtypes may be mixed."""
-    require_global(process_set)
     if not tensors:
         return tensors
     base = keys.base("broadcast", name, tensors, ignore_name_scope)
-    return raw.broadcast(tensors, base, root_rank)
+    return raw.broadcast(tensors, base, id_of(process_set), root_rank)

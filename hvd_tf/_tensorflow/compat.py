@@ -104,6 +104,10 @@ def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]
         control_flow_util.ENABLE_CONTROL_FLOW_V2 = was_v2
 
 
+def is_compiled_by_xla(graph: Any) -> bool:
+    return control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
 def run_independently(op: Any) -> None:
     """Exempts an op from the program order that ``tf.function`` gives to stateful ops."""
     manager = getattr(op.graph, "experimental_acd_manager", None)
@@ -124,6 +128,11 @@ def variable_path(variable: Any) -> str:
     """Keras 3 keeps the layer's name in ``path``, and only ``kernel`` in ``name``."""
     name = getattr(variable, "path", None) or getattr(variable, "name", "tensor")
     return name[:-2] if name.endswith(":0") else name
+
+
+def backing(variable: Any) -> Any:
+    """TensorFlow's variable behind one of Keras 3's."""
+    return variable if isinstance(variable, tf.Variable) else getattr(variable, "_value", variable)
 
 
 def is_variable(value: Any) -> bool:

@@ -2,20 +2,11 @@
 
 from typing import Any, Tuple
 
+from hvd_tf._core.compression import Compressor, NoneCompressor
 from hvd_tf._tensorflow.compat import tf
 
 
-class NoneCompressor:
-    @staticmethod
-    def compress(tensor: Any) -> Tuple[Any, None]:
-        return tensor, None
-
-    @staticmethod
-    def decompress(tensor: Any, ctx: None) -> Any:
-        return tensor
-
-
-class FP16Compressor:
+class FP16Compressor(Compressor):
     """Collectives do not call these methods: the engine casts while it copies."""
 
     @staticmethod

@@ -1,12 +1,13 @@
 """Gradients of the collectives. Each is a collective itself, so every rank must compute it.
 
-Allreduce gives the gradient of the sum of all ranks' losses. Broadcast and allgather give that
-of their mean, as in Horovod, to whose factors existing scripts are tuned.
+Allreduce gives the gradient of the sum of all ranks' losses. So does alltoall. Broadcast and
+allgather give that of their mean, and reducescatter n times that of their sum, as in Horovod, to
+whose factors existing scripts are tuned.
 """
 
 from typing import Any, Callable, List, Sequence
 
-from hvd_tf._core.reductions import Average, Product, Sum
+from hvd_tf._core.reductions import Adasum, Average, Product, Sum
 from hvd_tf._tensorflow import raw
 from hvd_tf._tensorflow.compat import tf, v1
 
@@ -24,9 +25,11 @@ class _Backward:
         self.grads = [
             tf.zeros_like(op.outputs[i]) if grads[i] is None else grads[i] for i in self.members
         ]
-        self._key = tf.compat.as_str(op.get_attr("key"))
-        if not self._key and len(op.inputs) > len(dtypes):  # a named eager call
-            self._key = tf.compat.as_str(op.inputs[-1].numpy())
+        self.set_id = op.get_attr("process_set")
+        key = tf.compat.as_str(op.get_attr("key"))
+        if not key and op.get_attr("Q"):  # a named eager call
+            key = tf.compat.as_str(op.inputs[len(dtypes)].numpy())
+        self.base = key and f"{key}/gradient"
 
     def inputs(self) -> List[Any]:
         return [self._op.inputs[i] for i in self.members]
@@ -34,7 +37,7 @@ class _Backward:
     def allreduce(self, tensors: Sequence[Any], reduction: int, **options: Any) -> List[Any]:
         if not tensors:
             return []
-        return raw.allreduce(tensors, self._key and f"{self._key}/gradient", reduction, **options)
+        return raw.allreduce(tensors, self.base, self.set_id, reduction, **options)
 
     def result(self, grads: Sequence[Any]) -> List[Any]:
         by_input = dict(zip(self.members, grads))
@@ -45,7 +48,7 @@ class _Backward:
 def _allreduce(op: Any, *grads: Any) -> List[Any]:
     backward = _Backward(op, grads)
     reduction, prescale = op.get_attr("reduction"), op.get_attr("prescale")
-    is_linear = reduction in (Sum, Average)
+    is_linear = reduction in (Sum, Average, Adasum)
     totals = backward.allreduce(
         backward.grads,
         reduction if is_linear else Sum,
@@ -101,5 +104,32 @@ def _allgather(op: Any, *grads: Any) -> List[Any]:
     return backward.result(own_rows)
 
 
-tf.no_gradient("HvdTfQuery")
-tf.no_gradient("HvdTfIteration")
+@tf.RegisterGradient("HvdTfAlltoall")
+def _alltoall(op: Any, *grads: Any) -> List[Any]:
+    backward = _Backward(op, grads)
+    if not backward.members:
+        return backward.result([])
+    sent, _ = raw.alltoall(backward.grads[0], backward.base, backward.set_id, op.outputs[1])
+    unsent = tf.zeros_like(op.inputs[0][tf.shape(sent)[0] :])
+    whole = tf.concat([sent, unsent], 0)
+    whole.set_shape(op.inputs[0].shape)
+    return backward.result([whole])
+
+
+@tf.RegisterGradient("HvdTfReducescatter")
+def _reducescatter(op: Any, *grads: Any) -> List[Any]:
+    backward = _Backward(op, grads)
+    if not backward.members:
+        return backward.result([])
+    factor = tf.constant(op.get_attr("prescale") * op.get_attr("postscale"), tf.float64)
+    if op.get_attr("reduction") == Sum:
+        factor *= tf.cast(raw.query("size", backward.set_id), tf.float64)
+    scaled = [tf.convert_to_tensor(grad) * tf.cast(factor, grad.dtype) for grad in backward.grads]
+    wholes = raw.allgather(scaled, backward.base, backward.set_id)
+    for whole, original in zip(wholes, backward.inputs()):
+        whole.set_shape(original.shape)
+    return backward.result(wholes)
+
+
+for _name in ("Query", "Iteration", "Barrier", "Join"):
+    tf.no_gradient(f"HvdTf{_name}")

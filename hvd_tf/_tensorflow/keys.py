@@ -27,27 +27,32 @@ def base(kind: str, name: Optional[str], tensors: Sequence[Any], ignore_name_sco
         # The numbers that TensorFlow appends to a repeated scope shift just as op names do.
         scope = re.sub(r"_\d+(?=/|$)", "", graph.get_name_scope())
         return f"{scope}/{name}" if scope else name
-    if compat.is_variable(tensors[0]) and not compat.function_name(compat.outermost_graph(graph)):
-        return f"{kind} of {compat.variable_path(tensors[0])}"
     # A function that was traced on its own counts from one, and may later run inside another.
     function = compat.function_name(compat.outermost_graph(graph))
+    if tensors and compat.is_variable(tensors[0]) and not function:
+        return f"{kind} of {compat.variable_path(tensors[0])}"
     return f"<unnamed {kind} in {function}>" if function else f"<unnamed {kind}>"
 
 
-def numbered(base: str) -> str:
+def numbered(base: str, set_id: int) -> str:
     """Tells an op from the earlier ones of the same base in this graph or outermost function."""
     counts = _counts.setdefault(
         compat.outermost_graph(v1.get_default_graph()), collections.Counter()
     )
-    counts[base] += 1
+    counts[base, set_id] += 1
+    count = counts[base, set_id]
     # A base that looks numbered gets a number too, so that no two bases give one key.
-    is_plain = counts[base] == 1 and not re.search(r" [#@]\d+$| in iteration \d+$", base)
-    return base if is_plain else f"{base} #{counts[base]}"
+    is_plain = count == 1 and not re.search(r" [#@]\d+$| in iteration \d+$", base)
+    return base if is_plain else f"{base} #{count}"
 
 
 class VariableKey(NamedTuple):
     base: str
     path: str  # the ranks check it, since a position alone could match the wrong variable
+
+
+def of_positions(count: int) -> List[VariableKey]:
+    return [VariableKey(f"variable {i}", "") for i in range(count)]
 
 
 def of_variables(variables: Sequence[Any]) -> List[VariableKey]:

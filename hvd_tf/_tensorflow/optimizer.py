@@ -2,60 +2,13 @@
 
 from typing import Any, Dict, Iterable, List, Optional, Tuple
 
-from hvd_tf._core import reductions
-from hvd_tf._core.process_sets import global_process_set, require_global
-from hvd_tf._tensorflow import accumulation, compat
+from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.accumulation import Accumulator
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.exchange import GradientExchange
 
 
-def DistributedOptimizer(
-    optimizer: Any,
-    name: Optional[str] = None,
-    use_locking: bool = False,
-    device_dense: str = "",
-    device_sparse: str = "",
-    compression: Any = Compression.none,
-    sparse_as_dense: bool = False,
-    backward_passes_per_step: int = 1,
-    op: int = reductions.Average,
-    gradient_predivide_factor: float = 1.0,
-    average_aggregated_gradients: bool = False,
-    num_groups: int = 0,
-    groups: Any = None,
-    process_set: Any = global_process_set,
-    scale_local_gradients: bool = True,
-) -> Any:
-    """Wraps a ``tf.compat.v1.train.Optimizer`` so that ``compute_gradients`` reduces.
-
-    Clipping or loss scaling before ``apply_gradients`` therefore sees the reduced values.
-    """
-    if not isinstance(optimizer, v1.train.Optimizer):
-        raise TypeError(f"Expected a tf.compat.v1.train.Optimizer, not {optimizer!r}.")
-    require_global(process_set)
-    passes = backward_passes_per_step
-    if passes != int(passes) or passes < 1:
-        raise ValueError(f"backward_passes_per_step must be 1, 2, 3 and so on, not {passes!r}.")
-    if passes > 1 and tf.executing_eagerly():
-        raise ValueError(f"backward_passes_per_step={passes} needs graph mode.")
-    exchange = GradientExchange(
-        device_dense,
-        device_sparse,
-        compression,
-        sparse_as_dense,
-        op,
-        gradient_predivide_factor,
-        num_groups,
-        groups,
-        scale_local_gradients,
-    )
-    name = name or f"Distributed{type(optimizer).__name__}"
-    mean = average_aggregated_gradients
-    return _DistributedOptimizer(optimizer, name, use_locking, exchange, int(passes), mean)
-
-
-class _DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
+class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
     def __init__(
         self,
         optimizer: Any,
@@ -84,9 +37,8 @@ class _DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
             if self._passes == 1:
                 grads = self._exchange.reduce(grads, sources)
             else:
-                grads, is_last = accumulation.accumulate(
-                    grads, sources, self._exchange, self._passes, self._mean
-                )
+                accumulator = Accumulator(self._exchange, self._passes, self._mean)
+                grads, is_last = accumulator.add(grads, sources, self._exchange.reduce)
                 self._is_last_pass.update(
                     (id(source), is_last)
                     for grad, source in zip(grads, sources)
@@ -106,10 +58,10 @@ class _DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         flags = [self._is_last_pass.get(id(source)) for grad, source in pairs if grad is not None]
         is_last = next((flag for flag in flags if flag is not None), None)
         if is_last is None:
-            return self._optimizer.apply_gradients(pairs, global_step, name, **kwargs)
+            return self._apply(pairs, global_step, name, **kwargs)
 
         def apply() -> Any:
-            return tf.group(self._optimizer.apply_gradients(pairs, global_step, **kwargs))
+            return tf.group(self._apply(pairs, global_step, **kwargs))
 
         def skip() -> Any:
             # The sums grow only if the gradients are computed.
@@ -121,6 +73,9 @@ class _DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         step = tf.group(compat.cond(is_last, apply, skip), name=name or self.get_name())
         v1.add_to_collection(v1.GraphKeys.TRAIN_OP, step)
         return step
+
+    def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
+        return self._optimizer.apply_gradients(pairs, *args, **kwargs)
 
     def get_slot(self, *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.get_slot(*args, **kwargs)
@@ -135,3 +90,31 @@ class _DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._optimizer, name)
+
+
+class AdasumOptimizer(DistributedOptimizer):
+    """Each rank takes its own step, and the ranks combine the changes of their weights."""
+
+    def __init__(
+        self, optimizer: Any, name: str, use_locking: bool, exchange: GradientExchange, passes: int
+    ) -> None:
+        super().__init__(optimizer, name, use_locking, exchange.inactive(), passes, mean=False)
+        self._merge = exchange
+
+    def register_local_var(self, var: Any) -> None:
+        self._merge.keep_local(var)
+
+    def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
+        shared = [var for grad, var in pairs if grad is not None and not self._merge.is_local(var)]
+        with tf.control_dependencies([_values(grad) for grad, _ in pairs if grad is not None]):
+            before = [tf.raw_ops.DeepCopy(x=var.read_value()) for var in shared]
+        with tf.control_dependencies(before):
+            step = super()._apply(pairs, *args, **kwargs)
+        with tf.control_dependencies([] if tf.executing_eagerly() else [step]):
+            changes = [var.read_value() - start for var, start in zip(shared, before)]
+            merged = self._merge.reduce(changes, shared)
+            return tf.group([var.assign(x + dx) for var, x, dx in zip(shared, before, merged)])
+
+
+def _values(grad: Any) -> Any:
+    return grad.values if isinstance(grad, tf.IndexedSlices) else grad

@@ -1,13 +1,12 @@
 """The line of the user's program that is building an op, for stall reports."""
 
 import os
-import sys
-from typing import Any
 
+from hvd_tf._core import origin
 from hvd_tf._tensorflow import compat
 
 _NOT_THE_USERS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    origin.OUR_FOLDER,
     compat.PACKAGE_FOLDER,
     os.path.join(os.path.dirname(compat.PACKAGE_FOLDER), "tensorflow_estimator"),
     os.path.join(os.path.dirname(compat.PACKAGE_FOLDER), "keras"),
@@ -15,9 +14,7 @@ _NOT_THE_USERS = (
 
 
 def here() -> str:
-    frame: Any = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame = frame.f_back
+    frame = origin.first_frame_outside(_NOT_THE_USERS)
     file, line = frame.f_code.co_filename, frame.f_lineno
     if "ag__" in frame.f_code.co_freevars or "ag__" in frame.f_globals:  # rewritten by AutoGraph
         stack = [

@@ -1,21 +1,24 @@
-"""Builds or runs one collective op, given the base of its key."""
+"""Builds or runs one collective op, given the base of its key and the id of its process set."""
 
 import functools
 import re
-from typing import Any, List, Optional, Sequence
+from typing import Any, List, Optional, Sequence, Tuple
 
 from hvd_tf._core import library
 from hvd_tf._tensorflow import build, compat, keys, origin
 from hvd_tf._tensorflow.compat import tf, v1
 
-OP_TYPES = ("HvdTfAllreduce", "HvdTfBroadcast", "HvdTfAllgather")
+_KINDS = ("Allreduce", "Broadcast", "Allgather", "Alltoall", "Reducescatter", "Barrier", "Join")
+OP_TYPES = tuple(f"HvdTf{kind}" for kind in _KINDS)
 
 _ops = build.ops()
 
 
-def allreduce(
+def _reduce(
+    op: Any,
     tensors: Sequence[Any],
     base: str,
+    set_id: int,
     reduction: int,
     prescale: float = 1.0,
     postscale: float = 1.0,
@@ -24,48 +27,71 @@ def allreduce(
 ) -> List[Any]:
     tensors = _convert(tensors, base, reduction)
     attributes = dict(reduction=reduction, prescale=prescale, postscale=postscale, wire=wire)
-    return _run(_ops.hvd_tf_allreduce, tensors, base, labels, **attributes)
+    return _run(op, base, set_id, labels, tensors=tensors, **attributes)
+
+
+allreduce = functools.partial(_reduce, _ops.hvd_tf_allreduce)
+reducescatter = functools.partial(_reduce, _ops.hvd_tf_reducescatter)
 
 
 def broadcast(
-    tensors: Sequence[Any], base: str, root_rank: int, labels: Sequence[str] = ()
+    tensors: Sequence[Any], base: str, set_id: int, root_rank: int, labels: Sequence[str] = ()
 ) -> List[Any]:
-    return _run(_ops.hvd_tf_broadcast, _convert(tensors, base), base, labels, root_rank=root_rank)
+    tensors = _convert(tensors, base)
+    return _run(_ops.hvd_tf_broadcast, base, set_id, labels, tensors=tensors, root_rank=root_rank)
 
 
-def allgather(tensors: Sequence[Any], base: str, labels: Sequence[str] = ()) -> List[Any]:
-    return _run(_ops.hvd_tf_allgather, _convert(tensors, base), base, labels)[0]
+def allgather(
+    tensors: Sequence[Any], base: str, set_id: int, labels: Sequence[str] = ()
+) -> List[Any]:
+    return _run(_ops.hvd_tf_allgather, base, set_id, labels, tensors=_convert(tensors, base))[0]
 
 
-def query(what: str, name: Optional[str] = None) -> Any:
-    return _ops.hvd_tf_query(what=what, name=name)
+def alltoall(tensor: Any, base: str, set_id: int, splits: Any) -> Tuple[Any, Any]:
+    """The rows received, and how many came from each member."""
+    given = tf.convert_to_tensor([] if splits is None else splits, dtype_hint=tf.int32)
+    if not given.dtype.is_integer:
+        raise TypeError(f"splits must be integers, not {given.dtype.name}.")
+    inputs = dict(tensors=_convert([tensor], base), splits=tf.cast(given, tf.int32))
+    (rows,), counts = _run(_ops.hvd_tf_alltoall, base, set_id, (), equal=splits is None, **inputs)
+    return rows, counts
+
+
+def barrier(base: str, set_id: int) -> Any:
+    return _run(_ops.hvd_tf_barrier, base, set_id, ())
+
+
+def join(base: str) -> Any:
+    return _run(_ops.hvd_tf_join, base, 0, ())
+
+
+def query(what: str, set_id: int = 0, name: Optional[str] = None) -> Any:
+    return _ops.hvd_tf_query(what=what, process_set=set_id, name=name)
 
 
 def _convert(values: Sequence[Any], base: str, reduction: Optional[int] = None) -> List[Any]:
     tensors = [tf.convert_to_tensor(value) for value in values]
     for tensor in tensors:
-        problem = _dtype_problem(tensor.dtype.base_dtype.name, reduction)
+        problem = library.dtype_problem(tensor.dtype.base_dtype.name, reduction)
         if problem:
             raise TypeError(f"{base!r}: {problem}" if base else problem)
     return tensors
 
 
-@functools.lru_cache(maxsize=None)
-def _dtype_problem(dtype: str, reduction: Optional[int]) -> Optional[str]:
-    code = library.engine().hvdtf_dtype(dtype.encode())
-    if code < 0:
-        return f"A tensor of dtype {dtype} cannot be sent to other ranks."
-    problem = reduction is not None and library.engine().hvdtf_check_reduction(code, reduction)
-    return problem.decode() if problem else None
-
-
-def _run(op: Any, tensors: List[Any], base: str, labels: Sequence[str], **attributes: Any) -> Any:
-    attributes.update(labels=list(labels), origin=origin.here())
+def _run(op: Any, base: str, set_id: int, labels: Sequence[str], **arguments: Any) -> Any:
+    arguments.update(labels=list(labels), origin=origin.here(), process_set=set_id)
     if tf.executing_eagerly():
         # TensorFlow keeps a kernel for every set of attributes, so the name goes in as a tensor.
-        return op(tensors, [tf.constant(base)] if base else [], key="", **attributes)
-    counters = compat.loop_counters(v1.get_default_graph(), _ops.hvd_tf_iteration)
+        return op(qualifiers=[tf.constant(base)] if base else [], key="", **arguments)
+    graph = v1.get_default_graph()
+    if compat.is_compiled_by_xla(graph):
+        raise ValueError(
+            f"XLA cannot compile the collective {base!r}. Pass jit_compile=False to tf.function "
+            "or model.compile, or compile only an inner function that holds no collective."
+        )
+    counters = compat.loop_counters(graph, _ops.hvd_tf_iteration)
     name = "hvd_" + re.sub(r"[^A-Za-z0-9]+", "_", base[-200:]).strip("_")
-    outputs = op(tensors, counters, key=keys.numbered(base), name=name, **attributes)
-    compat.run_independently(tf.nest.flatten(outputs)[0].op)
+    outputs = op(qualifiers=counters, key=keys.numbered(base, set_id), name=name, **arguments)
+    if "tensors" in arguments:
+        compat.run_independently(tf.nest.flatten(outputs)[0].op)
     return outputs

@@ -1,8 +1,8 @@
 """Giving every rank the root's variables."""
 
-from typing import Any, Iterable, List
+from typing import Any, Iterable, List, Optional
 
-from hvd_tf._core.process_sets import global_process_set, require_global
+from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._tensorflow import compat, keys, raw
 from hvd_tf._tensorflow.compat import tf, v1
 
@@ -18,6 +18,17 @@ def flatten(variables: Iterable[Any]) -> List[Any]:
     return list(by_id.values())
 
 
+def of_layers(layers: Any) -> List[Any]:
+    """The trainable weights of one Keras layer, of several, or of None."""
+    if layers is None:
+        return []
+    layers = list(layers) if hasattr(layers, "__iter__") else [layers]
+    for layer in layers:
+        if not isinstance(layer, tf.keras.layers.Layer):
+            raise ValueError(f"local_layers must be Keras layers, not {layer!r}.")
+    return [weight for layer in layers for weight in layer.trainable_weights]
+
+
 @compat.entry_point
 def broadcast_variables(
     variables: Iterable[Any],
@@ -29,23 +40,45 @@ def broadcast_variables(
 
     ``inplace`` changes nothing; the result is the same.
     """
-    require_global(process_set)
-    variables = flatten(variables)
+    agreed, _, assignments = _assign(flatten(variables), root_rank, id_of(process_set), "")
+    if tf.executing_eagerly():
+        return None
+    return tf.group(agreed, assignments, name="broadcast_variables")
+
+
+@compat.entry_point
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: Optional[str] = None,
+    process_set: Any = global_process_set,
+) -> List[Any]:
+    """Overwrites the variables with the root's, and returns their new values."""
+    variables = list(variables)
+    distinct = flatten(variables)
+    prefix = f"{name}/" if name else ""
+    _, values, assignments = _assign(distinct, root_rank, id_of(process_set), prefix)
+    by_id = dict(zip(map(id, distinct), values))
+    with tf.control_dependencies(assignments):
+        return [tf.stop_gradient(by_id[id(part)]) for each in variables for part in flatten([each])]
+
+
+def _assign(variables: List[Any], root_rank: int, set_id: int, prefix: str) -> Any:
+    """Returns the check that the lists agree, the root's values, and the assignments."""
     members = sorted(zip(keys.of_variables(variables), variables), key=lambda pair: pair[0])
     # Lists that differ fail here, by name, before any variable has changed.
     labels = [_describe(key, variable) for key, variable in members]
     with tf.device("/cpu:0"):
-        agreed = raw.broadcast([0], "broadcast_variables", root_rank, labels)
-    assignments = []
+        agreed = raw.broadcast([0], f"{prefix}broadcast_variables", set_id, root_rank, labels)
+    values, assignments = {}, []
     for key, variable in members:
         with tf.device(getattr(variable, "device", "") or None), tf.control_dependencies(agreed):
-            (value,) = raw.broadcast([variable], f"value of {key.base}", root_rank)
+            (value,) = raw.broadcast([variable], f"{prefix}value of {key.base}", set_id, root_rank)
             assigned = variable.assign(value)
+        values[id(variable)] = value
         if not tf.executing_eagerly():
             assignments.append(assigned)
-    if tf.executing_eagerly():
-        return None
-    return tf.group(agreed, assignments, name="broadcast_variables")
+    return agreed, [values[id(variable)] for variable in variables], assignments
 
 
 def _describe(key: keys.VariableKey, variable: Any) -> str:

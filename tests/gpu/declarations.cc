@@ -55,6 +55,7 @@ SAME(cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
 SAME(cuda::kEventDisableTiming, CU_EVENT_DISABLE_TIMING);
 SAME(nccl::kInProgress, ncclInProgress);
 SAME(nccl::kWithAbort, NCCL_VERSION(2, 4, 0));
+SAME(nccl::kWithSend, NCCL_VERSION(2, 7, 0));
 SAME(nccl::kWithBfloat16, NCCL_VERSION(2, 10, 0));
 SAME(nccl::kWithNonBlocking, NCCL_VERSION(2, 14, 0));
 SAME(nccl::kWithSharedGpus, NCCL_VERSION(2, 30, 0));

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "double.h"
@@ -37,6 +39,7 @@ struct Call {
   size_t count;
   int type, op, root;
   Stream* stream;
+  int peer = -1;  // for a send, which has no `to`, or a receive
 };
 
 struct Brain {
@@ -91,9 +94,31 @@ struct Comm {
     unlink(file(number - 1, rank).c_str());  // everyone has moved on from that one
   }
 
+  void transfer(const Call& call) {
+    auto [sender, receiver] = call.to ? std::pair(call.peer, rank) : std::pair(rank, call.peer);
+    long number = transfers[{call.peer, call.to != nullptr}]++;
+    std::string name = file(number, sender) + "-to-" + std::to_string(receiver);
+    if (!call.to) {
+      std::ofstream(name + "~").write(behind_device(call.from), call.count);
+      std::rename((name + "~").c_str(), name.c_str());
+      return;
+    }
+    while (access(name.c_str(), F_OK) != 0 && !aborted) nap();
+    std::ifstream in(name);
+    in.read(behind_device(call.to), call.count);
+    require(aborted || (in && in.peek() == EOF), "a send and its receive differ in size");
+    unlink(name.c_str());
+  }
+
   void launch() {
+    // The transfers of a group progress together.
+    std::stable_partition(group.begin(), group.end(), [](auto& c) { return c.peer >= 0 && !c.to; });
     for (const Call& call : group) {
-      call.stream->defer([this, call, number = calls++] { exchange(call, number); });
+      if (call.peer >= 0) {
+        call.stream->defer([this, call] { transfer(call); });
+      } else {
+        call.stream->defer([this, call, number = calls++] { exchange(call, number); });
+      }
     }
     group.clear();
   }
@@ -104,6 +129,7 @@ struct Comm {
   int polls_needed;  // a non-blocking call takes effect only when it has been polled
   std::vector<Call> group{};
   long calls = 0;
+  std::map<std::pair<int, bool>, long> transfers{};
   std::atomic<int> error{0};
   std::atomic<bool> aborted{false};
 };
@@ -113,8 +139,10 @@ thread_local bool in_group = false;
 
 int end_group() {
   in_group = false;
-  if (grouping->is_blocking) return grouping->launch(), 0;
-  return grouping->polls_needed = 3, kInProgress;
+  Comm* comm = std::exchange(grouping, nullptr);
+  if (!comm) return 0;
+  if (comm->is_blocking) return comm->launch(), 0;
+  return comm->polls_needed = 3, kInProgress;
 }
 
 int enqueue(Comm* comm, const Call& call) {
@@ -162,6 +190,13 @@ int ncclCommGetAsyncError(Comm* comm, int* state) {
 }
 int ncclGroupStart() { return in_group = true, 0; }
 int ncclGroupEnd() { return end_group(); }
+int ncclSend(const char* from, size_t count, int type, int peer, Comm* comm, Stream* stream) {
+  require(version() >= 2700, "sending needs NCCL 2.7");
+  return enqueue(comm, {from, nullptr, count * kSizes[type], type, 0, 0, stream, peer});
+}
+int ncclRecv(char* to, size_t count, int type, int peer, Comm* comm, Stream* stream) {
+  return enqueue(comm, {nullptr, to, count * kSizes[type], type, 0, 0, stream, peer});
+}
 int ncclAllReduce(const char* from, char* to, size_t count, int type, int op, Comm* comm,
                   Stream* stream) {
   return enqueue(comm, {from, to, count, type, op, -1, stream});

@@ -46,7 +46,7 @@ def to_tensor(array):
 
 
 def to_array(value):
-    value = np.asarray(value)
+    value = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
     if "bfloat16" in str(value.dtype) or value.dtype == tf.bfloat16.as_numpy_dtype:
         return value.view(BFLOAT16)
     return value

@@ -10,7 +10,11 @@ SUBNET = "10.203.0"
 
 # Stands in for ssh: enters the host's namespace and takes its name.
 AGENT = """#!/bin/sh
-while [ "${{1#-}}" != "$1" ]; do shift; done
+printf '%s\\n' "$@" >>"$0.log"
+while [ "${{1#-}}" != "$1" ]; do
+  case $1 in -[opi]) shift ;; esac
+  shift
+done
 host=$1
 shift
 exec ip netns exec {prefix}-"$host" unshare --uts --mount sh -c \\
@@ -26,7 +30,7 @@ class Hosts:
     def __init__(self, count, folder):
         self.names = NAMES[:count]
         self.prefix = f"hvdtf{os.getpid()}{os.urandom(2).hex()}"
-        self.agent = folder / "agent"
+        self.agent = folder / "ssh"
         self._made = []
         hosts_file = folder / "hosts"
         lines = [f"{SUBNET}.{i + 1} {name}\n" for i, name in enumerate(self.names)]

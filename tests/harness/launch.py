@@ -79,7 +79,7 @@ class Launch:
             self.hosts = None
             if len(self._counts) > 1:
                 self.hosts = stack.enter_context(Hosts(len(self._counts), folder))
-            command = _launcher(self._counts, self.hosts) + self._program
+            command = self._command(folder)
             if self.hosts:
                 command = [
                     self.hosts.agent,
@@ -102,6 +102,9 @@ class Launch:
             stack.callback(self._kill)
             self._cleanup = stack.pop_all()
         return self
+
+    def _command(self, folder):
+        return _launcher(self._counts, self.hosts) + self._program
 
     def __exit__(self, *_):
         self._cleanup.close()
@@ -160,6 +163,28 @@ class Launch:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.wait(10)
+
+
+class Hvdrun(Launch):
+    """The same under our own launcher. The layout only makes the hosts, and an ssh for them."""
+
+    def __init__(self, layout, arguments, env=None, command=None):
+        python = command or [sys.executable, "-m", "hvd_tf._launcher.command"]
+        super().__init__(layout, arguments, env, python)
+
+    def _command(self, folder):
+        interface = "eth0" if self.hosts else "lo"
+        self.ssh_log = folder / "ssh.log"
+        self._env.update(
+            PATH=f"{folder}:{os.environ['PATH']}",
+            TMPDIR=str(folder),
+            UCX_TLS="tcp,self" if self.hosts else "sm,self",
+            OMPI_MCA_pml="ob1",
+            OMPI_MCA_btl="self,vader,tcp",
+            OMPI_MCA_btl_tcp_if_include=interface,
+            OMPI_MCA_oob_tcp_if_include=interface,
+        )
+        return self._program
 
 
 def run(layout, arguments, timeout=120, **options):

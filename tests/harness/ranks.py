@@ -88,7 +88,7 @@ def _messages(stream):
 def _serve(address):
     import hvd_tf as hvd
 
-    hvd.init()
+    hvd.init(process_sets="dynamic")
     with Client(address) as stream:
         for message in _messages(stream):
             module, name, arguments = json.loads(message)

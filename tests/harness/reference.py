@@ -58,6 +58,14 @@ def reduced(arrays, op):
     return narrowed(total / len(arrays), dtype)
 
 
+def adasum(arrays):
+    if len(arrays) == 1:
+        return np.asarray(arrays[0], np.float64)
+    half = 1 << (len(arrays) - 1).bit_length() - 1
+    a, b = adasum(arrays[:half]), adasum(arrays[half:])
+    return sum(x * (1 - np.vdot(a, b) / (2 * np.vdot(x, x) or 1)) for x in (a, b))
+
+
 def assert_matches(actual, expected, is_quotient=False):
     """Exactly, except for the rounding of an average of floats."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (actual, expected)

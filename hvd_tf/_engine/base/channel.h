@@ -5,7 +5,7 @@
 
 namespace hvdtf {
 
-// A communicator of our own, over all ranks of the job.
+// A communicator of our own, over all ranks of a process set.
 struct Channel {
   const Mpi& mpi;
   const Topology& topology;

@@ -13,7 +13,7 @@ const ReductionInfo& reduction_info(int code) {
   for (const ReductionInfo& info : kReductions) {
     if (info.code == code) return info;
   }
-  throw Error(HVDTF_INVALID, "op must be Average, Sum, Min, Max or Product, not ", code);
+  throw Error(HVDTF_INVALID, "op must be Average, Sum, Adasum, Min, Max or Product, not ", code);
 }
 
 void check_reduction(Dtype dtype, int reduction) {
@@ -25,6 +25,7 @@ void check_reduction(Dtype dtype, int reduction) {
     advice = "Use Min for all, Max for any, or cast to an integer to count.";
   }
   if (family == Family::kComplex && !info.takes_complex) advice = "Complex numbers have no order.";
+  if (reduction == HVDTF_ADASUM && family != Family::kFloat) advice = "It takes real floats.";
   if (advice) {
     throw Error(HVDTF_INVALID, info.name, " does not apply to ", kDtypes[dtype].name, ". ", advice);
   }

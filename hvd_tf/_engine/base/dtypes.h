@@ -64,7 +64,7 @@ struct ReductionInfo {
 inline constexpr ReductionInfo kReductions[] = {
     {HVDTF_AVERAGE, "Average", false, true}, {HVDTF_SUM, "Sum", false, true},
     {HVDTF_MIN, "Min", true, false},         {HVDTF_MAX, "Max", true, false},
-    {HVDTF_PRODUCT, "Product", true, true},
+    {HVDTF_PRODUCT, "Product", true, true},  {HVDTF_ADASUM, "Adasum", false, false},
 };
 
 inline bool is_half(Dtype dtype) { return dtype == kFloat16 || dtype == kBfloat16; }

@@ -1,21 +1,25 @@
 #include "base/topology.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace hvdtf {
 
-Topology::Topology(const hvdtf_config& config)
-    : rank(config.rank),
-      size(config.size),
-      largest_host(config.largest_host),
-      hostnames(config.hostnames, config.hostnames + size) {
+Topology::Topology(const hvdtf_set& set)
+    : set_id(set.id),
+      rank(set.rank),
+      size(set.size),
+      largest_host(set.largest_host),
+      hostnames(set.hostnames, set.hostnames + size),
+      job_ranks(set.job_ranks, set.job_ranks + size) {
   std::vector<int> host_of(size);
   for (int r = 0; r < size; ++r) {
-    if (config.leaders[r] == r) {
+    if (set.leaders[r] == r) {
       host_of[r] = host_count();
       hosts.emplace_back();
     }
-    host_of[r] = host_of[config.leaders[r]];
+    host_of[r] = host_of[set.leaders[r]];
     std::vector<int>& members = hosts[host_of[r]];
     if (r == rank) local_rank = static_cast<int>(members.size());
     members.push_back(r);
@@ -24,8 +28,13 @@ Topology::Topology(const hvdtf_config& config)
   local_size = static_cast<int>(hosts[host].size());
 }
 
+int Topology::position_of(int job_rank) const {
+  auto place = std::lower_bound(job_ranks.begin(), job_ranks.end(), job_rank);
+  return place != job_ranks.end() && *place == job_rank ? place - job_ranks.begin() : -1;
+}
+
 std::string Topology::describe(int some_rank) const {
-  return text("rank ", some_rank, " on ", printable(hostnames[some_rank]));
+  return text("rank ", job_ranks[some_rank], " on ", printable(hostnames[some_rank]));
 }
 
 }  // namespace hvdtf

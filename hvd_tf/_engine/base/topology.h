@@ -7,15 +7,18 @@
 
 namespace hvdtf {
 
-// Where the ranks are. Hosts are numbered in the order of their leaders.
+// Where the ranks of a process set are. Hosts are numbered in the order of their leaders.
 struct Topology {
-  explicit Topology(const hvdtf_config& config);
+  explicit Topology(const hvdtf_set& set);
 
   bool is_leader() const { return local_rank == 0; }
   int host_count() const { return static_cast<int>(hosts.size()); }
-  // "rank 3 on node7"
+  // The set's number for a rank of the job, or -1.
+  int position_of(int job_rank) const;
+  // "rank 3 on node7", with the job's number
   std::string describe(int some_rank) const;
 
+  int set_id;
   int rank;
   int size;
   int largest_host;
@@ -24,6 +27,7 @@ struct Topology {
   int local_size = 0;
   std::vector<std::vector<int>> hosts;
   std::vector<std::string> hostnames;
+  std::vector<int> job_ranks;
 };
 
 }  // namespace hvdtf

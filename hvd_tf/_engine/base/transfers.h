@@ -8,21 +8,27 @@
 
 namespace hvdtf {
 
-// Messages in flight between this host's leader and the others. Between two hosts, messages with
-// one tag match in the order in which they were posted.
+// Messages in flight between hosts. Between two ranks, messages with one tag match in the order in
+// which they were posted.
 class Transfers {
  public:
-  enum Tag { kOffer, kToOwner, kFromOwner };
+  enum Tag { kOffer, kToOwner, kFromOwner, kBlock };
 
   explicit Transfers(const Channel& channel) : channel_(channel) {}
 
+  // Between leaders.
   void send(const void* data, size_t bytes, int host, Tag tag) {
-    if (bytes == 0) return;
-    requests_.push_back(channel_.mpi.send(data, bytes, leader(host), tag, channel_.comm));
+    send_to_rank(data, bytes, leader(host), tag);
   }
   void receive(void* data, size_t bytes, int host, Tag tag) {
-    if (bytes == 0) return;
-    requests_.push_back(channel_.mpi.receive(data, bytes, leader(host), tag, channel_.comm));
+    receive_from_rank(data, bytes, leader(host), tag);
+  }
+
+  void send_to_rank(const void* data, size_t bytes, int rank, Tag tag) {
+    if (bytes > 0) requests_.push_back(channel_.mpi.send(data, bytes, rank, tag, channel_.comm));
+  }
+  void receive_from_rank(void* data, size_t bytes, int rank, Tag tag) {
+    if (bytes > 0) requests_.push_back(channel_.mpi.receive(data, bytes, rank, tag, channel_.comm));
   }
   bool done() {
     while (!requests_.empty() && channel_.mpi.test(requests_.back())) requests_.pop_back();

@@ -28,21 +28,40 @@ void Communicator::connect(Pipeline& pipeline) {
   settle();
 }
 
-void Communicator::run(const std::vector<Call>& calls, void* stream) {
+template <class Queue>
+void Communicator::run_group(Queue queue) {
   {
     std::lock_guard<std::mutex> lock(mutex_);
     check(api_.ncclGroupStart());
     int failure = 0;
-    for (const Call& call : calls) {
-      auto function = call.is_broadcast ? api_.ncclBroadcast : api_.ncclAllReduce;
-      int result =
-          function(call.from, call.to, call.count, call.type, call.op_or_root, comm_, stream);
+    queue([&](int result) {
       if (result != nccl::kInProgress && !failure) failure = result;
-    }
+    });
     int result = api_.ncclGroupEnd();  // a group must be closed even after a failure
     check(failure ? failure : result);
   }
   settle();
+}
+
+void Communicator::run(const std::vector<Call>& calls, void* stream) {
+  run_group([&](auto note) {
+    for (const Call& call : calls) {
+      auto function = call.is_broadcast ? api_.ncclBroadcast : api_.ncclAllReduce;
+      note(function(call.from, call.to, call.count, call.type, call.op_or_root, comm_, stream));
+    }
+  });
+}
+
+void Communicator::run(const Swap& swap, void* stream) {
+  for (const Swap::Block& block : swap.blocks) block.require_room();
+  run_group([&](auto note) {
+    int peer = 0;
+    for (const auto& [from, sent, to, received] : swap.blocks) {
+      if (sent) note(api_.ncclSend(from, sent, nccl::kU8, peer, comm_, stream));
+      if (received) note(api_.ncclRecv(to, received, nccl::kU8, peer, comm_, stream));
+      ++peer;
+    }
+  });
 }
 
 bool Communicator::has_settled() {

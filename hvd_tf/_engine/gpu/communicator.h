@@ -5,6 +5,7 @@
 
 #include "gpu/nccl_api.h"
 #include "move/spread.h"
+#include "move/swap.h"
 
 namespace hvdtf {
 
@@ -29,11 +30,15 @@ class Communicator {
   void connect(Pipeline& pipeline);
   // Returns once the calls are queued on the stream, as one group.
   void run(const std::vector<Call>& calls, void* stream);
+  void run(const Swap& swap, void* stream);
   // Throws if NCCL has failed. Any thread may call it.
   void check_health() { has_settled(); }
   void abort();
 
  private:
+  // queue() passes the result of each of its calls to the function that it is given.
+  template <class Queue>
+  void run_group(Queue queue);
   void check(int result) const;
   bool has_settled();
   void settle();

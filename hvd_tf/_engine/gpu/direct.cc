@@ -87,7 +87,7 @@ void Direct::allreduce(std::vector<Reduction> reductions) {
   };
   std::stable_sort(reductions.begin(), reductions.end(),
                    [&](auto& a, auto& b) { return sort_key(a) < sort_key(b); });
-  for (const auto& [dtype, formula, input, output, count] : reductions) {
+  for (const auto& [dtype, formula, input, output, count, is_share] : reductions) {
     const OnDevice own = *on_device(dtype), wire = *on_device(formula.dtype);
     Shipment shipment{
         {false, wire.type, nccl_op(formula.reduction), input, output, count * wire.parts},
@@ -96,7 +96,8 @@ void Direct::allreduce(std::vector<Reduction> reductions) {
         {wire.scaled_as, own.scaled_as, formula.postscale, static_cast<unsigned>(formula.divisor)},
         true};
     bool is_large = count * kDtypes[dtype].size >= kLargeBytes;
-    is_large&& dtype == formula.dtype ? ship_in_place(shipment) : ship_packed(shipment);
+    bool has_room = dtype == formula.dtype && !is_share;  // in the output, on every rank
+    (is_large && has_room) ? ship_in_place(shipment) : ship_packed(shipment);
   }
   flush();
 }
@@ -136,7 +137,9 @@ void Direct::ship_packed(const Shipment& shipment) {
       packing_.push_back(
           make_move(before, call.from + at * own_bytes, place, count, element_bytes));
     }
-    unpacking_.push_back(make_move(after, place, call.to + at * own_bytes, count, element_bytes));
+    if (call.to) {
+      unpacking_.push_back(make_move(after, place, call.to + at * own_bytes, count, element_bytes));
+    }
 
     // Neighbours in the buffer share a call, and the padding between them travels too.
     auto kind = [](auto& c) { return std::tie(c.is_broadcast, c.type, c.op_or_root); };

@@ -22,6 +22,7 @@ class Direct {
   ~Direct();
 
   bool can_reduce(const Formula& formula) const;
+  bool can_swap() const { return version_ >= nccl::kWithSend; }
   void allreduce(std::vector<Reduction> reductions);
   void spread(std::vector<Parcel> parcels, int rank);
 

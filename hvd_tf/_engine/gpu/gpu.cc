@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <map>
+#include <utility>
 
 namespace hvdtf {
 namespace {
@@ -32,16 +33,12 @@ std::optional<std::string> obstacle_to_nccl(const std::vector<Texts>& facts) {
 
 }  // namespace
 
-Gpu::Gpu(const hvdtf_config& config, Pipeline& pipeline, Pending& pending)
-    : cuda_path_(config.cuda_library),
-      nccl_path_(config.nccl_library),
-      ptx_(config.pack_kernel),
-      pipeline_(pipeline),
-      pending_(pending) {}
+Gpu::Gpu(const Libraries& libraries, Pipeline& pipeline, Pending& pending)
+    : libraries_(libraries), pipeline_(pipeline), pending_(pending) {}
 
 void Gpu::mark_ready(Request& request) try {
   std::unique_lock<std::mutex> lock(opening_);
-  if (!driver_) driver_.emplace(cuda_path_.c_str());
+  if (!driver_) driver_.emplace(libraries_.cuda.c_str());
   cuda::Context context = nullptr;
   driver_->check(driver_->cuStreamGetCtx(request.stream, &context), "inspecting the stream");
   if (!device_) device_.emplace(*driver_, context);
@@ -60,7 +57,7 @@ void Gpu::choose_transport() {
   const Topology& topology = pipeline_.topology;
   std::string problem = "HVD_TF_NCCL is none";
   try {
-    if (!nccl_path_.empty()) nccl_.emplace(nccl_path_.c_str()), problem.clear();
+    if (!libraries_.nccl.empty()) nccl_.emplace(libraries_.nccl.c_str()), problem.clear();
   } catch (const Error& error) {
     problem = error.what();
   }
@@ -75,47 +72,67 @@ void Gpu::choose_transport() {
   const Fault& fault = pipeline_.host.board().fault;
   if (auto obstacle = obstacle_to_nccl(facts); !obstacle) {
     communicator_.emplace(*nccl_, fault).connect(pipeline_);
-    direct_.emplace(*device_, *communicator_, version, ptx_);
+    direct_.emplace(*device_, *communicator_, version, libraries_.ptx);
+    connected_ = &*communicator_;
   } else if (topology.rank == 0 && topology.size > 1) {
     announce("GPU tensors are staged through host memory, which is slower, because " + *obstacle +
              ".");
   }
-  finisher_.emplace(
-      *device_, pending_,
-      [this, &fault] { communicator_ ? communicator_->check_health() : fault.check(); },
-      [this](const std::exception& error) { pipeline_.host.raise(pipeline_.topology, error); });
 }
 
-void Gpu::run(const Requests& allreduces, const Requests& copies) {
+void Gpu::run(const Batch& batch) {
+  if (pipeline_.is_absent(pipeline_.topology.rank)) {
+    Staged nothing(nullptr, pipeline_);
+    return move(batch, nullptr, [&]() -> Staged& { return nothing; });
+  }
   Device::Scope scope(*device_);
-  if (!finisher_) choose_transport();
-  Requests all = allreduces;
-  all.insert(all.end(), copies.begin(), copies.end());
-  for (const Request* request : all) device_->follow(request->ready);
-  if (!allreduces.empty()) run_allreduces(allreduces);
-  if (!copies.empty()) run_copies(copies);
-  finisher_->add(device_->mark(device_->stream), std::move(all));
+  // A joined rank may have no device open. And the kernels of two communicators can deadlock
+  // unless all ranks launch them in one order, which only holds within a process set.
+  const bool may_use_nccl = pipeline_.absent.empty() && pipeline_.topology.set_id == 0;
+  if (may_use_nccl && !std::exchange(has_chosen_, true)) choose_transport();
+  if (!finisher_) {
+    finisher_.emplace(
+        *device_, pending_,
+        [this] {
+          Communicator* communicator = connected_;
+          communicator ? communicator->check_health() : pipeline_.host.board().fault.check();
+        },
+        [this](const std::exception& error) { pipeline_.host.raise(pipeline_.topology, error); });
+  }
+  for (const Request* request : batch.all) device_->follow(request->ready);
+  move(batch, may_use_nccl && direct_ ? &*direct_ : nullptr, [&]() -> Staged& { return staged(); });
+  finisher_->add(device_->mark(device_->stream), batch.all);
 }
 
-void Gpu::run_allreduces(const Requests& requests) {
-  std::vector<Reduction> direct, others;
-  for (const Reduction& reduction : plan_reductions(requests, pipeline_.topology.size)) {
-    (direct_ && direct_->can_reduce(reduction.formula) ? direct : others).push_back(reduction);
+void Gpu::move(const Batch& batch, Direct* direct, const std::function<Staged&()>& staged) {
+  const Topology& topology = pipeline_.topology;
+  std::vector<Reduction> over_nccl, others;
+  for (const Requests* requests : {&batch.allreduces, &batch.scatters}) {
+    for (const Reduction& reduction : plan_reductions(*requests, topology)) {
+      (direct && direct->can_reduce(reduction.formula) ? over_nccl : others).push_back(reduction);
+    }
   }
   if (!others.empty()) staged().allreduce(others);
-  if (!direct.empty()) direct_->allreduce(std::move(direct));
-}
+  if (!over_nccl.empty()) direct->allreduce(std::move(over_nccl));
+  for (const Reduction& each : plan_reductions(batch.adasums, topology)) staged().adasum(each);
 
-void Gpu::run_copies(const Requests& requests) {
-  std::vector<Parcel> parcels = plan_parcels(requests, pipeline_);
-  // Outputs that were allocated only now may still be in use by work on the framework's stream.
-  for (const Request* request : requests) {
-    if (request->kind == HVDTF_ALLGATHER) device_->follow(device_->mark(request->stream));
+  if (!batch.copies.empty()) {
+    std::vector<Parcel> parcels = plan_parcels(batch.copies, pipeline_);
+    for (const Request* request : batch.copies) follow_allocation(*request);
+    direct ? direct->spread(std::move(parcels), topology.rank) : staged().spread(parcels);
   }
-  direct_ ? direct_->spread(std::move(parcels), pipeline_.topology.rank) : staged().spread(parcels);
+  for (Request* request : batch.swaps) {
+    Swap swap = plan_swap(*request, pipeline_);
+    follow_allocation(*request);
+    direct && direct->can_swap() ? communicator_->run(swap, device_->stream) : staged().swap(swap);
+  }
 }
 
-Staged& Gpu::staged() { return staged_ ? *staged_ : staged_.emplace(*device_, pipeline_); }
+void Gpu::follow_allocation(const Request& request) {
+  if (request.rows_may_differ() && request.allocate) device_->follow(device_->mark(request.stream));
+}
+
+Staged& Gpu::staged() { return staged_ ? *staged_ : staged_.emplace(&*device_, pipeline_); }
 
 void Gpu::shut_down() try {
   if (!finisher_ && !communicator_) return;

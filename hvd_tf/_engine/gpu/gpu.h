@@ -5,6 +5,7 @@
 #include "gpu/direct.h"
 #include "gpu/finisher.h"
 #include "gpu/staged.h"
+#include "move/batch.h"
 
 namespace hvdtf {
 
@@ -12,24 +13,29 @@ namespace hvdtf {
 // without any needs no GPU libraries.
 class Gpu {
  public:
-  Gpu(const hvdtf_config& config, Pipeline& pipeline, Pending& pending);
+  struct Libraries {
+    std::string cuda, nccl, ptx;
+  };
+
+  Gpu(const Libraries& libraries, Pipeline& pipeline, Pending& pending);
 
   // On the submitting thread: marks the point in the framework's stream at which the inputs are
   // written and the outputs are free.
   void mark_ready(Request& request);
 
-  // These run on the engine's thread, in the agreed order.
-  void run(const Requests& allreduces, const Requests& copies);
+  // These run in the agreed order.
+  void run(const Batch& batch);
   // Finishes what is on the device, or aborts it after a fault, and frees our device memory.
   void shut_down();
 
  private:
   void choose_transport();
-  void run_allreduces(const Requests& requests);
-  void run_copies(const Requests& requests);
+  void move(const Batch& batch, Direct* direct, const std::function<Staged&()>& staged);
+  // Outputs that were allocated only now may still be in use by work on the framework's stream.
+  void follow_allocation(const Request& request);
   Staged& staged();
 
-  const std::string cuda_path_, nccl_path_, ptx_;
+  const Libraries libraries_;
   Pipeline& pipeline_;
   Pending& pending_;
 
@@ -37,6 +43,9 @@ class Gpu {
   std::optional<cuda::Driver> driver_;
   std::optional<Device> device_;
 
+  bool has_chosen_ = false;
+  // Publishes the communicator to the finisher's thread.
+  std::atomic<Communicator*> connected_{nullptr};
   std::optional<nccl::Api> nccl_;
   std::optional<Communicator> communicator_;
   std::optional<Direct> direct_;

@@ -11,6 +11,7 @@ using Comm = void*;
 
 // Version codes. NCCL changed their scale at 2.9, but they still grow.
 constexpr int kWithAbort = 2400;
+constexpr int kWithSend = 2700;
 constexpr int kWithBfloat16 = 21000;
 constexpr int kWithNonBlocking = 21400;
 constexpr int kWithSharedGpus = 23000;
@@ -43,6 +44,8 @@ struct Config {
   X(ncclCommGetAsyncError, kWithAbort, int, Comm, int*)                                \
   X(ncclGroupStart, 0, int, void)                                                      \
   X(ncclGroupEnd, 0, int, void)                                                        \
+  X(ncclSend, kWithSend, int, const void*, size_t, int, int, Comm, void*)              \
+  X(ncclRecv, kWithSend, int, void*, size_t, int, int, Comm, void*)                    \
   X(ncclAllReduce, 0, int, const void*, void*, size_t, int, int, Comm, void*)          \
   X(ncclBroadcast, 0, int, const void*, void*, size_t, int, int, Comm, void*)
 

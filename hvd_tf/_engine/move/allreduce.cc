@@ -14,10 +14,10 @@ struct Piece {
   const char* input() const { return of->input + first * kDtypes[of->dtype].size; }
   char* output() const { return of->output + first * kDtypes[of->dtype].size; }
   void write_to(char* chunk) const {
-    convert(of->dtype, input(), of->formula.dtype, chunk + offset, count);
+    if (of->input) convert(of->dtype, input(), of->formula.dtype, chunk + offset, count);
   }
   void read_from(const char* chunk) const {
-    convert(of->formula.dtype, chunk + offset, of->dtype, output(), count);
+    if (of->output) convert(of->formula.dtype, chunk + offset, of->dtype, output(), count);
   }
 
   const Reduction* of;
@@ -70,7 +70,16 @@ class Allreduce {
         host_(pipeline.host),
         reductions_(reductions),
         finished_(finished),
-        sources_(std::max(topology_.local_size, topology_.host_count())) {}
+        sources_(std::max(topology_.local_size, topology_.host_count())) {
+    auto is_present = [&](int rank) { return !pipeline.is_absent(rank); };
+    for (int local = 0; local < topology_.local_size; ++local) {
+      if (is_present(topology_.hosts[topology_.host][local])) local_givers_.push_back(local);
+    }
+    for (int host = 0; has_network() && host < topology_.host_count(); ++host) {
+      const std::vector<int>& ranks = topology_.hosts[host];
+      if (std::any_of(ranks.begin(), ranks.end(), is_present)) giving_hosts_.push_back(host);
+    }
+  }
 
   bool cut(Chunk& chunk) {
     chunk.pieces.clear();
@@ -97,11 +106,11 @@ class Allreduce {
   }
 
   void build(const Chunk& chunk, uint64_t step, char* result) {
+    if (local_givers_.empty()) return;
     chunk.for_each_in(own_slice(chunk), [&](const Piece& piece) {
-      point_at_slots(piece, step);
-      if (!piece.is_cast()) sources_[topology_.local_rank] = piece.input();
+      point_at_sources(piece, step, !piece.is_cast());
       const Formula& formula = piece.of->formula;
-      reduce(has_network() ? host_part(formula) : formula, sources_.data(), topology_.local_size,
+      reduce(has_network() ? host_part(formula) : formula, sources_.data(), local_givers_.size(),
              result + piece.offset, piece.count);
       if (!has_network()) piece.read_from(result);
     });
@@ -113,10 +122,10 @@ class Allreduce {
 
   void merge(const Chunk& chunk, Crossing& crossing, char* result) {
     chunk.for_each_in(crossing.own_slice(), [&](const Piece& piece) {
-      for (int host = 0; host < topology_.host_count(); ++host) {
-        sources_[host] = crossing.version(host, piece.offset);
+      for (size_t i = 0; i < giving_hosts_.size(); ++i) {
+        sources_[i] = crossing.version(giving_hosts_[i], piece.offset);
       }
-      reduce(network_part(piece.of->formula), sources_.data(), topology_.host_count(),
+      reduce(network_part(piece.of->formula), sources_.data(), giving_hosts_.size(),
              result + piece.offset, piece.count);
     });
   }
@@ -141,10 +150,11 @@ class Allreduce {
         piece.write_to(host_.slot(topology_.local_rank, step));
       host_.finish_step();
       for (const Piece& piece : chunk.pieces) {
-        point_at_slots(piece, step);
+        if (!piece.of->output) continue;
+        point_at_sources(piece, step, false);
         if (piece.is_cast()) cast_results.resize(chunk.bytes);
         char* to = piece.is_cast() ? &cast_results[piece.offset] : piece.output();
-        reduce(piece.of->formula, sources_.data(), topology_.local_size, to, piece.count);
+        reduce(piece.of->formula, sources_.data(), local_givers_.size(), to, piece.count);
         if (piece.is_cast()) piece.read_from(cast_results.data());
       }
     }
@@ -163,9 +173,10 @@ class Allreduce {
     chunk.for_each_in({own_slice(chunk).end, chunk.bytes}, visit);
   }
 
-  void point_at_slots(const Piece& piece, uint64_t step) {
-    for (int rank = 0; rank < topology_.local_size; ++rank) {
-      sources_[rank] = host_.slot(rank, step) + piece.offset;
+  void point_at_sources(const Piece& piece, uint64_t step, bool own_is_unpublished) {
+    for (size_t i = 0; i < local_givers_.size(); ++i) {
+      bool is_input = own_is_unpublished && local_givers_[i] == topology_.local_rank;
+      sources_[i] = is_input ? piece.input() : host_.slot(local_givers_[i], step) + piece.offset;
     }
   }
 
@@ -174,8 +185,9 @@ class Allreduce {
   const std::vector<Reduction>& reductions_;
   const std::function<void(size_t)>& finished_;
   std::vector<const char*> sources_;
-  size_t next_ = 0;   // the first reduction that has not been cut whole
-  size_t taken_ = 0;  // how many of its elements have
+  std::vector<int> local_givers_, giving_hosts_;  // those that have not joined
+  size_t next_ = 0;                               // the first reduction that has not been cut whole
+  size_t taken_ = 0;                              // how many of its elements have
 };
 
 }  // namespace

@@ -69,6 +69,18 @@ bool processor_has_vectors() { return false; }
 
 }  // namespace
 
+#if defined(__x86_64__)
+// fesetenv would also reload the x87's state, which is slow and unused.
+ExactArithmetic::ExactArithmetic() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK); }
+ExactArithmetic::~ExactArithmetic() { _mm_setcsr(saved_); }
+#else
+ExactArithmetic::ExactArithmetic() {
+  std::fegetenv(&saved_);
+  std::fesetenv(FE_DFL_ENV);
+}
+ExactArithmetic::~ExactArithmetic() { std::fesetenv(&saved_); }
+#endif
+
 bool has_vector_code() {
   // The variable lets tests compare the two paths on one machine.
   static const bool has = processor_has_vectors() && !std::getenv("_HVD_TF_BASELINE_CPU");

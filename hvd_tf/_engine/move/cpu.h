@@ -2,6 +2,7 @@
 // machine that builds is often not the one that runs. Every choice gives the same bits.
 #pragma once
 
+#include <cfenv>
 #include <cstddef>
 
 #include "base/dtypes.h"
@@ -27,6 +28,21 @@ template <class Loops>
 void vectorized(const Loops& loops) {
   has_vector_code() ? run_as_vector_code(loops) : loops();
 }
+
+// While it lasts, this thread keeps denormals, which frameworks' threads flush to zero.
+class ExactArithmetic {
+ public:
+  ExactArithmetic();
+  ExactArithmetic(const ExactArithmetic&) = delete;
+  ~ExactArithmetic();
+
+ private:
+#if defined(__x86_64__)
+  unsigned saved_;
+#else
+  std::fenv_t saved_;
+#endif
+};
 
 void widen(const Float16* from, float* to, size_t count);
 void widen(const Bfloat16* from, float* to, size_t count);

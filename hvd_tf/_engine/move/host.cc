@@ -58,8 +58,7 @@ void Host::raise(const Topology& topology, const std::exception& error) {
 
 void Host::raise(const std::string& message) {
   board().fault.raise(message);
-  board().log_bell.ring();
-  board().leader_bell.ring();
+  board().ring_everyone();
   shared_->step_bell.ring();
 }
 

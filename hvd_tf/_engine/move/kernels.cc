@@ -130,8 +130,12 @@ void convert(Dtype from_dtype, const char* from, Dtype to_dtype, char* to, size_
     compress(from_dtype, from, reinterpret_cast<Bfloat16*>(to), count);
   } else if (from_dtype == kFloat16) {
     decompress(reinterpret_cast<const Float16*>(from), to_dtype, to, count);
-  } else {
+  } else if (from_dtype == kBfloat16) {
     decompress(reinterpret_cast<const Bfloat16*>(from), to_dtype, to, count);
+  } else if (from_dtype == kFloat32) {
+    std::copy_n(reinterpret_cast<const float*>(from), count, reinterpret_cast<double*>(to));
+  } else {
+    std::copy_n(reinterpret_cast<const double*>(from), count, reinterpret_cast<float*>(to));
   }
 }
 

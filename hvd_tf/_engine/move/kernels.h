@@ -23,7 +23,7 @@ struct Formula {
 void reduce(const Formula& formula, const char* const* sources, int source_count, char* output,
             size_t count);
 
-// Copies, or casts between a half type and float32 or float64.
+// Copies, or casts between float32 and float64, or between either and a half type.
 void convert(Dtype from_dtype, const char* from, Dtype to_dtype, char* to, size_t count);
 
 }  // namespace hvdtf

@@ -12,7 +12,8 @@ namespace hvdtf {
 // chunks in different stages at once, so that copying and the network overlap.
 class Pipeline {
  public:
-  Pipeline(const Channel& channel, Host& host) : topology(channel.topology), host(host) {
+  Pipeline(const Channel& channel, Host& host)
+      : topology(channel.topology), host(host), direct(channel) {
     for (int i = 0; i < Host::kNetworkSteps; ++i) {
       crossings_.emplace_back(channel, host.board().fault);
     }
@@ -72,6 +73,10 @@ class Pipeline {
 
   const Topology& topology;
   Host& host;
+  Transfers direct;  // for what crosses the network without a leader
+  // The ranks that have joined, and so bring nothing to the current batch. Ascending.
+  std::vector<int> absent;
+  bool is_absent(int rank) const { return std::binary_search(absent.begin(), absent.end(), rank); }
 
  private:
   std::deque<Crossing> crossings_;

@@ -54,6 +54,7 @@ Board::Index* Board::find(const Key& key) {
 void Board::erase(Index* link) {
   Index index = *link;
   *link = entries_[index].next;
+  entries_[index].askers = 0;
   entries_[index].next = free_;
   free_ = index;
 }
@@ -75,6 +76,32 @@ void Board::end_log(int leaver) {
   append({kClosingRecord, 0});
 }
 
+bool Board::is_complete(const Entry& entry) const {
+  return entry.askers > 0 && entry.askers + (entry.key == kJoinKey ? 0 : joined_) == ranks_;
+}
+
+void Board::complete(Index* link) {
+  Entry& entry = entries_[*link];
+  const uint64_t mean = entry.sum / entry.askers;
+  bool is_agreed =
+      entry.sum == mean * entry.askers && entry.sum_of_squares == mean * mean * entry.askers;
+  entry.signature = is_agreed ? mean : Match::kDisagreed;
+  if (entry.askers < ranks_) entry.signature |= Match::kAbsences;
+  if (has_other_hosts_) {
+    entry.ready_at = ready_count_++;
+    ready_[entry.ready_at] = *link;
+    ++changes_;
+  } else {
+    if (entry.key == kJoinKey) joined_ = 0;
+    append({entry.key, entry.signature});
+    erase(link);
+  }
+}
+
+void Board::ring_everyone() {
+  for (int rank = 0; rank < ranks_; ++rank) doorbells_[rank].ring();
+}
+
 void Board::ask(const Key& key, uint64_t signature, uint64_t& ticket) {
   {
     Lock lock(*this);
@@ -86,25 +113,26 @@ void Board::ask(const Key& key, uint64_t signature, uint64_t& ticket) {
       }
       Index index = free_ ? free_ : ++used_;
       if (free_) free_ = entries_[index].next;
-      entries_[index] = Entry{key, ++tickets_, 0, 0, 0, 0, 0, false, false};
+      entries_[index] = Entry{key, ++tickets_, 0, 0, 0, 0, 0, 0, false, false};
       *link = index;
     }
     Entry& entry = entries_[*link];
     ticket = entry.ticket;
-    entry.signature_sum += signature;
-    if (++entry.askers < ranks_) return;
-
-    entry.signature = entry.signature_sum == signature * ranks_ ? signature : Match::kDisagreed;
-    if (has_other_hosts_) {
-      entry.ready_at = ready_count_++;
-      ready_[entry.ready_at] = *link;
-      ++changes_;
+    entry.sum += signature;
+    entry.sum_of_squares += signature * signature;
+    ++entry.askers;
+    if (key == kJoinKey) {
+      ++joined_;
+      for (Index index = 1; index <= used_; ++index) {
+        if (is_complete(entries_[index])) complete(find(entries_[index].key));
+      }
+    } else if (is_complete(entry)) {
+      complete(link);
     } else {
-      append({key, entry.signature});
-      erase(link);
+      return;
     }
   }
-  (has_other_hosts_ ? leader_bell : log_bell).ring();
+  has_other_hosts_ ? doorbells_[0].ring() : ring_everyone();
 }
 
 Board::Withdrawal Board::withdraw(const Key& key, uint64_t signature, uint64_t ticket) {
@@ -114,8 +142,9 @@ Board::Withdrawal Board::withdraw(const Key& key, uint64_t signature, uint64_t t
   if (!*link || entry.ticket != ticket) return Withdrawal::kCommitted;
   entry.wanted_back = entry.offered;
   if (entry.offered) return Withdrawal::kTryLater;
-  if (entry.askers == ranks_) remove_from_ready(entry);
-  entry.signature_sum -= signature;
+  if (is_complete(entry)) remove_from_ready(entry);
+  entry.sum -= signature;
+  entry.sum_of_squares -= signature * signature;
   if (--entry.askers == 0) erase(link);
   return Withdrawal::kDone;
 }
@@ -127,8 +156,7 @@ void Board::leave(int rank) {
     if (!wants_to_leave_) wants_to_leave_ = rank;
     ++changes_;
   }
-  log_bell.ring();
-  leader_bell.ring();
+  ring_everyone();
 }
 
 Board::Batch Board::next_batch(uint64_t& position) {
@@ -148,7 +176,7 @@ Board::Batch Board::next_batch(uint64_t& position) {
 
 Board::Batch Board::offer() {
   Lock lock(*this);
-  Batch batch{{}, wants_to_leave_};
+  Batch batch{{}, wants_to_leave_, joined_ == ranks_};
   for (uint32_t i = 0; i < ready_count_; ++i) {
     Entry& entry = entries_[ready_[i]];
     entry.offered = !entry.wanted_back;
@@ -164,9 +192,11 @@ size_t Board::settle(const Batch& agreed) {
     // One step of log_end_, so that every host cuts the same batch.
     uint64_t end = log_end_;
     for (const Match& match : agreed.matches) {
-      Index* link = find(match.key);
-      remove_from_ready(entries_[*link]);
-      erase(link);
+      if (match.key == kJoinKey) joined_ = 0;
+      if (Index* link = find(match.key); *link) {
+        remove_from_ready(entries_[*link]);
+        erase(link);
+      }
       log_[end++ % std::size(log_)] = match;
     }
     log_end_ = end;
@@ -174,7 +204,7 @@ size_t Board::settle(const Batch& agreed) {
     for (uint32_t i = 0; i < ready_count_; ++i) entries_[ready_[i]].offered = false;
     still_ready = ready_count_;
   }
-  if (!agreed.matches.empty() || agreed.leaver) log_bell.ring();
+  if (!agreed.matches.empty() || agreed.leaver) ring_everyone();
   return still_ready;
 }
 

@@ -17,13 +17,25 @@ namespace hvdtf {
 // the log of committed keys, which is the one order in which all ranks move bytes.
 //
 // With one host, the last rank to ask commits the key. With several, the key becomes ready, and
-// the leader commits it once every host has offered it.
+// the leader commits it once every host has offered it. A rank that has asked for kJoinKey counts
+// as having asked for every other key, and must have no request of its own on the board.
 class Board {
  public:
   enum class Withdrawal { kDone, kCommitted, kTryLater };
   struct Batch {
     std::vector<Match> matches;
     std::optional<int> leaver;  // the job ends after these matches, because this rank left
+    bool accepts_any = false;   // in an offer: all of the host's ranks have joined
+  };
+  // Wakes one rank's engine, unless a thread of that rank is already looking.
+  struct Doorbell {
+    void ring() {
+      if (!attended) bell.ring();
+    }
+
+    Bell bell;
+    // Its holder alone runs the engine, and looks for work once more after letting go.
+    alignas(64) std::atomic<bool> attended;
   };
 
   // Called by the leader, on zeroed memory.
@@ -45,8 +57,9 @@ class Board {
   // Commits what all hosts have agreed on, and returns how many keys are still ready.
   size_t settle(const Batch& agreed);
 
-  Bell log_bell;
-  Bell leader_bell;
+  Doorbell& doorbell(int local_rank) { return doorbells_[local_rank]; }
+  void ring_everyone();
+
   Fault fault;
 
  private:
@@ -55,8 +68,10 @@ class Board {
   struct Entry {
     Key key;
     uint64_t ticket;
-    // Sums can be undone, and equal ranks * signature only if every rank said the same.
-    uint64_t signature_sum;
+    // Of the askers' signatures, and of their squares. Sums can be undone, and these two show
+    // whether all are equal.
+    uint64_t sum;
+    uint64_t sum_of_squares;
     uint64_t signature;
     Index next;
     uint32_t ready_at;
@@ -67,12 +82,15 @@ class Board {
 
   Index* find(const Key& key);
   void erase(Index* link);
+  bool is_complete(const Entry& entry) const;
+  void complete(Index* link);
   void remove_from_ready(const Entry& entry);
   void append(const Match& match);
   void end_log(int leaver);
 
   pthread_mutex_t mutex_;
   int ranks_;
+  int joined_;
   bool has_other_hosts_;
   Index used_;
   Index free_;
@@ -88,6 +106,7 @@ class Board {
   // Counts what the leader should look at. It orders nothing: the mutex does.
   alignas(64) std::atomic<uint64_t> changes_;
 
+  Doorbell doorbells_[kMaxRanksPerHost];
   Index buckets_[kMaxPending];
   Index ready_[kMaxPending];
   Entry entries_[kMaxPending + 1];

@@ -24,6 +24,8 @@ struct Key {
   uint64_t low;
 };
 
+constexpr Key kJoinKey{0, 1};
+
 struct KeyHash {
   size_t operator()(const Key& key) const { return key.low; }
 };
@@ -31,6 +33,15 @@ struct KeyHash {
 // A key that several ranks have asked for, and the hash of what they said about it.
 struct Match {
   static constexpr uint64_t kDisagreed = 0;
+  // A bit that no hash has: some ranks did not ask, because they have joined.
+  static constexpr uint64_t kAbsences = 1;
+
+  bool is_agreed() const { return (signature & ~kAbsences) != kDisagreed; }
+  bool has_absences() const { return signature & kAbsences; }
+  void merge(const Match& other) {
+    uint64_t both = signature | other.signature;
+    signature = (signature ^ other.signature) <= kAbsences ? both : both & kAbsences;
+  }
 
   Key key;
   uint64_t signature;

@@ -14,7 +14,7 @@ std::unique_ptr<Request> Pending::blank() {
 }
 
 Request& Pending::add(std::unique_ptr<Request>& request) {
-  request->submitted = clock;
+  request->submitted = clock_;
   std::lock_guard<std::mutex> lock(mutex_);
   if (requests_.size() == kMaxPending) {
     throw Error(HVDTF_EXHAUSTED, "this rank already has ", kMaxPending,
@@ -26,6 +26,7 @@ Request& Pending::add(std::unique_ptr<Request>& request) {
                 "Give collectives that run at the same time different names.");
   }
   place->second = std::move(request);
+  ++count_;
   return *place->second;
 }
 
@@ -36,6 +37,7 @@ Request& Pending::at(const Key& key) {
 
 std::unique_ptr<Request> Pending::remove(const Key& key) {
   std::lock_guard<std::mutex> lock(mutex_);
+  --count_;
   return std::move(requests_.extract(key).mapped());
 }
 
@@ -50,6 +52,7 @@ void Pending::finish(Request& request) {
   {
     std::lock_guard<std::mutex> lock(mutex_);
     auto node = requests_.extract(request.key);
+    --count_;
     bool is_small = request.tensors.size() <= 2 && request.labels.size() <= 2;
     if (is_small && spares_.size() < 4096) spares_.push_back(std::move(node.mapped()));
   }
@@ -67,6 +70,7 @@ void Pending::fail_all(hvdtf_status status, const std::string& message) {
   {
     std::lock_guard<std::mutex> lock(mutex_);
     failed.swap(requests_);
+    count_ = 0;
   }
   for (auto& [key, request] : failed) request->done(request->context, status, message.c_str());
 }

@@ -14,6 +14,9 @@ namespace hvdtf {
 // waiting for another rank, so the watchdog can always look inside.
 class Pending {
  public:
+  // The clock is the watchdog's.
+  explicit Pending(const std::atomic<double>& clock) : clock_(clock) {}
+
   // A finished request if there is one: with small tensors, malloc would cost more than the sum.
   std::unique_ptr<Request> blank();
   // Throws, and leaves the request with the caller, if its key is in use or there is no room.
@@ -31,10 +34,11 @@ class Pending {
     for (auto& [key, request] : requests_) visit(*request);
   }
 
-  // Seconds for which this process has run, kept by the watchdog. It orders nothing.
-  std::atomic<double> clock{0};
+  bool empty() const { return count_ == 0; }
 
  private:
+  const std::atomic<double>& clock_;
+  std::atomic<size_t> count_{0};  // a hint for callers that wait; it orders nothing
   std::mutex mutex_;
   std::unordered_map<Key, std::unique_ptr<Request>, KeyHash> requests_;
   std::vector<std::unique_ptr<Request>> spares_;

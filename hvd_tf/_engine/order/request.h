@@ -1,16 +1,21 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "base/bell.h"
 #include "base/dtypes.h"
+#include "base/topology.h"
 #include "hvdtf.h"
 #include "order/key.h"
 
 namespace hvdtf {
 
 struct Tensor {
+  size_t row_bytes() const;
+
   Dtype dtype;
   std::vector<int64_t> shape;
   size_t bytes;
@@ -24,10 +29,17 @@ struct Request {
   void assign(const hvdtf_request& given);
 
   // Throws if this rank alone can tell that the request is wrong.
-  void validate(int size) const;
+  void validate(const Topology& topology) const;
+  // Fills in what follows from this rank's place in the set.
+  void localize(const Topology& topology);
   // "allreduce 'dense/kernel'"
   std::string title() const;
   bool cancelled() const { return is_cancelled && is_cancelled(context); }
+  bool reduces() const { return kind == HVDTF_ALLREDUCE || kind == HVDTF_REDUCESCATTER; }
+  bool rows_may_differ() const { return kind == HVDTF_ALLGATHER || kind == HVDTF_ALLTOALL; }
+  size_t bytes() const;
+  // Null, and missing_memory is set, if there is none. The rank still takes part.
+  char* allocate_output(size_t index, int64_t rows, int64_t first_row, size_t size);
   // Whether the output's size depends on the peers.
   bool is_ragged(const Tensor& tensor) const {
     return kind == HVDTF_ALLGATHER || tensor.dtype == kString;
@@ -49,6 +61,9 @@ struct Request {
   void* stream;
   std::vector<Tensor> tensors;
   std::vector<std::string> labels;
+  std::optional<std::vector<int32_t>> splits;
+  int32_t* answer;
+  bool needs_everyone;
 
   void* context;
   decltype(hvdtf_request::allocate) allocate;
@@ -59,7 +74,20 @@ struct Request {
   Key key{};
   uint64_t ticket = 0;        // from the board; 0 unless it could be withdrawn
   double submitted = 0;       // on the watchdog's clock
+  Clock::time_point called;   // set for a join
   size_t missing_memory = 0;  // the size of an output that could not be allocated
+};
+
+using Requests = std::vector<Request*>;
+
+// A rank's rows in a reducescatter.
+struct Share {
+  Share(int64_t rows, int rank, int size)
+      : first(rows / size * rank + std::min<int64_t>(rank, rows % size)),
+        count(rows / size + (rank < rows % size)) {}
+
+  int64_t first;
+  int64_t count;
 };
 
 const char* kind_name(hvdtf_kind kind);

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <iterator>
 
+#include "base/bounds.h"
 #include "base/error.h"
 
 namespace hvdtf {
@@ -13,7 +14,7 @@ std::string shape_text(const Request& request, const Tensor& tensor) {
   std::string result;
   for (size_t i = 0; i < tensor.shape.size(); ++i) {
     if (i > 0) result += ", ";
-    result += i == 0 && request.kind == HVDTF_ALLGATHER ? "*" : text(tensor.shape[i]);
+    result += i == 0 && request.rows_may_differ() ? "*" : text(tensor.shape[i]);
   }
   return "[" + result + "]";
 }
@@ -25,19 +26,21 @@ void visit_fields(const Request& r, Visit visit) {
   visit(r.kind, [&] { return text("collective ", kind_name(r.kind)); });
   visit(r.on_gpu, [&] { return text("it on the ", r.on_gpu ? "GPU" : "CPU"); });
   if (r.kind == HVDTF_BROADCAST) visit(r.root, [&] { return text("root_rank ", r.root); });
-  if (r.kind == HVDTF_ALLREDUCE) {
+  if (r.reduces()) {
     visit(r.reduction, [&] { return text("op ", reduction_info(r.reduction).name); });
     visit(r.prescale, [&] { return text("prescale_factor ", exactly, r.prescale); });
     visit(r.postscale, [&] { return text("postscale_factor ", exactly, r.postscale); });
     visit(r.wire, [&] { return text("compression ", r.wire < 0 ? "none" : kDtypes[r.wire].name); });
   }
+  visit(r.needs_everyone,
+        [&] { return text(r.needs_everyone ? "a dense" : "a sparse", " tensor"); });
   visit(r.tensors.size(), [&] { return text("a group of ", r.tensors.size()); });
   for (const Tensor& tensor : r.tensors) {
     auto where = [&] {
       return r.tensors.size() == 1 ? "" : text(" at position ", &tensor - r.tensors.data());
     };
     uint64_t shape = tensor.shape.size();
-    for (size_t i = r.kind == HVDTF_ALLGATHER; i < tensor.shape.size(); ++i) {
+    for (size_t i = r.rows_may_differ(); i < tensor.shape.size(); ++i) {
       shape = shape * 0x9e3779b97f4a7c15 + tensor.shape[i];
     }
     visit(tensor.dtype, [&] { return text("dtype ", kDtypes[tensor.dtype].name, where()); });
@@ -60,20 +63,26 @@ std::string surplus(Texts have, Texts lack) {
   return extra.size() > kShown ? text(list, " and ", extra.size() - kShown, " more") : list;
 }
 
-std::string contrast(const std::string& first, size_t rank, const std::string& second) {
-  return text("rank 0 has ", first, " but rank ", rank, " has ", second, ".");
-}
-
-std::string contrast_labels(const Texts& first, size_t rank, const Texts& second) {
-  std::string only_first = surplus(first, second), only_second = surplus(second, first);
-  if (only_first.empty() && only_second.empty()) {
-    auto [a, b] = std::mismatch(first.begin(), first.end(), second.begin());
-    return contrast(text(quote(*a), " at position ", a - first.begin()), rank, quote(*b));
+// Two ranks that disagree.
+struct Pair {
+  std::string contrast(const std::string& first, const std::string& second) const {
+    return text("rank ", one, " has ", first, " but rank ", other, " has ", second, ".");
   }
-  if (only_first.empty()) return text("rank ", rank, " has ", only_second, " but rank 0 does not.");
-  if (only_second.empty()) return text("rank 0 has ", only_first, " but rank ", rank, " does not.");
-  return contrast(only_first, rank, only_second);
-}
+
+  std::string contrast(const Texts& first, const Texts& second) const {
+    std::string only_first = surplus(first, second), only_second = surplus(second, first);
+    if (only_first.empty() && only_second.empty()) {
+      auto [a, b] = std::mismatch(first.begin(), first.end(), second.begin());
+      return contrast(text(quote(*a), " at position ", a - first.begin()), quote(*b));
+    }
+    if (only_first.empty()) return Pair{other, one}.contrast(second, first);
+    if (!only_second.empty()) return contrast(only_first, only_second);
+    return text("rank ", one, " has ", only_first, " but rank ", other, " does not.");
+  }
+
+  int one;
+  int other;
+};
 
 }  // namespace
 
@@ -86,7 +95,8 @@ uint64_t signature(const Request& request) {
   };
   for (const std::string& label : request.labels) add(std::hash<std::string>()(label));
   visit_fields(request, [&](auto value, auto) { add(value); });
-  return std::max(state[0], Match::kDisagreed + 1);
+  // Short enough for the board to add up a host's.
+  return std::max<uint64_t>(state[0] / kMaxRanksPerHost, 2) & ~Match::kAbsences;
 }
 
 std::string describe(const Request& request) {
@@ -95,18 +105,22 @@ std::string describe(const Request& request) {
   return pack({pack(request.labels), pack(fields)});
 }
 
-std::string explain_mismatch(const Texts& descriptions) {
+std::string explain_mismatch(const Texts& descriptions, const std::vector<int>& job_ranks) {
   const std::string advice = " Every rank must build the same model and pass the same arguments.";
-  Texts first = unpack(descriptions[0]);
-  for (size_t rank = 1; rank < descriptions.size(); ++rank) {
+  size_t lowest = 0;
+  while (descriptions[lowest].empty()) ++lowest;
+  Texts first = unpack(descriptions[lowest]);
+  for (size_t rank = lowest + 1; rank < descriptions.size(); ++rank) {
+    if (descriptions[rank].empty()) continue;
+    const Pair pair{job_ranks[lowest], job_ranks[rank]};
     Texts second = unpack(descriptions[rank]);
     Texts ours = unpack(first[1]), theirs = unpack(second[1]);
     // Labels say more than any field, except the first: the kind of collective.
     if (ours[0] == theirs[0] && first[0] != second[0]) {
-      return contrast_labels(unpack(first[0]), rank, unpack(second[0])) + advice;
+      return pair.contrast(unpack(first[0]), unpack(second[0])) + advice;
     }
     auto [a, b] = std::mismatch(ours.begin(), ours.end(), theirs.begin(), theirs.end());
-    if (a != ours.end()) return contrast(*a, rank, *b) + advice;
+    if (a != ours.end()) return pair.contrast(*a, *b) + advice;
   }
   return "the ranks disagree." + advice;
 }

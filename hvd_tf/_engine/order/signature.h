@@ -10,7 +10,8 @@ namespace hvdtf {
 
 uint64_t signature(const Request& request);
 std::string describe(const Request& request);
-// Names the first difference among the descriptions, which are in rank order.
-std::string explain_mismatch(const Texts& descriptions);
+// Names the first difference among the descriptions, which are in rank order. Those of joined
+// ranks are empty.
+std::string explain_mismatch(const Texts& descriptions, const std::vector<int>& job_ranks);
 
 }  // namespace hvdtf

@@ -5,10 +5,12 @@
 
 namespace hvdtf {
 
-Judge::Judge(const Topology& topology, const Patience& patience, Mailbox& mailbox)
+Judge::Judge(const Topology& topology, const Patience& patience, Mailbox& mailbox,
+             const Roster& roster)
     : topology_(topology),
       patience_(patience),
       mailbox_(mailbox),
+      roster_(roster),
       statuses_(topology.size),
       asked_at_(topology.size) {}
 
@@ -74,7 +76,7 @@ std::optional<std::string> Judge::deliberate(double now) {
 }
 
 void Judge::report(Verdict verdict, double waited, const std::vector<int>& silent) {
-  std::string waits = report_waits(statuses_, silent);
+  std::string waits = report_waits(statuses_, silent, roster_);
   long seconds = std::lround(waited);
   if (verdict == Verdict::kSilence) {
     announce(text("stalled for ", seconds, " s. ", report_silence(topology_, silent), waits));

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "watch/mailbox.h"
+#include "watch/roster.h"
 #include "watch/status.h"
 
 namespace hvdtf {
@@ -37,7 +38,7 @@ struct Patience {
 // decides whether to end the job. It needs no rank to answer.
 class Judge {
  public:
-  Judge(const Topology& topology, const Patience& patience, Mailbox& mailbox);
+  Judge(const Topology& topology, const Patience& patience, Mailbox& mailbox, const Roster& roster);
 
   void hear(int rank, Status status);
   void hear_bye(int rank) { asked_at_[rank].reset(); }
@@ -55,6 +56,7 @@ class Judge {
   const Topology& topology_;
   const Patience& patience_;
   Mailbox& mailbox_;
+  const Roster& roster_;
   std::vector<Status> statuses_;
   std::vector<std::optional<double>> asked_at_;  // set while an answer is due
   std::optional<double> watching_since_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <unordered_map>
 
 #include "base/error.h"
 
@@ -21,17 +20,18 @@ struct Group {
 };
 
 std::vector<Group> group_waits(const std::vector<Status>& statuses) {
-  std::unordered_map<std::string, std::vector<int>> askers;
+  std::map<std::pair<int, std::string>, std::vector<int>> askers;
   for (size_t rank = 0; rank < statuses.size(); ++rank) {
-    for (const Status::Wait& wait : statuses[rank].waits) askers[wait.name].push_back(rank);
+    for (const Status::Wait& wait : statuses[rank].waits)
+      askers[{wait.set, wait.name}].push_back(rank);
   }
   std::vector<Group> groups;
-  std::map<std::vector<int>, size_t> index_of;
+  std::map<std::pair<int, std::vector<int>>, size_t> index_of;
   for (size_t rank = 0; rank < statuses.size(); ++rank) {
     for (const Status::Wait& wait : statuses[rank].waits) {
-      const std::vector<int>& ranks = askers[wait.name];
+      const std::vector<int>& ranks = askers[{wait.set, wait.name}];
       if (ranks.front() != static_cast<int>(rank)) continue;
-      auto [place, is_new] = index_of.try_emplace(ranks, groups.size());
+      auto [place, is_new] = index_of.try_emplace({wait.set, ranks}, groups.size());
       if (is_new) groups.push_back({ranks, &wait, 0});
       ++groups[place->second].count;
     }
@@ -69,15 +69,16 @@ const char* choose(const std::vector<int>& ranks, const char* one, const char* s
 }
 
 std::string describe_group(const Group& group, const std::vector<Status>& statuses,
-                           const std::vector<int>& silent) {
+                           const std::vector<int>& silent, const Roster& roster) {
   const Status::Wait& wait = *group.first;
   std::string lines = text("\n  ", rank_list(group.ranks), choose(group.ranks, " waits", " wait"),
                            " for ", wait.kind, " ", quote(wait.name));
+  if (wait.set != 0) lines += text(" in process set ", wait.set);
   if (!wait.origin.empty()) lines += text(" (built at ", printable(wait.origin), ")");
   if (group.count > 1) lines += text(" and ", group.count - 1, " more");
 
   std::vector<int> absent;
-  for (int rank = 0; rank < static_cast<int>(statuses.size()); ++rank) {
+  for (int rank : roster.ranks(wait.set)) {
     auto has = [&](auto& ranks) { return std::binary_search(ranks.begin(), ranks.end(), rank); };
     if (!has(group.ranks) && !has(silent)) absent.push_back(rank);
   }
@@ -120,13 +121,14 @@ std::string report_silence(const Topology& topology, const std::vector<int>& sil
               " not responding: frozen, dead, or cut off from the network.");
 }
 
-std::string report_waits(const std::vector<Status>& statuses, const std::vector<int>& silent) {
+std::string report_waits(const std::vector<Status>& statuses, const std::vector<int>& silent,
+                         const Roster& roster) {
   std::vector<Group> groups = group_waits(statuses);
   std::string lines;
   size_t hidden = 0;
   for (size_t i = 0; i < groups.size(); ++i) {
     if (i < kMostShown) {
-      lines += describe_group(groups[i], statuses, silent);
+      lines += describe_group(groups[i], statuses, silent, roster);
     } else {
       hidden += groups[i].count;
     }

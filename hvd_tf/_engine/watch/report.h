@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/topology.h"
+#include "watch/roster.h"
 #include "watch/status.h"
 
 namespace hvdtf {
@@ -16,6 +17,7 @@ std::string rank_list(const std::vector<int>& ranks);
 std::string report_silence(const Topology& topology, const std::vector<int>& silent);
 
 // Lines that say who waits for what, and who never asked. Silent ranks have an empty status.
-std::string report_waits(const std::vector<Status>& statuses, const std::vector<int>& silent);
+std::string report_waits(const std::vector<Status>& statuses, const std::vector<int>& silent,
+                         const Roster& roster);
 
 }  // namespace hvdtf

@@ -14,6 +14,7 @@ struct Status {
     std::string kind;
     std::string name;
     std::string origin;
+    int set;
   };
   struct Times {
     double waited = 0;   // for its oldest request
@@ -26,7 +27,9 @@ struct Status {
   std::string encode() const {
     Texts texts(1);
     append_bytes(texts[0], times);
-    for (const Wait& wait : waits) texts.insert(texts.end(), {wait.kind, wait.name, wait.origin});
+    for (const Wait& wait : waits) {
+      texts.insert(texts.end(), {wait.kind, wait.name, wait.origin, std::to_string(wait.set)});
+    }
     return pack(texts);
   }
 
@@ -34,8 +37,8 @@ struct Status {
     Texts texts = unpack(encoded);
     Status status;
     std::memcpy(&status.times, texts[0].data(), sizeof(Times));
-    for (size_t i = 1; i + 2 < texts.size(); i += 3) {
-      status.waits.push_back({texts[i], texts[i + 1], texts[i + 2]});
+    for (size_t i = 1; i + 3 < texts.size(); i += 4) {
+      status.waits.push_back({texts[i], texts[i + 1], texts[i + 2], std::stoi(texts[i + 3])});
     }
     return status;
   }

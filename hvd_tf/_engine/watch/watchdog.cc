@@ -15,16 +15,16 @@ constexpr double kGraceSeconds = 10;
 
 }  // namespace
 
-Watchdog::Watchdog(const Channel& channel, const hvdtf_config& config, Host& host, Pending& pending)
+Watchdog::Watchdog(const Channel& channel, const hvdtf_config& config, Host& host, Roster& roster)
     : channel_(channel),
       patience_(config),
       launcher_pid_(config.launcher_pid),
       host_(host),
-      pending_(pending),
+      roster_(roster),
       mailbox_(channel),
       last_tick_(Clock::now()),
       last_letter_(last_tick_) {
-  if (channel.topology.rank == 0) judge_.emplace(channel.topology, patience_, mailbox_);
+  if (channel.topology.rank == 0) judge_.emplace(channel.topology, patience_, mailbox_, roster_);
   thread_ = std::thread([this] {
     pthread_setname_np(pthread_self(), "hvd_tf watchdog");
     while (!handing_over_) {
@@ -55,8 +55,10 @@ void Watchdog::tick() try {
   auto real_now = Clock::now();
   now_ += std::min(std::chrono::duration<double>(real_now - last_tick_).count(), 0.5);
   last_tick_ = real_now;
-  pending_.clock = now_;
-  if (host_.step() != last_step_) last_step_ = host_.step(), last_progress_ = now_;
+  roster_.clock = now_;
+  uint64_t steps = 0;
+  roster_.for_each([&](int, Host& host, Pending&) { steps += host.step(); });
+  if (steps != last_step_) last_step_ = steps, last_progress_ = now_;
 
   for (Letter& letter : mailbox_.receive()) read(std::move(letter));
   pass_on_fault();
@@ -111,6 +113,11 @@ void Watchdog::note_closing(const std::string& exiter) {
 
 void Watchdog::pass_on_fault() {
   const Fault& fault = host_.board().fault;
+  roster_.for_each([&](int, Host& host, Pending&) {
+    const Fault& other = host.board().fault;
+    if (other.raised() && !fault.raised()) host_.raise(other.message());
+    if (fault.raised() && !other.raised()) host.raise(fault.message());
+  });
   if (!fault.raised()) return;
   if (!fault_seen_) {
     fault_seen_ = now_;
@@ -141,15 +148,20 @@ void Watchdog::watch_rank_zero() {
 
 Status::Times Watchdog::times() {
   double oldest = now_, leaving_since = leaving_since_;
-  pending_.for_each([&](const Request& request) { oldest = std::min(oldest, request.submitted); });
+  roster_.for_each_request([&](int, const Request& request) {
+    // A joined rank is not kept waiting while the others train.
+    double since = std::max(request.submitted, request.kind == HVDTF_JOIN ? last_progress_ : 0);
+    oldest = std::min(oldest, since);
+  });
   return {now_ - oldest, now_ - std::max(oldest, last_progress_),
           leaving_since < 0 ? 0 : now_ - leaving_since};
 }
 
 Status Watchdog::status() {
   std::multimap<double, Status::Wait> by_age;
-  pending_.for_each([&](const Request& request) {
-    by_age.insert({request.submitted, {kind_name(request.kind), request.name, request.origin}});
+  roster_.for_each_request([&](int set, const Request& request) {
+    by_age.insert(
+        {request.submitted, {kind_name(request.kind), request.name, request.origin, set}});
   });
   Status result{times(), {}};
   for (auto& [submitted, wait] : by_age) result.waits.push_back(std::move(wait));

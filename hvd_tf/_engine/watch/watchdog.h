@@ -3,8 +3,6 @@
 #include <atomic>
 #include <thread>
 
-#include "move/host.h"
-#include "order/pending.h"
 #include "watch/judge.h"
 
 namespace hvdtf {
@@ -13,10 +11,10 @@ namespace hvdtf {
 // It needs neither the engine's thread nor Python's lock, so a busy rank still counts as alive.
 class Watchdog {
  public:
-  Watchdog(const Channel& channel, const hvdtf_config& config, Host& host, Pending& pending);
+  Watchdog(const Channel& channel, const hvdtf_config& config, Host& host, Roster& roster);
 
   // Brackets a wait that no request stands for.
-  void set_leaving(bool leaving) { leaving_since_ = leaving ? pending_.clock.load() : -1; }
+  void set_leaving(bool leaving) { leaving_since_ = leaving ? roster_.clock.load() : -1; }
   // Takes over from the thread, and waits until every rank has called it. Returns the
   // description of a rank that is exiting, or nothing if all are starting again.
   std::string close(bool exiting);
@@ -35,8 +33,8 @@ class Watchdog {
   const Channel channel_;
   const Patience patience_;
   const int launcher_pid_;
-  Host& host_;
-  Pending& pending_;
+  Host& host_;  // the global set's
+  Roster& roster_;
   Mailbox mailbox_;
   std::optional<Judge> judge_;
 

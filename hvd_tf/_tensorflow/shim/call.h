@@ -7,6 +7,7 @@
 
 #include "cancellation.h"
 #include "compat.h"
+#include "habit.h"
 
 namespace hvdtf_shim {
 
@@ -50,17 +51,20 @@ class Call {
  public:
   // `request` holds everything but the tensors and the callbacks.
   static void start(tf::OpKernelContext* context, hvdtf_request request,
-                    const std::vector<int>& dtypes, tf::AsyncOpKernel::DoneCallback done) {
+                    const std::vector<int>& dtypes, Habit& habit,
+                    tf::AsyncOpKernel::DoneCallback done) {
     auto call = std::make_unique<Call>();
     call->context_ = context;
     call->on_gpu_ = request.on_gpu;
-    call->is_allgather_ = request.kind == HVDTF_ALLGATHER;
+    call->kind_ = request.kind;
     Tensors tensors(dtypes.size());
     Dimensions dimensions;
     OP_REQUIRES_OK_ASYNC(context, call->describe(dtypes, tensors, dimensions), done);
+    OP_REQUIRES_OK_ASYNC(context, call->allocate_answer(request, dtypes.size()), done);
 
     call->done_ = std::move(done);
     call->cancellation_.watch(context->cancellation_manager());
+    request.attend |= call->visit_.begin(habit);
     request.tensors = tensors.data();
     request.tensor_count = tensors.size();
     request.context = call.release();  // finish() takes it back
@@ -88,9 +92,22 @@ class Call {
     return const_cast<char*>(tensor.tensor_data().data());
   }
 
+  bool changes_rows() const { return kind_ != HVDTF_ALLREDUCE && kind_ != HVDTF_BROADCAST; }
+
+  // The output that follows the tensors.
+  Status allocate_answer(hvdtf_request& request, int index) {
+    if (index == context_->num_outputs()) return Status();
+    tf::TensorShape shape;
+    if (kind_ == HVDTF_ALLGATHER) shape.AddDim(index);
+    if (kind_ == HVDTF_ALLTOALL)
+      shape.AddDim(std::max(0, hvdtf_query("size", request.process_set)));
+    TF_RETURN_IF_ERROR(context_->allocate_output(index, shape, &answer_));
+    if (kind_ != HVDTF_ALLGATHER) request.answer = answer_->flat<int32_t>().data();
+    return Status();
+  }
+
   Status describe(const std::vector<int>& dtypes, Tensors& tensors, Dimensions& dimensions) {
     const int count = tensors.size();
-    if (is_allgather_) TF_RETURN_IF_ERROR(context_->allocate_output(count, {count}, &first_rows_));
     for (int i = 0; i < count; ++i) {
       const tf::Tensor& input = context_->input(i);
       for (int d = 0; d < input.dims(); ++d) dimensions.push_back(input.dim_size(d));
@@ -106,7 +123,7 @@ class Call {
       }
       tensor.input = data(input);
       tensor.bytes = input.tensor_data().size();
-      if (is_allgather_) continue;
+      if (changes_rows()) continue;
       tf::Tensor* output;
       if (!context_->forward_input_to_output_with_shape(i, i, input.shape(), &output)) {
         TF_RETURN_IF_ERROR(allocate(i, input.shape(), &output));
@@ -142,10 +159,8 @@ class Call {
 
   void* allocate_ragged(int index, int64_t rows, int64_t first_row, size_t bytes) try {
     tf::TensorShape shape = context_->input(index).shape();
-    if (is_allgather_) {
-      shape.set_dim(0, rows);
-      first_rows_->flat<Int64>()(index) = first_row;
-    }
+    if (changes_rows()) shape.set_dim(0, rows);
+    if (kind_ == HVDTF_ALLGATHER) answer_->flat<Int64>()(index) = first_row;
     tf::Tensor* output;
     if (!allocate(index, shape, &output).ok()) return nullptr;
     if (output->dtype() != tf::DT_STRING) return data(*output);
@@ -158,6 +173,7 @@ class Call {
   void finish(int status, const char* message) {
     std::unique_ptr<Call> self(this);
     cancellation_.stop_watching();
+    visit_.end();
     if (status != HVDTF_OK) context_->SetStatus(to_status(status, message));
     for (size_t i = 0; i < strings_.size() && status == HVDTF_OK; ++i) {
       if (strings_[i].output.empty()) continue;
@@ -170,8 +186,9 @@ class Call {
   tf::AsyncOpKernel::DoneCallback done_;
   Cancellation cancellation_;
   bool on_gpu_;
-  bool is_allgather_;
-  tf::Tensor* first_rows_ = nullptr;
+  int kind_;
+  Habit::Visit visit_;
+  tf::Tensor* answer_ = nullptr;
   std::vector<Strings> strings_;
 };
 

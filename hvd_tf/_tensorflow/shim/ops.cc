@@ -13,17 +13,30 @@ Status same_shapes(InferenceContext* c) {
   return Status();
 }
 
-Status gathered_shapes(InferenceContext* c) {
-  int count = c->num_outputs() - 1;
+Status with_other_rows(InferenceContext* c, int count) {
   for (int i = 0; i < count; ++i) {
     tf::shape_inference::ShapeHandle shape;
     TF_RETURN_IF_ERROR(c->WithRankAtLeast(c->input(i), 1, &shape));
     TF_RETURN_IF_ERROR(c->ReplaceDim(shape, 0, c->UnknownDim(), &shape));
     c->set_output(i, shape);
   }
-  c->set_output(count, c->Vector(count));
   return Status();
 }
+
+Status gathered_shapes(InferenceContext* c) {
+  int count = c->num_outputs() - 1;
+  c->set_output(count, c->Vector(count));
+  return with_other_rows(c, count);
+}
+
+Status swapped_shapes(InferenceContext* c) {
+  c->set_output(1, c->Vector(c->UnknownDim()));
+  return with_other_rows(c, 1);
+}
+
+Status scattered_shapes(InferenceContext* c) { return with_other_rows(c, c->num_outputs()); }
+
+Status no_shapes(InferenceContext*) { return Status(); }
 
 Status scalar_shape(InferenceContext* c) {
   c->set_output(0, c->Scalar());
@@ -32,30 +45,38 @@ Status scalar_shape(InferenceContext* c) {
 
 // Stateful, so that TensorFlow neither folds nor merges them. `qualifiers` are scalars that extend
 // the key at run time: the name of an eager call, or the counters of enclosing loops.
-#define REGISTER_COLLECTIVE(name)                   \
-  REGISTER_OP(name)                                 \
-      .Input("tensors: T")                          \
-      .Input("qualifiers: Q")                       \
-      .Output("outputs: T")                         \
-      .Attr("T: list(type) >= 1")                   \
+#define KEYED                                       \
+  Input("qualifiers: Q")                            \
       .Attr("Q: list({int32, int64, string}) >= 0") \
       .Attr("key: string")                          \
       .Attr("labels: list(string) = []")            \
       .Attr("origin: string = ''")                  \
+      .Attr("process_set: int = 0")                 \
       .SetIsStateful()
+#define REGISTER_COLLECTIVE(name) \
+  REGISTER_OP(name).Input("tensors: T").Output("outputs: T").Attr("T: list(type) >= 1").KEYED
+#define REDUCING                      \
+  Attr("reduction: int")              \
+      .Attr("prescale: float = 1.0")  \
+      .Attr("postscale: float = 1.0") \
+      .Attr("wire: string = ''")
 
-REGISTER_COLLECTIVE("HvdTfAllreduce")
-    .Attr("reduction: int")
-    .Attr("prescale: float = 1.0")
-    .Attr("postscale: float = 1.0")
-    .Attr("wire: string = ''")
-    .SetShapeFn(same_shapes);
+REGISTER_COLLECTIVE("HvdTfAllreduce").REDUCING.SetShapeFn(same_shapes);
 REGISTER_COLLECTIVE("HvdTfBroadcast").Attr("root_rank: int").SetShapeFn(same_shapes);
 REGISTER_COLLECTIVE("HvdTfAllgather").Output("first_rows: int64").SetShapeFn(gathered_shapes);
+REGISTER_COLLECTIVE("HvdTfAlltoall")
+    .Input("splits: int32")
+    .Output("received_splits: int32")
+    .Attr("equal: bool")
+    .SetShapeFn(swapped_shapes);
+REGISTER_COLLECTIVE("HvdTfReducescatter").REDUCING.SetShapeFn(scattered_shapes);
+REGISTER_OP("HvdTfBarrier").KEYED.SetShapeFn(no_shapes);
+REGISTER_OP("HvdTfJoin").KEYED.Output("last_rank: int32").SetShapeFn(scalar_shape);
 
 REGISTER_OP("HvdTfQuery")
     .Output("value: int32")
-    .Attr("what: {'rank', 'size', 'local_rank', 'local_size'}")
+    .Attr("what: {'rank', 'size', 'local_rank', 'local_size', 'included'}")
+    .Attr("process_set: int = 0")
     .SetIsStateful()
     .SetShapeFn(scalar_shape);
 REGISTER_OP("HvdTfIteration").Output("iteration: int64").SetIsStateful().SetShapeFn(scalar_shape);
@@ -65,7 +86,7 @@ class CollectiveKernel : public tf::AsyncOpKernel {
  public:
   explicit CollectiveKernel(tf::OpKernelConstruction* c) : AsyncOpKernel(c) {
     std::vector<tf::DataType> types;
-    OP_REQUIRES_OK(c, c->GetAttr("T", &types));
+    if (kHasTensors) OP_REQUIRES_OK(c, c->GetAttr("T", &types));
     for (tf::DataType type : types) {
       dtypes_.push_back(engine_dtype(type));
       OP_REQUIRES(c, dtypes_.back() >= 0,
@@ -76,15 +97,17 @@ class CollectiveKernel : public tf::AsyncOpKernel {
     OP_REQUIRES_OK(c, c->GetAttr("origin", &origin_));
     for (const std::string& label : labels_) label_pointers_.push_back(label.c_str());
 
+    OP_REQUIRES_OK(c, c->GetAttr("process_set", &request_.process_set));
+    if (kKind == HVDTF_ALLTOALL) OP_REQUIRES_OK(c, c->GetAttr("equal", &has_equal_blocks_));
     request_.kind = kKind;
-    request_.on_gpu = c->device_type() == tf::DeviceType(tf::DEVICE_GPU);
+    request_.on_gpu = kHasTensors && c->device_type() == tf::DeviceType(tf::DEVICE_GPU);
     request_.origin = origin_.c_str();
     request_.labels = label_pointers_.data();
     request_.label_count = labels_.size();
     float prescale = 1, postscale = 1;
     std::string wire;
     if (kKind == HVDTF_BROADCAST) OP_REQUIRES_OK(c, c->GetAttr("root_rank", &request_.root));
-    if (kKind == HVDTF_ALLREDUCE) {
+    if (kKind == HVDTF_ALLREDUCE || kKind == HVDTF_REDUCESCATTER) {
       OP_REQUIRES_OK(c, c->GetAttr("reduction", &request_.reduction));
       OP_REQUIRES_OK(c, c->GetAttr("prescale", &prescale));
       OP_REQUIRES_OK(c, c->GetAttr("postscale", &postscale));
@@ -97,7 +120,8 @@ class CollectiveKernel : public tf::AsyncOpKernel {
 
   void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) override {
     std::string suffix;
-    for (int i = dtypes_.size(); i < context->num_inputs(); ++i) {
+    const int qualifiers_end = context->num_inputs() - (kKind == HVDTF_ALLTOALL);
+    for (int i = dtypes_.size(); i < qualifiers_end; ++i) {
       const tf::Tensor& qualifier = context->input(i);
       OP_REQUIRES_ASYNC(context, qualifier.dims() == 0,
                         to_status(HVDTF_INVALID, name() + ": qualifiers must be scalars"), done);
@@ -119,14 +143,30 @@ class CollectiveKernel : public tf::AsyncOpKernel {
     if (request.on_gpu) request.stream = gpu_stream(context);
     request.key = key.data();
     request.key_bytes = key.size();
-    Call::start(context, request, dtypes_, std::move(done));
+    if (kKind == HVDTF_ALLTOALL && !has_equal_blocks_) {
+      const tf::Tensor& splits = context->input(qualifiers_end);
+      OP_REQUIRES_ASYNC(context, splits.dims() == 1 && splits.NumElements() > 0,
+                        to_status(HVDTF_INVALID,
+                                  "alltoall '" + key +
+                                      "': splits must list a number for each rank, but has shape " +
+                                      splits.shape().DebugString()),
+                        done);
+      request.splits = splits.flat<int32_t>().data();
+      request.split_count = splits.NumElements();
+    }
+    request.attend = key_.empty();  // an eager call
+    Call::start(context, request, dtypes_, habit_, std::move(done));
   }
 
   // It only queues a request, which costs less than a hop to another thread.
   bool IsExpensive() override { return false; }
 
  private:
+  static constexpr bool kHasTensors = kKind != HVDTF_BARRIER && kKind != HVDTF_JOIN;
+
   hvdtf_request request_{};
+  bool has_equal_blocks_ = false;
+  Habit habit_;
   std::vector<int> dtypes_;
   std::string key_;
   std::string origin_;
@@ -138,11 +178,12 @@ class QueryKernel : public tf::OpKernel {
  public:
   explicit QueryKernel(tf::OpKernelConstruction* c) : OpKernel(c) {
     OP_REQUIRES_OK(c, c->GetAttr("what", &what_));
+    OP_REQUIRES_OK(c, c->GetAttr("process_set", &process_set_));
   }
 
   void Compute(tf::OpKernelContext* context) override {
-    int value = hvdtf_query(what_.c_str());
-    OP_REQUIRES(context, value >= 0,
+    int value = hvdtf_query(what_.c_str(), process_set_);
+    OP_REQUIRES(context, value != HVDTF_QUERY_NOT_RUNNING,
                 to_status(HVDTF_NOT_RUNNING, "Horovod has not been initialized; use hvd.init()."));
     tf::Tensor* output;
     OP_REQUIRES_OK(context, context->allocate_output(0, {}, &output));
@@ -151,6 +192,7 @@ class QueryKernel : public tf::OpKernel {
 
  private:
   std::string what_;
+  int process_set_;
 };
 
 // The iteration of the v1 while loop that holds this op.
@@ -182,6 +224,12 @@ REGISTER_KERNELS("HvdTfAllreduce", CollectiveKernel<HVDTF_ALLREDUCE>, COLLECTIVE
 REGISTER_KERNELS("HvdTfBroadcast", CollectiveKernel<HVDTF_BROADCAST>, COLLECTIVE_ON_GPU);
 REGISTER_KERNELS("HvdTfAllgather", CollectiveKernel<HVDTF_ALLGATHER>,
                  COLLECTIVE_ON_GPU.HostMemory("first_rows"));
+REGISTER_KERNELS("HvdTfAlltoall", CollectiveKernel<HVDTF_ALLTOALL>,
+                 COLLECTIVE_ON_GPU.HostMemory("splits").HostMemory("received_splits"));
+REGISTER_KERNELS("HvdTfReducescatter", CollectiveKernel<HVDTF_REDUCESCATTER>, COLLECTIVE_ON_GPU);
+REGISTER_KERNELS("HvdTfBarrier", CollectiveKernel<HVDTF_BARRIER>, HostMemory("qualifiers"));
+REGISTER_KERNELS("HvdTfJoin", CollectiveKernel<HVDTF_JOIN>,
+                 HostMemory("qualifiers").HostMemory("last_rank"));
 REGISTER_KERNELS("HvdTfQuery", QueryKernel, HostMemory("value"));
 REGISTER_KERNELS("HvdTfIteration", IterationKernel, HostMemory("iteration"));
 

@@ -1,0 +1,20 @@
+"""Horovod's exception classes."""
+
+
+class HorovodInternalError(RuntimeError):
+    """A collective outside TensorFlow's ops has failed."""
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Never raised. Scripts that can also run elastically catch it."""
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        self.skip_sync = skip_sync
+
+
+class HorovodVersionMismatchError(ImportError):
+    """Never raised, since one install serves every version of a framework."""
+
+    def __init__(self, name: str, version: str, installed_version: str) -> None:
+        super().__init__(f"{name} {version} is installed, but {installed_version} was expected.")
+        self.name, self.version, self.installed_version = name, version, installed_version

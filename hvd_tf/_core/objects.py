@@ -1,0 +1,89 @@
+"""Python objects between ranks. No framework op is involved, so any graph may be finalized."""
+
+import pickle
+from typing import Any, Callable, List, Optional
+
+import cloudpickle
+import numpy as np
+
+from hvd_tf._core import calls, job, library, origin
+from hvd_tf._core.process_sets import global_process_set, id_of
+
+
+def gather_bytes(mine: bytes, name: str, set_id: int = 0, label: str = "") -> List[memoryview]:
+    """Every member's bytes. The members must agree on the label."""
+    inputs = [np.array([len(mine)], np.int64), np.frombuffer(mine, np.uint8)]
+    outputs = list(inputs)
+
+    def allocate(index: int, rows: int, first_row: int) -> int:
+        outputs[index] = np.empty(rows, inputs[index].dtype)
+        return outputs[index].ctypes.data
+
+    calls.Call(
+        library.ALLGATHER,
+        name,
+        origin.here(),
+        [(calls.dtype_code(x.dtype.name), x.shape, x.nbytes, x.ctypes.data, None) for x in inputs],
+        inputs,
+        allocate,
+        process_set=set_id,
+        labels=(library.c_char_p * 1)(label.encode()),
+        label_count=1,
+        needs_everyone=True,
+        attend=True,
+    ).wait()
+    sizes, everything = outputs
+    return [everything.data[end - size : end] for size, end in zip(sizes, np.cumsum(sizes))]
+
+
+def _trade(obj: Any, gives: bool, name: str, process_set: Any, label: str = "") -> List[memoryview]:
+    """A rank that cannot pickle its object says so, or the others would wait for it."""
+    failure = None
+    try:
+        mine = b"+" + cloudpickle.dumps(obj if gives else None)
+    except Exception as error:
+        failure, mine = error, b"-" + repr(error).encode()
+    parts = gather_bytes(mine, name, id_of(process_set), label)
+    for rank, part in zip(process_set.ranks, parts):
+        if part[:1] == b"-":
+            cause = bytes(part[1:]).decode()
+            raise pickle.PicklingError(
+                f"{name}: rank {rank} cannot pickle it: {cause}"
+            ) from failure
+    return [part[1:] for part in parts]
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: Any = None,
+    name: Optional[str] = None,
+    process_set: Any = global_process_set,
+) -> Any:
+    """The root's object: itself on the root, and a copy elsewhere. ``session`` is not needed."""
+    is_root = job.rank() == root_rank
+    id_of(process_set)
+    if root_rank not in process_set.ranks:
+        raise ValueError(f"root_rank is {root_rank!r}, which is not in {process_set}.")
+    parts = _trade(obj, is_root, name or "broadcast_object", process_set, f"root_rank {root_rank}")
+    return obj if is_root else pickle.loads(parts[process_set.ranks.index(root_rank)])
+
+
+def broadcast_object_fn(
+    root_rank: int = 0,
+    session: Any = None,
+    name: Optional[str] = None,
+    process_set: Any = global_process_set,
+) -> Callable[[Any], Any]:
+    return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
+
+
+def allgather_object(
+    obj: Any,
+    session: Any = None,
+    name: Optional[str] = None,
+    process_set: Any = global_process_set,
+) -> List[Any]:
+    """A copy of each member's object, in rank order."""
+    job.current()
+    return list(map(pickle.loads, _trade(obj, True, name or "allgather_object", process_set)))
