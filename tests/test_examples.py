@@ -29,6 +29,10 @@ def test_session(layout):
     assert accuracy(output) >= 0.95 and output.count("step 100 on") == 1
 
 
+def test_keras():
+    assert accuracy(run(2, [EXAMPLES / "keras_fit.py"])) >= 0.95
+
+
 def test_without_mpirun():
     command = [sys.executable, EXAMPLES / "session.py"]
     output = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stdout

@@ -1,0 +1,1 @@
+"""The Keras interface. ``hvd_tf.keras`` lists the public names."""

@@ -1,0 +1,85 @@
+"""Batch normalization over all ranks' examples."""
+
+from typing import Any, List, Tuple
+
+from hvd_tf._core import job
+from hvd_tf._core.reductions import Sum
+from hvd_tf._keras import compat
+from hvd_tf._keras.compat import keras
+from hvd_tf._tensorflow import compat as tf_compat
+from hvd_tf._tensorflow import raw
+from hvd_tf._tensorflow.compat import tf
+
+
+class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[name-defined]
+    """Keras' layer, with the statistics of the combined batch. Ranks' batch sizes may differ."""
+
+    def __init__(self, fused: Any = False, **kwargs: Any) -> None:
+        if fused is not False:
+            raise ValueError(f"SyncBatchNormalization cannot be fused, but got fused={fused!r}.")
+        for option in ("renorm", "virtual_batch_size", "adjustment"):
+            if kwargs.get(option):
+                raise ValueError(f"SyncBatchNormalization cannot take {option}={kwargs[option]!r}.")
+        super().__init__(**kwargs) if compat.IS_KERAS_3 else super().__init__(fused=False, **kwargs)
+        self.supports_jit = False
+
+    @tf_compat.entry_point
+    def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        x = tf.cast(inputs, tf.float64 if inputs.dtype == tf.float64 else tf.float32)
+        ndim = len(x.shape)
+        kept = [axis % ndim for axis in tf.nest.flatten(self.axis)]
+        moving = [self.moving_mean, self.moving_variance]
+
+        def of_the_batch() -> List[Any]:
+            return self._combined_moments(x, [i for i in range(ndim) if i not in kept], mask)
+
+        def of_the_past() -> List[Any]:
+            return [tf.cast(each, x.dtype) for each in moving]
+
+        training = self.trainable and compat.training_flag(training)
+        if tf.is_tensor(training):
+            moments = tf.cond(tf.cast(training, tf.bool), of_the_batch, of_the_past)
+        else:
+            moments = of_the_batch() if training else of_the_past()
+        if tf.is_tensor(training) or training:
+            for variable, value in zip(moving, moments):
+                compat.add_update(self, self._update(variable, value))
+
+        shape = [x.shape[i] if i in kept else 1 for i in range(ndim)]
+        mean, variance, beta, gamma = (
+            None if each is None else tf.reshape(tf.cast(each, x.dtype), shape)
+            for each in (*moments, self.beta, self.gamma)
+        )
+        return tf.cast(
+            tf.nn.batch_normalization(x, mean, variance, beta, gamma, self.epsilon), inputs.dtype
+        )
+
+    def _update(self, variable: Any, value: Any) -> Any:
+        def update() -> Any:
+            change = tf.cast(variable, value.dtype) - value
+            return variable.assign_sub(tf.cast(change * (1 - self.momentum), variable.dtype))
+
+        return update
+
+    def _combined_moments(self, x: Any, axes: List[int], mask: Any) -> List[Any]:
+        count, mean, variance = (tf.cast(each, tf.float64) for each in _moments(x, axes, mask))
+        # In float64, since E[x^2] - E[x]^2 cancels.
+        sums = [count, count * mean, count * (variance + mean * mean)]
+        if job.size() > 1:
+            sums = raw.allreduce(sums, f"moments of {self.name}", 0, Sum)
+        count = tf.maximum(sums[0], 1.0)
+        mean = sums[1] / count
+        variance = tf.maximum(sums[2] / count - mean * mean, 0.0)
+        return [
+            tf.reshape(tf.cast(each, x.dtype), self.moving_mean.shape) for each in (mean, variance)
+        ]
+
+
+def _moments(x: Any, axes: List[int], mask: Any) -> Tuple[Any, Any, Any]:
+    """The count, mean and variance of this rank's batch. An empty one gives zeros."""
+    weights = tf.ones_like(x[..., :1]) if mask is None else tf.cast(mask, x.dtype)[..., None]
+    weights = tf.stop_gradient(tf.broadcast_to(weights, tf.shape(x)))
+    count = tf.reduce_sum(weights, axes, keepdims=True)
+    mean = tf.reduce_sum(x * weights, axes, keepdims=True) / tf.maximum(count, 1.0)
+    squares = tf.reduce_sum(tf.square(x - mean) * weights, axes, keepdims=True)
+    return count, mean, squares / tf.maximum(count, 1.0)
