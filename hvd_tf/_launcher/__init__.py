@@ -1,0 +1,1 @@
+"""Starts jobs through mpirun: ``hvdrun`` and ``hvd_tf.run``."""

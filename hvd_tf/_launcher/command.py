@@ -1,0 +1,98 @@
+"""The ``hvdrun`` command."""
+
+import argparse
+import importlib.util
+import shlex
+import signal
+import sys
+from typing import Dict, List, NoReturn
+
+from hvd_tf._core import features, unsupported
+from hvd_tf._launcher import flags, plan
+from hvd_tf._launcher.launch import launch
+
+HOROVOD_VERSION = "0.28.1"
+
+
+def main(as_horovodrun: bool = False) -> NoReturn:
+    parser = flags.parser(HOROVOD_VERSION if as_horovodrun else None)
+    arguments = parser.parse_args()
+    if arguments.check_build:
+        print(_what_is_available())
+        sys.exit(0)
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command:
+        parser.error("give the command to run, as in: hvdrun -np 2 python train.py")
+    if arguments.num_proc is None and not plan.allocation():
+        parser.error("say how many processes to start, with -np")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        sys.exit(launch(_plan(arguments), command))
+    except (ValueError, RuntimeError, OSError) as error:
+        sys.exit(f"hvdrun: {error}")
+
+
+def horovodrun() -> NoReturn:
+    main(as_horovodrun=True)
+
+
+def _plan(arguments: argparse.Namespace) -> plan.Plan:
+    if arguments.config_file:
+        flags.apply_config(arguments, arguments.config_file)
+
+    def given(names: List[str]) -> List[str]:
+        return [f"--{x}" for x in names if getattr(arguments, flags.attribute(x)) is not None]
+
+    if given(["min-np", "host-discovery-script"]):
+        raise ValueError(unsupported.message(f"elastic training ({given(flags.ELASTIC)[0]})"))
+    for name, value in vars(arguments).items():
+        if isinstance(value, (int, float)) and value < 0:
+            raise ValueError(f"--{name.replace('_', '-')} must not be negative, but is {value}.")
+    ignored = given(flags.IGNORED + flags.ELASTIC)
+    if ignored:
+        print(f"hvdrun: hvd_tf has no use for {', '.join(ignored)}. Ignored.", file=sys.stderr)
+    return plan.Plan(
+        plan.place(arguments.num_proc, arguments.hosts, arguments.hostfile),
+        arguments.ssh_port,
+        arguments.ssh_identity_file,
+        plan.interface_names(arguments.network_interfaces or []),
+        shlex.split(arguments.binding_args) + shlex.split(arguments.mpi_args),
+        arguments.start_timeout,
+        arguments.output_filename,
+        arguments.prefix_output_with_timestamp,
+        arguments.verbose,
+        _variables(arguments),
+    )
+
+
+def _variables(arguments: argparse.Namespace) -> Dict[str, str]:
+    check = arguments.stall_check
+    values = {
+        "HOROVOD_TIMELINE": arguments.timeline_filename,
+        "HOROVOD_STALL_CHECK_DISABLE": None if check is None else int(not check),
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": arguments.stall_check_warning_time_seconds,
+        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": arguments.stall_check_shutdown_time_seconds,
+        "NCCL_IB_DISABLE": 1 if arguments.tcp else None,
+    }
+    return {name: str(value) for name, value in values.items() if value is not None}
+
+
+def _what_is_available() -> str:
+    """In Horovod's words, which scripts search."""
+    has = importlib.util.find_spec
+    blocks = {
+        "Frameworks": {"TensorFlow": has("tensorflow"), "PyTorch": has("torch"), "MXNet": False},
+        "Controllers": {"MPI": True, "Gloo": False},
+        "Tensor Operations": dict(NCCL=features.nccl_built(), DDL=0, CCL=0, MPI=1, Gloo=0),
+    }
+    lines = [f"Horovod v{HOROVOD_VERSION}:"]
+    for title, items in blocks.items():
+        lines += ["", f"Available {title}:"]
+        lines += [f"    [{'X' if found else ' '}] {name}" for name, found in items.items()]  # type: ignore[attr-defined]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""``horovodrun``'s flags, and the config file that can stand for some of them."""
+
+import argparse
+from typing import Any, Dict, Iterator, Optional, Tuple
+
+import yaml
+
+import hvd_tf
+from hvd_tf._launcher import hosts
+
+# These only tuned Horovod. A type, or None for a switch that also has a --no- form.
+TUNING = {
+    "fusion-threshold-mb": float,
+    "cycle-time-ms": float,
+    "cache-capacity": int,
+    "hierarchical-allreduce": None,
+    "hierarchical-allgather": None,
+    "torus-allreduce": None,
+    "autotune": None,
+    "autotune-log-file": str,
+    "autotune-warmup-samples": int,
+    "autotune-steps-per-sample": int,
+    "autotune-bayes-opt-max-samples": int,
+    "autotune-gaussian-process-noise": float,
+    "mpi-threads-disable": None,
+    "num-nccl-streams": int,
+    "thread-affinity": int,
+    "gloo-timeout-seconds": int,
+    "timeline-mark-cycles": None,
+}
+IGNORED = [*TUNING, "gloo", "jsrun", "disable-cache", "log-level", "log-with-timestamp"]
+ELASTIC = ["min-np", "max-np", "host-discovery-script", "slots-per-host", "elastic-timeout"]
+ELASTIC += ["reset-limit", "blacklist-cooldown-range"]
+_LEVELS = ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"]
+# The config file's sections, and what their keys lack to be the names of flags.
+_SECTIONS = {
+    "params": "",
+    "library_options": "",
+    "autotune": "autotune_",
+    "timeline": "timeline_",
+    "logging": "log_",
+    "stall_check": "stall_check_",
+}
+
+
+def attribute(flag: str) -> str:
+    return flag.replace("-", "_")
+
+
+def parser(version: Optional[str]) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(
+        prog="hvdrun",
+        usage="hvdrun -np N [options] command [arguments]",
+        description="Starts a job with the mpirun that belongs to mpi4py's library.",
+        epilog="Horovod's tuning and logging flags are accepted, and do nothing.",
+    )
+    add = result.add_argument
+    add("-v", "--version", action="version", version=version or hvd_tf.__version__)
+    add("-cb", "--check-build", action="store_true", help="show what is available, and exit")
+    add("-np", "--num-proc", type=int, metavar="N", help="how many processes")
+    where = result.add_mutually_exclusive_group().add_argument
+    where("-H", "--hosts", help="as node1:4,node2:4; by default, this machine")
+    where("-hostfile", "--hostfile", help="lines of host, host:2 or host slots=2")
+    add("-p", "--ssh-port", type=int)
+    add("-i", "--ssh-identity-file")
+    add("--network-interfaces", "--network-interface", action="append", metavar="A,B")
+    add("--start-timeout", type=float, metavar="S", help="for reaching the hosts; 30 by default")
+    add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
+    add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
+    add("--timeline-filename", metavar="FILE", help="record a timeline")
+    _add_switch(result, "stall-check", "report ranks that keep others waiting; on by default")
+    add("--stall-check-warning-time-seconds", type=float, metavar="S")
+    add("--stall-check-shutdown-time-seconds", type=float, metavar="S")
+    add("--mpi-args", default="", help="more arguments for mpirun")
+    add("--binding-args", default="", help="likewise; by default, ranks are not bound")
+    add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
+    add("--config-file", metavar="YAML")
+    add("--verbose", action="store_true", help="print the mpirun command")
+    _add_hidden(result)
+    add("command", nargs=argparse.REMAINDER)
+    return result
+
+
+def _add_switch(to: argparse.ArgumentParser, flag: str, help: str = argparse.SUPPRESS) -> None:
+    to.add_argument(f"--{flag}", action="store_const", const=True, help=help)
+    negative = help if help == argparse.SUPPRESS else None
+    to.add_argument(
+        f"--no-{flag}", dest=attribute(flag), action="store_const", const=False, help=negative
+    )
+
+
+def _add_hidden(to: argparse.ArgumentParser) -> None:
+    hidden: Dict[str, Any] = dict(help=argparse.SUPPRESS, default=None)
+    for flag, kind in TUNING.items():
+        _add_switch(to, flag) if kind is None else to.add_argument(f"--{flag}", type=kind, **hidden)
+    method = to.add_mutually_exclusive_group()
+    for flag in ("--gloo", "--mpi", "--jsrun"):
+        method.add_argument(flag, action="store_true", **hidden)
+    to.add_argument("--disable-cache", action="store_true", **hidden)
+    to.add_argument("--log-level", type=str.upper, choices=_LEVELS, **hidden)
+    spellings = ["--log-with-timestamp", "--log-without-timestamp", "--log-hide-timestamp"]
+    to.add_argument(*spellings, "--no-log-hide-timestamp", action="store_true", **hidden)
+    for flag in ELASTIC:
+        longer = [f"--{flag[:-2]}num-proc"] if flag.endswith("-np") else []
+        to.add_argument(f"--{flag}", *longer, nargs=2 if "range" in flag else None, **hidden)
+
+
+def apply_config(arguments: argparse.Namespace, path: str) -> None:
+    """Fills in what the command line left out. Unknown keys are ignored, as in Horovod."""
+    try:
+        config = yaml.safe_load(hosts.read_text(path, "config file"))
+    except yaml.YAMLError as error:
+        raise ValueError(f"The config file {path!r} is not YAML: {error}") from None
+    for name, value in _settings(_mapping(config, path), path):
+        if getattr(arguments, name, True) is None:
+            setattr(arguments, name, value)
+
+
+def _mapping(value: Any, where: str) -> Dict[str, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise ValueError(f"{where} must hold lines of `key: value`, not {value!r:.200}.")
+    return {attribute(str(key).lower()): item for key, item in (value or {}).items()}
+
+
+def _settings(config: Dict[str, Any], path: str) -> Iterator[Tuple[str, Any]]:
+    controller = str(config.get("controller") or "mpi").lower()
+    if controller not in ("mpi", "gloo"):
+        raise ValueError(f"{path}: controller must be mpi or gloo, not {controller!r}.")
+    yield controller, True
+    for section, prefix in _SECTIONS.items():
+        for key, value in _mapping(config.get(section), f"{path}: {section}").items():
+            name = section if key == "enabled" else prefix + key
+            if name == "stall_check" and not isinstance(value, int):
+                raise ValueError(
+                    f"{path}: stall_check's enabled must be true or false, not {value!r}."
+                )
+            if name.endswith("_seconds") and not isinstance(value, (int, float, type(None))):
+                raise ValueError(f"{path}: {key} must be a number, not {value!r}.")
+            yield name, value

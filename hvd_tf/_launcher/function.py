@@ -1,0 +1,112 @@
+"""``hvd_tf.run``: a Python function on every rank, with no shared disk."""
+
+import base64
+import collections
+import io
+import pickle
+import shlex
+import sys
+import warnings
+from typing import Any, Callable, Dict, List, Optional, Sequence
+
+import cloudpickle
+
+from hvd_tf._core import unsupported
+from hvd_tf._launcher import plan, worker
+from hvd_tf._launcher.launch import launch
+
+
+class RankTraceback(Exception):
+    """Where an exception was raised, as the cause of its copy in the caller."""
+
+
+def run(
+    func: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Optional[Dict[str, Any]] = None,
+    num_proc: int = 1,
+    min_num_proc: Optional[int] = None,
+    max_num_proc: Optional[int] = None,
+    slots: Optional[int] = None,
+    reset_limit: Optional[int] = None,
+    cooldown_range: Any = None,
+    hosts: Optional[str] = None,
+    hostfile: Optional[str] = None,
+    host_discovery_script: Optional[str] = None,
+    start_timeout: Optional[float] = None,
+    ssh_port: Optional[int] = None,
+    ssh_identity_file: Optional[str] = None,
+    disable_cache: Optional[bool] = None,
+    output_filename: Optional[str] = None,
+    verbose: Any = None,
+    use_gloo: Optional[bool] = None,
+    use_mpi: Optional[bool] = None,
+    mpi_args: Optional[str] = None,
+    network_interface: Optional[str] = None,
+    network_interfaces: Optional[Sequence[str]] = None,
+    executable: Optional[str] = None,
+    np: Optional[int] = None,
+    min_np: Optional[int] = None,
+    max_np: Optional[int] = None,
+) -> List[Any]:
+    """Calls ``func(*args, **kwargs)`` in new processes, and returns the results by rank.
+
+    The function calls ``init`` itself. If it raises, so does this, with the same exception.
+    """
+    if min_num_proc or min_np or host_discovery_script:
+        raise NotImplementedError(unsupported.message("elastic training"))
+    if use_gloo and use_mpi:
+        raise ValueError("Give use_gloo or use_mpi, not both.")
+    for name, value in dict(np=np, max_np=max_np, network_interface=network_interface).items():
+        if value is not None:
+            warnings.warn(f"{name} is deprecated.", DeprecationWarning, stacklevel=2)
+    wish = plan.Plan(
+        plan.place(num_proc if np is None else np, hosts, hostfile),
+        ssh_port,
+        ssh_identity_file,
+        plan.interface_names(
+            [network_interface] if network_interface else network_interfaces or []
+        ),
+        shlex.split(mpi_args or ""),
+        start_timeout,
+        output_filename,
+        verbose=bool(verbose),
+    )
+    python = executable or sys.executable
+    paths = sys.path if python == sys.executable else sys.path[:1]
+    talk = _Conversation(pickle.dumps([paths, cloudpickle.dumps((func, args, kwargs or {}))], 4))
+    status = launch(wish, [python, "-m", worker.__name__], talk.hear, python)
+    return talk.results(wish.size, status)
+
+
+class _Conversation:
+    def __init__(self, task: bytes) -> None:
+        self._task = io.BytesIO(len(task).to_bytes(8, "big") + task)
+        self._parts: Dict[int, List[bytes]] = collections.defaultdict(list)
+        self._returned: Dict[int, bytes] = {}
+        self._failure: Any = None
+
+    def hear(self, rank: int, kind: bytes, body: bytes) -> Optional[bytes]:
+        if kind == b"more":
+            return self._task.read(worker.PIECE_BYTES)
+        if kind == b"part":
+            self._parts[rank].append(base64.b64decode(body))
+        elif kind == b"returned":
+            self._returned[rank] = b"".join(self._parts.pop(rank))
+        elif self._failure is None:
+            self._failure = rank, b"".join(self._parts.pop(rank)) if kind == b"raised" else None
+        return None
+
+    def results(self, size: int, status: int) -> List[Any]:
+        rank, raised = self._failure or (None, None)
+        if raised:
+            trace, pickled = pickle.loads(raised)
+            try:
+                error = pickle.loads(pickled)
+            except Exception:  # as with a class whose constructor takes other arguments
+                error = RuntimeError(trace.strip().rpartition("\n")[2])
+            raise error from RankTraceback(f"on rank {rank}:\n{trace}")
+        if status or len(self._returned) < size:
+            who = "The job" if rank is None else f"Rank {rank}"
+            raise RuntimeError(f"{who} ended with status {status} before all ranks had returned.")
+        return [pickle.loads(self._returned[rank]) for rank in range(size)]

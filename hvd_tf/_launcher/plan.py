@@ -1,0 +1,53 @@
+"""What a launch is asked to do."""
+
+import dataclasses
+import os
+from typing import Dict, Optional, Sequence
+
+from hvd_tf._launcher import hosts as host_lists
+
+
+@dataclasses.dataclass
+class Plan:
+    hosts: host_lists.Hosts  # ranks by host
+    ssh_port: Optional[int] = None
+    ssh_identity_file: Optional[str] = None
+    interfaces: Sequence[str] = ()
+    mpi_arguments: Sequence[str] = ()
+    start_timeout: Optional[float] = None
+    output_folder: Optional[str] = None
+    timestamps: bool = False
+    verbose: bool = False
+    variables: Dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return sum(self.hosts.values())
+
+    @property
+    def remote_hosts(self) -> Sequence[str]:
+        return [name for name in self.hosts if not host_lists.is_local(name)]
+
+
+def interface_names(lists: Sequence[str]) -> Sequence[str]:
+    return [name.strip() for names in lists for name in names.split(",") if name.strip()]
+
+
+def allocation() -> str:
+    """The hosts that LSF has given this job, if any."""
+    words = os.environ.get("LSB_MCPU_HOSTS", "").split()
+    return ",".join(map(":".join, zip(words[::2], words[1::2])))
+
+
+def place(ranks: Optional[int], hosts: Optional[str], hostfile: Optional[str]) -> host_lists.Hosts:
+    if hosts and hostfile:
+        raise ValueError(f"Give hosts or a hostfile, not both: got {hosts!r} and {hostfile!r}.")
+    hosts = hosts or allocation()
+    if ranks is not None and ranks < 1:
+        raise ValueError(f"The number of processes must be at least 1, not {ranks}.")
+    slots = (
+        host_lists.from_file(hostfile)
+        if hostfile
+        else host_lists.from_list(hosts or f"localhost:{ranks}")
+    )
+    return host_lists.fill(slots, ranks or sum(slots.values()))
