@@ -1,0 +1,6 @@
+"""The PyTorch interface. ``hvd_tf.torch`` lists the public names."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ImportError("This part of hvd_tf needs PyTorch: `pip install torch`.")

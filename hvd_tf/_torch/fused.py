@@ -1,0 +1,144 @@
+"""Updates each bucket's parameters as soon as it is reduced. Experimental, as in PyTorch."""
+
+import copy
+import inspect
+from typing import Any, Callable, Dict, Iterable, List, Optional
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+
+class _Stepper:
+    """One parameter's optimizer. It works on an alias, since DDP owns the parameter's ``grad``."""
+
+    def __init__(self, parameter: torch.Tensor, make: Callable[[List[torch.Tensor]], Any]) -> None:
+        self.parameter, self._alias = parameter, parameter.detach()
+        self._optimizer = make([self._alias])
+        self._is_ordinary = isinstance(self._optimizer, torch.optim.Optimizer)
+
+    @property
+    def options(self) -> Dict[str, Any]:
+        return self._optimizer.param_groups[0] if self._is_ordinary else self._optimizer.defaults
+
+    def step(self, grad: torch.Tensor) -> None:
+        if self._is_ordinary:
+            self._alias.grad = grad
+            self._optimizer.step()
+            self._alias.grad = None
+        elif hasattr(self._optimizer, "step_param"):
+            self._optimizer.step_param(self._alias, grad)
+        else:
+            self._optimizer.step([grad])
+
+    def save(self) -> Dict[str, Any]:
+        return {"shape": list(self._alias.shape), "state": self._optimizer.state.get(self._alias)}
+
+    def load(self, saved: Dict[str, Any]) -> None:
+        if saved["shape"] != list(self._alias.shape):
+            raise ValueError(
+                f"A state for shape {saved['shape']} does not fit {list(self._alias.shape)}."
+            )
+        self._optimizer.state.pop(self._alias, None)
+        if saved["state"] is None:
+            return
+        state = copy.deepcopy(saved["state"])
+        if self._is_ordinary:  # it knows which of its tensors belong on the device
+            self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": {0: state}})
+        else:
+            self._optimizer.state[self._alias] = tree_map_only(
+                torch.Tensor, lambda x: x.to(self._alias.device) if x.dim() else x, state
+            )
+
+
+class OptimizerHookState:
+    """An optimizer class, ordinary or functional, and its arguments less the parameters."""
+
+    def __init__(self, optimizer_class: Any, *args: Any, **kwargs: Any) -> None:
+        step = getattr(optimizer_class, "step", None)
+        closure = step and inspect.signature(step).parameters.get("closure")
+        if not (step or hasattr(optimizer_class, "step_param")) or (
+            closure and closure.default is closure.empty
+        ):
+            raise ValueError(f"{optimizer_class!r} cannot update one parameter from its gradient.")
+        self._class, self._args, self._kwargs = optimizer_class, args, kwargs
+        self._steppers: Dict[int, _Stepper] = {}  # in the order in which DDP first showed them
+        self._unclaimed: List[Dict[str, Any]] = []  # loaded for parameters that are yet to come
+        self._lr = _Stepper(torch.zeros(1, 1), self._make).options["lr"]  # checks the arguments
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. Assign to it between steps."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self._lr = rate
+        for stepper in self._steppers.values():
+            stepper.options["lr"] = rate
+
+    def state_dict(self, parameters: Optional[Iterable[torch.Tensor]] = None) -> Dict[str, Any]:
+        """Pass ``model.parameters()``, here and on loading, if DDP's options may change."""
+        if parameters is None:
+            states = [stepper.save() for stepper in self._steppers.values()] + self._unclaimed
+        else:
+            states = [self._stepper(parameter).save() for parameter in parameters]
+        return {"lr": self._lr, "by_model": parameters is not None, "parameters": states}
+
+    def load_state_dict(
+        self, saved: Dict[str, Any], parameters: Optional[Iterable[torch.Tensor]] = None
+    ) -> None:
+        if saved["by_model"] != (parameters is not None):
+            raise ValueError("Pass parameters to both state_dict and load_state_dict, or neither.")
+        self._unclaimed = []
+        steppers = list(
+            self._steppers.values() if parameters is None else map(self._stepper, parameters)
+        )
+        if steppers and len(steppers) != len(saved["parameters"]):
+            raise ValueError(
+                f"The state has {len(saved['parameters'])} parameters, not {len(steppers)}."
+            )
+        for stepper, state in zip(steppers, saved["parameters"]):
+            stepper.load(state)
+        self._unclaimed = saved["parameters"][len(steppers) :]
+        self.lr = saved["lr"]
+
+    def _make(self, parameters: List[torch.Tensor]) -> Any:
+        return self._class(parameters, *self._args, **self._kwargs)
+
+    def _stepper(self, parameter: torch.Tensor) -> _Stepper:
+        if id(parameter) not in self._steppers:
+            stepper = self._steppers[id(parameter)] = _Stepper(parameter, self._make)
+            stepper.options["lr"] = self._lr
+            if self._unclaimed:
+                stepper.load(self._unclaimed.pop(0))
+        return self._steppers[id(parameter)]
+
+
+def hook_then_optimizer(hook: Callable[..., Any], state: OptimizerHookState) -> Callable[..., Any]:
+    """A hook that runs ``hook``, and then the optimizer. Do not call ``optimizer.step()`` too."""
+
+    def fused(hook_state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        buffer, steppers = bucket.buffer(), [state._stepper(p) for p in bucket.parameters()]
+        grads = [] if buffer.is_sparse else bucket.gradients()
+
+        @torch.no_grad()
+        def update(reduced: Any) -> torch.Tensor:
+            result = reduced.value()
+            result = result[0] if isinstance(result, list) else result
+            if result is not buffer:
+                buffer.copy_(result)
+            for stepper, grad in zip(steppers, grads or [buffer]):
+                stepper.step(_laid_out_like(stepper.parameter, grad))
+            return buffer
+
+        return hook(hook_state, bucket).then(update)
+
+    return fused
+
+
+def _laid_out_like(parameter: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """DDP stores a gradient with its parameter's strides, but presents it as contiguous."""
+    if grad.is_sparse or parameter.is_contiguous():
+        return grad
+    return grad.as_strided(grad.shape, torch.empty_like(parameter, device="meta").stride())
