@@ -1,0 +1,5 @@
+"""Horovod's names, for hvd_tf."""
+
+from hvd_tf import run
+
+__version__ = "0.28.1"

@@ -1,0 +1,5 @@
+from hvd_tf._core.errors import (
+    HorovodInternalError,
+    HorovodVersionMismatchError,
+    HostsUpdatedInterrupt,
+)

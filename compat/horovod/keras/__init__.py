@@ -1,0 +1,2 @@
+from hvd_tf.keras import *  # isort: skip
+from hvd_tf._keras.optimizer import standalone_optimizer as DistributedOptimizer

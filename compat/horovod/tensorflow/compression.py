@@ -1,0 +1,1 @@
+from hvd_tf._tensorflow.compression import Compression, Compressor, FP16Compressor, NoneCompressor

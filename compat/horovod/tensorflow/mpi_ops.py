@@ -1,0 +1,2 @@
+from horovod.tensorflow import *
+from hvd_tf._tensorflow.leftovers import *

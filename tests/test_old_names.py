@@ -1,0 +1,47 @@
+"""The `horovod` package in compat/, installed as users install it."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tensorflow as tf
+from harness.launch import ROOT, TESTS, Hvdrun
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compat")
+    shutil.copytree(ROOT / "compat", folder / "source")
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--target", folder / "site"]
+    subprocess.run([*pip, folder / "source"], check=True, timeout=300)
+    return folder / "site"
+
+
+def horovodrun(site, *arguments):
+    env = {"PYTHONPATH": os.pathsep.join(map(str, [site, ROOT, TESTS]))}
+    with Hvdrun(1, arguments, env, command=[site / "bin" / "horovodrun"]) as job:
+        assert job.wait(180) == 0, job.output
+        return job.output
+
+
+def test_a_horovod_script_runs_unchanged(site, tmp_path):
+    assert horovodrun(site, "--version") == "0.28.1\n"
+    output = horovodrun(
+        site, "-np", 2, sys.executable, TESTS / "programs" / "old_script.py", tmp_path
+    )
+    assert output.count("all is well") == 2
+
+
+@pytest.mark.skipif(tf.__version__ >= "2", reason="tensorpack 0.11 is for TensorFlow 1")
+def test_tensorpacks_trainer(site, tmp_path):
+    program = TESTS / "programs" / "tensorpack_trainer.py"
+    assert horovodrun(site, "-np", 2, sys.executable, program, tmp_path).count("all is well") == 2
+
+
+def test_it_holds_no_logic():
+    logic = (ast.FunctionDef, ast.ClassDef, ast.Lambda, ast.For, ast.While, ast.Try)
+    for path in (ROOT / "compat" / "horovod").rglob("*.py"):
+        assert not any(isinstance(node, logic) for node in ast.walk(ast.parse(path.read_text())))
