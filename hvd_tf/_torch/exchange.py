@@ -52,7 +52,19 @@ class GradientExchange:
         return bool(self._counts)
 
     def watch(self, param_groups: Sequence[Dict[str, Any]]) -> None:
-        """Catches up with parameters that were added or unfrozen."""
+        """Catches up with parameters that were added, frozen or unfrozen. Call it between steps."""
+        live = self._live(param_groups)
+        if list(self._group_of) == list(map(id, live)):
+            return
+        self._group_of = dict.fromkeys(map(id, live), ())
+        for indices in grouping.cut(list(range(len(live))), live, self._grouping):
+            group = [live[i] for i in indices]
+            self._group_of.update((id(p), group) for p in group)
+        for parameter in live:
+            self._hook(parameter)
+
+    def _live(self, param_groups: Sequence[Dict[str, Any]]) -> Parameters:
+        """The trainable parameters. It names any that are new."""
         self._parameters = [p for group in param_groups for p in group["params"]]
         for position, parameter in enumerate(self._parameters):
             if id(parameter) not in self._names:
@@ -60,14 +72,7 @@ class GradientExchange:
                 _name_counts[self._how.process_set.process_set_id, name] += 1
                 count = _name_counts[self._how.process_set.process_set_id, name]
                 self._names[id(parameter)] = name if count == 1 else f"{name} #{count}"
-        live = [p for p in self._parameters if p.requires_grad]
-        if list(self._group_of) != list(map(id, live)) and not self._sent:
-            self._group_of = dict.fromkeys(map(id, live), ())
-            for indices in grouping.cut(list(range(len(live))), live, self._grouping):
-                group = [live[i] for i in indices]
-                self._group_of.update((id(p), group) for p in group)
-            for parameter in live:
-                self._hook(parameter)
+        return [p for p in self._parameters if p.requires_grad]
 
     def _hook(self, parameter: torch.Tensor) -> None:
         if parameter in _hooks:
@@ -124,16 +129,17 @@ class GradientExchange:
 
     def finish(self, param_groups: Sequence[Dict[str, Any]], expects_sparse: bool) -> None:
         """Sends what is left, with zeros for what this rank did not compute, and waits."""
-        self.watch(param_groups)
-        live = [p for p in self._parameters if id(p) in self._group_of]
+        live = self._live(param_groups)
         try:
             if live:
                 self._fill_in(live, expects_sparse)
             for parameter in live:
                 if id(parameter) not in self._sent:
-                    self._send(self._group_of[id(parameter)])
+                    group = self._group_of.get(id(parameter), [parameter])
+                    self._send([p for p in group if p.requires_grad])
         finally:
             self.reset()
+        self.watch(param_groups)
 
     def _fill_in(self, live: Parameters, expects_sparse: bool) -> None:
         """Only the ranks that have a gradient know whether it is sparse."""

@@ -31,6 +31,10 @@ def bf16_compress_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Fut
     return _average(state, bucket.buffer(), "bfloat16")
 
 
+# DDP refuses any hook of that name unless it has NCCL.
+bf16_compress_hook.__name__ = "hvd_tf_bf16_compress_hook"
+
+
 def _average(state: Any, buffer: torch.Tensor, wire: str) -> Any:
     startup.init()
     if isinstance(state, dist.ProcessGroup):

@@ -1,0 +1,1 @@
+"""The tests of the `torch` leg: PyTorch, Ray and Lightning, with no TensorFlow."""
