@@ -1,10 +1,12 @@
 """Starting MPI, and everything that differs between MPI libraries."""
 
 import contextlib
+import ctypes
 import functools
 import json
 import os
 import re
+import socket
 import sys
 from typing import Any, List, Tuple
 
@@ -46,6 +48,22 @@ def start() -> Any:
     )
     library.check(library.engine().hvdtf_adopt_mpi(handles))
     return MPI
+
+
+def start_over_pmi() -> None:
+    """Starts MPI where a Python thread of this process stands in for mpirun."""
+    MPI = _import()
+    if MPI._sizeof(MPI.Comm) != 4 or MPI.Is_initialized():
+        state = "has started already" if MPI.Is_initialized() else "cannot start without mpirun"
+        raise RuntimeError(
+            f"{version(MPI)} on {socket.gethostname()} {state}. Workers need MPICH "
+            "(`pip install mpich`), and must leave starting it to hvd_tf."
+        )
+    # mpi4py would hold Python's lock, which that thread needs.
+    provided = ctypes.byref(ctypes.c_int())
+    ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided)
+    MPI.COMM_WORLD.Barrier()
+    unlink_library_segments()
 
 
 def _import() -> Any:

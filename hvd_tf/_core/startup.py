@@ -6,7 +6,7 @@ import os
 import socket
 from typing import Any, Iterator, List
 
-from hvd_tf._core import exiting, gpu, job, library, membership, mpi, registry, settings
+from hvd_tf._core import exiting, gpu, job, library, membership, mpi, registry, settings, timeline
 from hvd_tf._core.process_sets import global_process_set
 
 # The engine's communicators. It uses them until it is closed, which is after shutdown.
@@ -26,15 +26,13 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     with _notice_if_slow(limits.report):
         MPI = mpi.start()
         exiting.install(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, shutdown)
-        library.check(library.engine().hvdtf_close())
-        registry.free_communicators()
-        while _comms:
-            _comms.pop().Free()
+        close()
         _comms.append(_communicator(MPI, comm))
         _comms.append(_comms[0].Dup())
         _start(MPI, limits)
         global_process_set.mpi_comm = comm if isinstance(comm, MPI.Comm) else None
         try:
+            timeline.prepare(_comms[0])
             registry.start(_comms[0], sets, is_dynamic)
         except (ValueError, NotImplementedError):  # raised on every rank alike
             shutdown()
@@ -101,3 +99,11 @@ def shutdown() -> None:
         job.enter(None)
         registry.forget_all()
         library.engine().hvdtf_stop()
+
+
+def close() -> None:
+    """Follows ``shutdown``, and waits until every rank has called it."""
+    library.check(library.engine().hvdtf_close())
+    registry.free_communicators()
+    while _comms:
+        _comms.pop().Free()

@@ -1,0 +1,108 @@
+"""Sends a trainer's call to new workers, and brings the outcome back. It needs no shared disk."""
+
+import inspect
+import os
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterable
+
+import torch
+from lightning.fabric.utilities.apply_func import move_data_to_device
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.strategies.launchers.launcher import _Launcher
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
+from ray import cloudpickle
+
+import hvd_tf.torch as hvd
+from hvd_tf._lightning import predictions, tune
+from hvd_tf._ray.executor import RayExecutor
+
+_CALLBACK_FIELDS = ("dirpath", "best_model_path", "best_model_score", "last_model_path")
+
+
+class Launcher(_Launcher):
+    is_interactive_compatible = True
+
+    def __init__(self, demand: Dict[str, Any]) -> None:
+        self._demand = demand
+
+    def kill(self, signum: Any) -> None:
+        """The workers end with their call."""
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        # "best" and "last" mean the driver's files.
+        path = given["ckpt_path"] = trainer._checkpoint_connector._select_ckpt_path(
+            trainer.state.fn, given.get("ckpt_path"), given["model"] is not None, True
+        )
+        flags = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+        call = cloudpickle.dumps((trainer, function, given, _read([path]), tune.in_trial(), flags))
+        passed_on = ("PL_", "HOROVOD_", "HVD_TF_", "CUBLAS_")
+        env = {name: value for name, value in os.environ.items() if name.startswith(passed_on)}
+        executor = RayExecutor(**self._demand)
+        try:
+            executor.start(extra_env_vars=env)
+            calls = executor._begin(_work, [call], None)
+            outcomes = executor._running().results(calls, lambda news: tune.report(*news))
+        finally:
+            executor.shutdown()
+        first, *others = map(cloudpickle.loads, outcomes)
+        _recover(trainer, first)
+        if trainer.state.fn != TrainerFn.PREDICTING:
+            return first["result"]
+        return predictions.merge([each["result"] for each in (first, *others)], first["nested"])
+
+
+def _read(paths: Iterable[Any]) -> Dict[str, bytes]:
+    return {str(path): Path(path).read_bytes() for path in paths if path and os.path.isfile(path)}
+
+
+def _work(call: bytes) -> bytes:
+    hvd.init()
+    rank_zero_only.rank = hvd.rank()
+    trainer, function, arguments, checkpoints, is_in_trial, flags = cloudpickle.loads(call)
+    torch.use_deterministic_algorithms(flags[0])
+    torch.backends.cudnn.benchmark = flags[1]
+    reset_seed()
+    trainer.strategy._become_worker(checkpoints, is_in_trial)
+    outcome = {"result": function(**arguments)}
+    hvd.join()
+    if hvd.rank() == 0:
+        outcome.update(_findings(trainer, arguments["ckpt_path"]))
+    return cloudpickle.dumps(move_data_to_device(outcome, "cpu"))
+
+
+def _findings(trainer: Any, loaded: Any) -> Dict[str, Any]:
+    is_fit = trainer.state.fn == TrainerFn.FITTING
+    callbacks = [
+        {name: getattr(callback, name) for name in _CALLBACK_FIELDS if hasattr(callback, name)}
+        for callback in (trainer.checkpoint_callbacks if is_fit else [])
+    ]
+    paths = [each.get(f"{which}_model_path") for each in callbacks for which in ("best", "last")]
+    return {
+        "weights": trainer.lightning_module.state_dict() if is_fit or loaded else None,
+        "callbacks": callbacks,
+        "files": _read(paths),
+        "state": vars(trainer.state),
+        "callback_metrics": trainer.callback_metrics,
+        "logged_metrics": trainer.logged_metrics,
+        "nested": trainer.state.fn == TrainerFn.PREDICTING
+        and trainer.predict_loop.num_dataloaders > 1,
+    }
+
+
+def _recover(trainer: Any, findings: Dict[str, Any]) -> None:
+    if findings["weights"] is not None:
+        # Layers that the model makes in its setup hook exist only on the workers.
+        trainer.lightning_module.load_state_dict(findings["weights"], strict=False)
+    for name, contents in findings["files"].items():
+        if _read([name]).get(name) != contents:
+            draft = Path(f"{name}.part")
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(contents)
+            draft.replace(name)
+    for callback, fields in zip(trainer.checkpoint_callbacks, findings["callbacks"]):
+        vars(callback).update(fields)
+    vars(trainer.state).update(findings["state"])
+    trainer.callback_metrics.update(findings["callback_metrics"])
+    trainer.logged_metrics.update(findings["logged_metrics"])

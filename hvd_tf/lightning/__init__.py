@@ -1,0 +1,4 @@
+"""Lightning on a Ray cluster: ``Trainer(strategy=HorovodRayStrategy(num_workers=4))``."""
+
+from hvd_tf._lightning.strategy import HorovodRayPlugin, HorovodRayStrategy
+from hvd_tf.lightning.tune import *
