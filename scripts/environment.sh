@@ -50,3 +50,34 @@ install_checkout() {
     printf %s "$stamp" | tee "$here" >"$there"
   fi
 }
+
+# Activates one of the environments that the tests and benchmarks use.
+prepare() {
+  case $1 in
+    latest)
+      activate latest 3
+      install_checkout tensorflow,mpich,test ray
+      ;;
+    tf2.15)
+      activate tf2.15 3.11
+      need_open_mpi
+      install_checkout test 'tensorflow==2.15.*'
+      ;;
+    tf1.15)
+      activate tf1.15 3.7
+      need_open_mpi
+      install_checkout tensorflow,test tensorpack==0.11
+      ;;
+    torch)
+      activate torch 3.11
+      install_checkout lightning,test torch==2.13.0 'ray[client]'
+      ;;
+    bench)
+      activate bench 3.7
+      need_open_mpi
+      install_checkout tensorflow psutil matplotlib
+      HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITHOUT_GLOO=1 \
+        pip install --quiet --no-build-isolation horovod==0.28.1
+      ;;
+  esac
+}

@@ -1,93 +1,178 @@
-"""One contender's times, under mpirun. Rank 0 prints them as JSON."""
+"""Times ``sess.run`` under mpirun. Usage: graph_steps.py MODULE CASE..."""
 
-import argparse
 import importlib
-import json
-import statistics
+import os
+import resource
+import sys
 import time
-from typing import Any, Callable, List, Tuple
+from typing import Any, Callable, Dict, List, Tuple
 
+import cases
 import numpy as np
-import resnet
 import tensorflow.compat.v1 as tf
+from cases import MIB, pattern
+from mpi4py import MPI
 
-MIB = 2**20 // 4
-# The shapes, and how many times each tensor is reduced in a row.
-CASES = {
-    "one float": ([(1,)], 1),
-    "1 MiB": ([(MIB,)], 1),
-    "16 MiB": ([(16 * MIB,)], 1),
-    "128 MiB": ([(128 * MIB,)], 1),
-    "ResNet-50's 161 gradients": (resnet.gradient_shapes(), 1),
-    "1,000 tensors of 1 KiB": ([(256,)] * 1000, 1),
-    "50 allreduces in a chain": ([(256,)], 50),
-}
-SECONDS_PER_CASE = 0.7
+comm = MPI.COMM_WORLD
+rank, size = comm.rank, comm.size
+# What a step runs, and a check that takes the session.
+Work = Tuple[Any, Callable[[Any], Any]]
 
 
-def pattern(shape: Tuple[int, ...], index: int) -> np.ndarray:
-    period = np.roll(np.arange(251, dtype=np.float32), index)
-    return np.tile(period, np.prod(shape) // 251 + 1)[: np.prod(shape)].reshape(shape)
+class Alone:
+    """One local pass in place of each collective."""
+
+    @staticmethod
+    def allreduce(value: Any) -> Any:
+        return value * 1.0
 
 
-def measure(case: str, average: Callable[[Any], Any], mean_rank: float, comm: Any) -> float:
-    shapes, depth = CASES[case]
-    feeds, initializers, outputs = {}, [], []
-    for index, shape in enumerate(shapes):
-        start = tf.placeholder(tf.float32, shape)
-        feeds[start] = pattern(shape, index) + comm.rank
-        variable = tf.raw_ops.VariableV2(shape=shape, dtype=tf.float32)
-        initializers.append(tf.assign(variable, start).op)
-        value = tf.identity(variable, name=f"case{list(CASES).index(case)}_{index}")
-        for _ in range(depth):
-            value = average(value)
-        outputs.append(value)
+class Case:
+    def __init__(self, hvd: Any, name: str) -> None:
+        self.hvd, self.name = hvd, name
+        self.feeds: Dict[Any, np.ndarray] = {}
+        self.initializers: List[Any] = []
+
+    def variable(self, value: np.ndarray) -> Any:
+        """Fed, since a constant would stay in the graph."""
+        start = tf.placeholder(value.dtype, value.shape)
+        variable = tf.Variable(start, trainable=False, use_resource=False)
+        self.feeds[start] = value
+        self.initializers.append(variable.initializer)
+        return variable
+
+    def allreduces(self) -> Work:
+        shapes, depth = {**cases.TABLE, **cases.GROWTH}[self.name]
+        outputs = []
+        for index, shape in enumerate(shapes):
+            start = tf.placeholder(tf.float32, shape)
+            self.feeds[start] = pattern(shape, index) + rank
+            variable = tf.raw_ops.VariableV2(shape=shape, dtype=tf.float32)
+            self.initializers.append(tf.assign(variable, start).op)
+            value = tf.identity(variable)
+            for _ in range(depth):
+                value = self.hvd.allreduce(value)
+            outputs.append(value)
+        mean = rank if self.hvd is Alone else (size - 1) / 2
+        return outputs, lambda session: all(
+            np.array_equal(output, pattern(output.shape, index) + mean)
+            for index, output in enumerate(session.run(outputs))
+        )
+
+    def other_collective(self) -> Work:
+        hvd, kind = self.hvd, self.name.split(",")[0]
+        everyones = [pattern((16 * MIB,)) + each for each in range(size)]
+        mine, mean = tf.identity(self.variable(everyones[rank])), sum(everyones) / size
+        if kind == "broadcast":
+            output, expected = hvd.broadcast(mine, 0), everyones[0]
+        elif kind == "allgather":
+            output, expected = hvd.allgather(mine), np.concatenate(everyones)
+        elif kind == "reducescatter":
+            output, expected = hvd.reducescatter(mine), np.split(mean, size)[rank]
+        elif kind == "alltoall":
+            output = hvd.alltoall(mine)
+            expected = np.concatenate([np.split(each, size)[rank] for each in everyones])
+        else:
+            output, expected = hvd.allreduce(mine, compression=hvd.Compression.fp16), mean
+        return output, lambda session: np.array_equal(session.run(output), expected)
+
+    def sparse_gradient(self) -> Work:
+        rows, width, lookups = 10**6, 64, 2**16
+        ids = [(np.random.RandomState(r).zipf(1.2, lookups) - 1) % rows for r in range(size)]
+        table = tf.Variable(tf.ones([rows, width]), use_resource=False)
+        self.initializers.append(table.initializer)
+        loss = tf.reduce_sum(tf.gather(table, self.variable(ids[rank])))
+        optimizer = self.hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.1))
+        ((grad, _),) = optimizer.compute_gradients(loss, [table])
+
+        def check(session: Any) -> Any:
+            indices, values = session.run([grad.indices, grad.values])
+            expected = np.bincount(np.concatenate(ids), minlength=rows) / size
+            return np.array_equal(np.bincount(indices, values.mean(axis=1), rows), expected)
+
+        return [grad.indices, grad.values], check
+
+    def training(self) -> Work:
+        random = np.random.RandomState(0)
+        shapes = list(zip(cases.WIDTHS, cases.WIDTHS[1:]))
+        kernels = [self.variable((random.randn(*s) / s[0] ** 0.5).astype("f")) for s in shapes]
+        biases = [self.variable(np.zeros(shape[1], "f")) for shape in shapes]
+
+        def loss_on(ranks: Any) -> Any:
+            x, labels = map(np.concatenate, zip(*map(cases.batch, ranks)))
+            for kernel, bias in zip(kernels, biases):
+                logits = tf.nn.bias_add(tf.matmul(x, kernel), bias)
+                x = tf.nn.relu(logits)
+            return tf.losses.sparse_softmax_cross_entropy(labels, logits)
+
+        optimizer = tf.train.GradientDescentOptimizer(0.001)
+        if self.hvd is not Alone:
+            optimizer = self.hvd.DistributedOptimizer(optimizer)
+        pairs = optimizer.compute_gradients(loss_on([rank]), kernels + biases)
+        whole = tf.gradients(
+            loss_on([rank] if self.hvd is Alone else range(size)), kernels + biases
+        )
+        return optimizer.apply_gradients(pairs), lambda session: all(
+            np.allclose(actual, expected, atol=1e-4)
+            for actual, expected in zip(*session.run([[grad for grad, _ in pairs], whole]))
+        )
+
+    def build(self) -> Work:
+        if self.name == cases.TRAINING:
+            return self.training()
+        if self.name.startswith("sparse"):
+            return self.sparse_gradient()
+        return self.other_collective() if self.name in cases.OTHERS else self.allreduces()
+
+
+def bytes_on_link() -> int:
+    comm.Barrier()
+    with open("/proc/self/net/dev") as table:
+        return sum(int(line.split()[9]) for line in table if line.split()[0] == "eth0:")
+
+
+def resident_mib() -> float:
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * resource.getpagesize() / 2**20
+
+
+def measure(hvd: Any, name: str) -> Dict[str, float]:
+    start = time.perf_counter()
+    case = Case(hvd, name)
+    with tf.name_scope(f"case{sys.argv.index(name)}"):  # Horovod's names must be new
+        outputs, check = case.build()
     step = tf.group(outputs)
+    figures = {f"{name}: building": (time.perf_counter() - start) * 1000}
     # Grappler would remove ops whose results nobody reads, Horovod's among them.
-    config = tf.ConfigProto()
+    threads = int(os.environ.get("SESSION_THREADS", 0))
+    config = tf.ConfigProto(intra_op_parallelism_threads=threads)
+    config.inter_op_parallelism_threads = threads
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.Session(config=config) as session:
-        session.run(initializers, feeds)
-        warm_up = timed(lambda: session.run(step), 5)
-        count = np.array([np.clip(SECONDS_PER_CASE / min(warm_up), 10, 3000)], np.int64)
-        comm.Bcast(count)
-        times = timed(lambda: session.run(step), count[0])
-        for index, output in enumerate(session.run(outputs)):
-            if not np.array_equal(output, pattern(shapes[index], index) + mean_rank):
-                raise AssertionError(f"{case}: tensor {index} is wrong on rank {comm.rank}")
-    return statistics.median(times) * 1000
+        session.run(case.initializers, case.feeds)
+        before = resident_mib()
+        seconds = cases.SECONDS_PER_CASE * (4 if name == cases.TRAINING else 1)
+        figures[name] = cases.median_ms(lambda: session.run(step), comm, seconds)
+        figures[f"{name}: memory"] = resident_mib() - before
+        before = bytes_on_link()
+        session.run(step)
+        figures[f"{name}: link"] = bytes_on_link() - before
+        cases.require(check(session), name)
+    return figures
 
 
-def timed(run: Callable[[], None], count: int) -> List[float]:
-    times = []
-    for _ in range(count):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return times
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("module", choices=["hvd_tf", "horovod.tensorflow", "none"])
-    parser.add_argument("cases", nargs="*", default=list(CASES))
-    arguments = parser.parse_args()
-    from mpi4py import MPI
-
-    comm = MPI.COMM_WORLD
-    if arguments.module == "none":
-        average, mean_rank = (lambda value: value * 1.0), comm.rank
-    else:
-        hvd = importlib.import_module(arguments.module)
+def main(module: str, *names: str) -> None:
+    hvd: Any = Alone
+    if module != "none":
+        hvd = importlib.import_module(module)
         hvd.init()
-        average, mean_rank = hvd.allreduce, (comm.size - 1) / 2
-    results = {}
-    for case in arguments.cases:
+        hvd.Compression  # noqa: B018  (loads the ops, outside the time for building)
+    figures = {}
+    for name in names:
         with tf.Graph().as_default():
-            results[case] = measure(case, average, mean_rank, comm)
-    if comm.rank == 0:
-        print(json.dumps(results))
+            figures.update(measure(hvd, name))
+    cases.publish(figures, rank)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

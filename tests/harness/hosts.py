@@ -5,7 +5,7 @@ import os
 import shlex
 import subprocess
 
-NAMES = ["alpha", "beta", "gamma", "delta", "epsilon"]
+NAMES = ["alpha", "beta", "gamma", "delta", "epsilon", *(f"host{i}" for i in range(6, 17))]
 SUBNET = "10.203.0"
 
 # Stands in for ssh: enters the host's namespace and takes its name.
@@ -67,6 +67,22 @@ class Hosts:
     def cut(self, name):
         """Drops the host's packets without telling either end."""
         ip("-n", f"{self.prefix}-hub", "link", "set", "dev", name, "nomaster")
+
+    def limit(self, rate):
+        """Limits what each host sends, as to "1gbit"."""
+        for name in self.names:
+            shaper = ["qdisc", "add", "dev", "eth0", "root", "tbf", "rate", rate]
+            ip(
+                "netns",
+                "exec",
+                f"{self.prefix}-{name}",
+                "tc",
+                *shaper,
+                "burst",
+                "128k",
+                "limit",
+                "8m",
+            )
 
     def bytes_sent(self, name):
         (link,) = json.loads(ip("-n", f"{self.prefix}-{name}", "-j", "-s", "link", "show", "eth0"))

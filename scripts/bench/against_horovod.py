@@ -1,0 +1,148 @@
+"""The suites on TensorFlow 1.15, where Horovod is the peer."""
+
+import math
+import tempfile
+from typing import Any, Dict, List, Sequence
+
+import cases
+import numpy as np
+from cases import CHAIN, RESNET, TABLE, TRAINING
+from contest import Contender, Figures, geometric_mean, hold, print_table
+
+HOROVOD = {
+    "defaults": {},
+    "cycle 0": {"HOROVOD_CYCLE_TIME": "0"},
+    "cycle 0, no fusion": {"HOROVOD_CYCLE_TIME": "0", "HOROVOD_FUSION_THRESHOLD": "0"},
+    "cycle 0.1, fusion 2 MB": {"HOROVOD_CYCLE_TIME": "0.1", "HOROVOD_FUSION_THRESHOLD": "2000000"},
+}
+HEADER = ["Case", "hvd_tf", "Horovod, defaults", "Horovod, best", "Its setting"]
+HEADER += ["Ratio to defaults", "Ratio to best"]
+
+
+def ours(names: Sequence[str], layout: Any = 2, **options: Any) -> Contender:
+    return Contender("graph_steps.py", ["hvd_tf", *names], layout, **options)
+
+
+def both(
+    names: Sequence[str], layout: Any, settings: Sequence[str] = tuple(HOROVOD)
+) -> Dict[str, Contender]:
+    contenders = {"hvd_tf": ours(names, layout)}
+    for setting in settings:
+        env = {"HOROVOD_CACHE_CAPACITY": "8192", **HOROVOD[setting]}
+        contenders[setting] = Contender(
+            "graph_steps.py", ["horovod.tensorflow", *names], layout, env
+        )
+    return contenders
+
+
+def rows_of(times: Dict[str, Figures], names: Sequence[str]) -> List[List[Any]]:
+    rows = []
+    for name in names:
+        mine, usual = times["hvd_tf"][name], times["defaults"][name]
+        best, setting = min((times[each][name], each) for each in HOROVOD if each in times)
+        rows.append([name, mine, usual, best, setting, usual / mine, best / mine])
+    return rows
+
+
+def with_means(rows: List[List[Any]]) -> List[List[Any]]:
+    means = [geometric_mean(row[column] for row in rows) for column in (-2, -1)]
+    return [*rows, ["Geometric mean", "", "", "", "", *means]]
+
+
+def table(options: Any) -> None:
+    names = options.cases or [*TABLE, *cases.OTHERS, TRAINING]
+    sums, others = [n for n in names if n in TABLE], [n for n in names if n not in TABLE]
+    contenders = both(names, options.ranks)
+    floors = [name for name in names if name not in cases.OTHERS]
+    contenders["none"] = Contender("graph_steps.py", ["none", *floors], options.ranks)
+    times = hold(contenders, options.launches)
+    if sums:
+        print_table(f"Allreduce at {options.ranks} ranks", HEADER, with_means(rows_of(times, sums)))
+    if others:
+        print_table("Other work", HEADER, rows_of(times, others))
+    if floors:
+        pairs = [(name, times["hvd_tf"][name], times["none"][name]) for name in floors]
+        print_table(
+            "Against no communication",
+            ["Case", "hvd_tf", "One local pass", "Times as long"],
+            [[name, mine, floor, mine / floor] for name, mine, floor in pairs],
+        )
+    if options.plot:
+        import plot
+
+        plot.ratios(rows_of(times, names), options.plot)
+
+
+def crowded(options: Any) -> None:
+    names = [name for name in TABLE if name != "128 MiB"]
+    rows = []
+    for ranks in (4, 8):
+        contenders = both(names, ranks, ["defaults", "cycle 0", "cycle 0.1, fusion 2 MB"])
+        each = rows_of(hold(contenders, options.launches), names)
+        worst = min(each, key=lambda row: row[-1])
+        rows.append([ranks, *with_means(each)[-1][-2:], worst[-1], worst[0]])
+    header = ["Ranks", "Ratio to defaults", "Ratio to best", "Lowest ratio to best", "Its case"]
+    print_table("More ranks than cores", header, rows)
+
+
+def network(options: Any) -> None:
+    chain = hold(both([CHAIN], "1+1"), options.launches)
+    print_table("Two hosts", HEADER, rows_of(chain, [CHAIN]))
+    layouts = {"One rank a host": "1+1", "Two ranks a host": "2+2"}
+    limited = {name: ours([RESNET], layout, link="1gbit") for name, layout in layouts.items()}
+    payload = sum(4 * int(np.prod(shape)) for shape in TABLE[RESNET][0])
+    print_table(
+        f"{RESNET} over 1 Gbit/s",
+        ["Layout", "ms", "Gradients, as % of the link's rate", "MB sent by a host"],
+        [
+            [name, each[RESNET], payload * 8 / each[RESNET] / 1e4, each[f"{RESNET}: link"] / 1e6]
+            for name, each in hold(limited, options.launches).items()
+        ],
+    )
+
+
+def growth(options: Any) -> None:
+    few, small = "1,000 tensors of 1 KiB", "128 MiB"
+    many, large = cases.GROWTH
+    contenders = {name: ours([name]) for name in (few, many, small, large)}
+    times = {k: v for each in hold(contenders, options.launches).values() for k, v in each.items()}
+    pairs = {
+        "A step of 1,000 and 10,000 tensors": (few, many),
+        "Building their graph": (f"{few}: building", f"{many}: building"),
+        "A step of 128 MiB and 1.25 GiB": (small, large),
+    }
+    print_table(
+        "Ten times the work",
+        ["Work", "Small", "Large", "Times as long"],
+        [[title, times[a], times[b], times[b] / times[a]] for title, (a, b) in pairs.items()],
+    )
+    print_table(
+        "Memory that stepping adds",
+        ["Case", "MiB", "Of which the output"],
+        [[name, times[f"{name}: memory"], mib] for name, mib in [(small, 128), (large, 1280)]],
+    )
+
+
+def timeline(options: Any) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        recording = ours([TRAINING], env={"HOROVOD_TIMELINE": f"{folder}/trace.json"})
+        times = hold({"off": ours([TRAINING]), "on": recording}, 2 * options.launches + 1)
+    off, on = times["off"][TRAINING], times["on"][TRAINING]
+    header = ["Case", "Off", "Recording", "Cost in %"]
+    print_table("The timeline", header, [[TRAINING, off, on, 100 * (on / off - 1)]])
+
+
+def scale(options: Any) -> None:
+    one, counts = "one float", [2, 4, 8, 16]
+    contenders = {
+        f"{hosts} hosts": Contender("control_counts.py", [one, RESNET], "+".join(["1"] * hosts))
+        for hosts in counts
+    }
+    columns = [f"{name}: {what}" for name in (one, RESNET) for what in ("messages", "bytes")]
+    measured = [[each[c] for c in columns] for each in hold(contenders, options.launches).values()]
+    rows = [[str(hosts), *row] for hosts, row in zip(counts, measured)]
+    # The most that any size needed for each doubling of the hosts.
+    worst = np.max([np.divide(r, math.log2(h)) for h, r in zip(counts, measured)], 0)
+    rows.append(["1,024 (projected)", *(worst * 10)])
+    header = ["Hosts", "Messages, one tensor", "Bytes", "Messages, 161 tensors", "Bytes"]
+    print_table("Control traffic of the busiest host, in a step", header, rows)

@@ -1,0 +1,72 @@
+"""The suites on the latest TensorFlow, on PyTorch and on Ray."""
+
+from typing import Any
+
+from cases import RESNET, TABLE, TORCH_SIZES, TRAINING
+from contest import Contender, geometric_mean, hold, print_table
+
+MIRRORED = {"one call a tensor": "each", "one pack": "0", "packs of 4 MiB": str(4 << 20)}
+DDP = {
+    "defaults": {},
+    "bucket view": {"BUCKET_VIEW": "1"},
+    "bucket view, 5 MiB buckets": {"BUCKET_VIEW": "1", "BUCKET_MIB": "5"},
+}
+OURS = {
+    "`DistributedOptimizer`": "hvd_tf",
+    "DDP with `allreduce_hook`": "hook",
+    "DDP with `hook_then_optimizer`": "fused",
+}
+
+
+def function(options: Any) -> None:
+    names = options.cases or list(TABLE)
+    contenders = {
+        name: Contender("function_steps.py", [who, *names])
+        for name, who in {"hvd_tf": "hvd_tf", **MIRRORED}.items()
+    }
+    times = hold(contenders, options.launches)
+    rows = []
+    for name in names:
+        mine, usual = times["hvd_tf"][name], times["one call a tensor"][name]
+        best, setting = min((times[each][name], each) for each in MIRRORED)
+        rows.append([name, mine, usual, best, setting, usual / mine, best / mine])
+    means = [geometric_mean(row[column] for row in rows) for column in (-2, -1)]
+    header = ["Case", "hvd_tf", "Strategy, one call a tensor", "Strategy, best", "Its setting"]
+    print_table(
+        "In `tf.function`, against `MultiWorkerMirroredStrategy`",
+        [*header, "Ratio to the first", "Ratio to best"],
+        [*rows, ["Geometric mean", "", "", "", "", *means]],
+    )
+
+
+def torch(options: Any) -> None:
+    contenders = {
+        who: Contender("torch_steps.py", [who, *TORCH_SIZES]) for who in ("hvd_tf", "gloo")
+    }
+    mine, gloo = hold(contenders, options.launches).values()
+    rows = [[name, mine[name], gloo[name], gloo[name] / mine[name]] for name in TORCH_SIZES]
+    rows.append(["Geometric mean", "", "", geometric_mean(row[-1] for row in rows)])
+    print_table("PyTorch: allreduce in place", ["Size", "hvd_tf", "Gloo", "Ratio"], rows)
+
+    contenders = {name: Contender("torch_steps.py", [who, TRAINING]) for name, who in OURS.items()}
+    for setting, env in DDP.items():
+        contenders[f"DDP on Gloo, {setting}"] = Contender(
+            "torch_steps.py", ["gloo", TRAINING], env=env
+        )
+    times = {name: each[TRAINING] for name, each in hold(contenders, options.launches).items()}
+    usual, best = times["DDP on Gloo, defaults"], min(times[n] for n in times if n not in OURS)
+    print_table(
+        f"PyTorch: a {TRAINING}",
+        ["Trainer", "ms", "Ratio to Gloo's defaults", "Ratio to its best"],
+        [[name, ms, usual / ms, best / ms] for name, ms in times.items()],
+    )
+
+
+def ray(options: Any) -> None:
+    contenders = {
+        "mpirun": Contender("torch_steps.py", ["hvd_tf", RESNET]),
+        "Ray": Contender("torch_steps.py", ["ray", RESNET], None),
+    }
+    usual, under_ray = (each[RESNET] for each in hold(contenders, options.launches).values())
+    header = ["Case", "Under `mpirun`", "Under Ray", "Times as long"]
+    print_table("Ray", header, [[RESNET, usual, under_ray, under_ray / usual]])

@@ -1,0 +1,76 @@
+"""What every framework's benchmark shares: the table's cases, their values, and the clock."""
+
+import json
+import statistics
+import time
+from typing import Any, Callable, Dict, List, Tuple
+
+import numpy as np
+import resnet
+
+Shape = Tuple[int, ...]
+MIB = 2**20 // 4
+RESNET = "ResNet-50's 161 gradients"
+CHAIN = "50 allreduces in a chain"
+TRAINING = "training step, 10 million weights"
+# The shapes, and how many times each tensor is reduced in a row.
+TABLE: Dict[str, Tuple[List[Shape], int]] = {
+    "one float": ([(1,)], 1),
+    "1 MiB": ([(MIB,)], 1),
+    "16 MiB": ([(16 * MIB,)], 1),
+    "128 MiB": ([(128 * MIB,)], 1),
+    RESNET: (resnet.gradient_shapes(), 1),
+    "1,000 tensors of 1 KiB": ([(256,)] * 1000, 1),
+    CHAIN: ([(256,)], 50),
+}
+GROWTH: Dict[str, Tuple[List[Shape], int]] = {
+    "10,000 tensors of 1 KiB": ([(256,)] * 10_000, 1),
+    "1.25 GiB": ([(1280 * MIB,)], 1),
+}
+TORCH_SIZES = {
+    "4 B": 1,
+    "64 KiB": MIB // 16,
+    "1 MiB": MIB,
+    "16 MiB": 16 * MIB,
+    "128 MiB": 128 * MIB,
+}
+OTHERS = [f"{kind}, 16 MiB" for kind in ("broadcast", "allgather", "reducescatter", "alltoall")]
+OTHERS += ["sparse gradient, a million rows", "fp16 compression, 16 MiB"]
+WIDTHS = [784, 2048, 2048, 2048, 10]
+BATCH = 32
+SECONDS_PER_CASE = 0.6
+
+
+def pattern(shape: Shape, index: int = 0) -> np.ndarray:
+    """Small whole numbers, so that every sum and half is exact even in float16."""
+    period = np.roll(np.arange(251, dtype=np.float32), index)
+    return np.tile(period, np.prod(shape) // 251 + 1)[: np.prod(shape)].reshape(shape)
+
+
+def batch(rank: int) -> Tuple[np.ndarray, np.ndarray]:
+    random = np.random.RandomState(rank)
+    return random.rand(BATCH, WIDTHS[0]).astype(np.float32), random.randint(10, size=BATCH)
+
+
+def require(is_right: Any, case: str) -> None:
+    if not is_right:
+        raise AssertionError(f"{case}: a value is wrong")
+
+
+def median_ms(step: Callable[[], Any], comm: Any, seconds: float = SECONDS_PER_CASE) -> float:
+    def timed(count: int) -> List[float]:
+        times = []
+        for _ in range(count):
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+        return times
+
+    count = np.array([np.clip(seconds / min(timed(4)), 7, 3000)], np.int64)
+    comm.Bcast(count)
+    return statistics.median(timed(count[0])) * 1000
+
+
+def publish(figures: Dict[str, float], rank: int) -> None:
+    if rank == 0:
+        print("figures:", json.dumps(figures), flush=True)

@@ -1,0 +1,66 @@
+"""Launches contenders in turn, several times over, and takes medians."""
+
+import json
+import re
+import sys
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence
+
+import numpy as np
+from harness.launch import ROOT, TESTS, Hvdrun, Launch
+
+FOLDER = Path(__file__).parent
+Figures = Dict[str, float]
+
+
+class Contender(NamedTuple):
+    program: str
+    arguments: Sequence[str]
+    layout: Any = 2  # as in the tests; None to start without mpirun
+    env: Dict[str, str] = {}
+    link: Optional[str] = None  # the rate of each host's link
+
+
+def launch(contender: Contender) -> Figures:
+    arguments = [FOLDER / contender.program, *contender.arguments]
+    env = {"PYTHONPATH": f"{ROOT}:{TESTS}:{FOLDER}", **contender.env}
+    job = Launch(contender.layout, arguments, env)
+    if contender.layout is None:
+        job = Hvdrun(1, arguments, env, command=[sys.executable])
+    with job:
+        if contender.link:
+            job.hosts.limit(contender.link)
+        if job.wait(1800) != 0:
+            sys.exit(f"{contender} failed:\n{job.output[-6000:]}")
+        return json.loads(re.findall(r"figures: (\{.*\})", job.output)[0])
+
+
+def hold(contenders: Dict[str, Contender], launches: int) -> Dict[str, Figures]:
+    runs: Dict[str, List[Figures]] = {name: [] for name in contenders}
+    for _ in range(launches):
+        for name, contender in contenders.items():
+            start = time.monotonic()
+            runs[name].append(launch(contender))
+            times = [f"{ms:.3g}" for case, ms in runs[name][-1].items() if ": " not in case]
+            print(f"{name} ({time.monotonic() - start:.0f} s):", *times, file=sys.stderr)
+    return {
+        name: {case: median(run[case] for run in each) for case in each[0]}
+        for name, each in runs.items()
+    }
+
+
+def geometric_mean(ratios: Iterable[float]) -> float:
+    return float(np.exp(np.mean(np.log(list(ratios)))))
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def cell(value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+    rule = ["---" if isinstance(value, str) else "--:" for value in rows[0]]
+    lines = [" | ".join(map(cell, row)) for row in [header, rule, *rows]]
+    print(f"\n### {title}\n", *(f"| {line} |" for line in lines), sep="\n", flush=True)

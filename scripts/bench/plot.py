@@ -1,0 +1,27 @@
+"""Draws how many times as fast hvd_tf is in each case."""
+
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+
+def ratios(rows: Sequence[Sequence[Any]], path: Path) -> None:
+    figure = Figure(figsize=(8, 0.42 * len(rows) + 1), tight_layout=True)
+    axes = figure.subplots()
+    places = np.arange(len(rows))
+    bars = [(-2, -0.2, "#9db8d9", "its defaults"), (-1, 0.2, "#1f4e8c", "its best setting")]
+    for column, shift, color, label in bars:
+        widths = [row[column] - 1 for row in rows]
+        drawn = axes.barh(places + shift, widths, 0.4, left=1, color=color, label=label)
+        axes.bar_label(drawn, [f"{row[column]:.1f}" for row in rows], padding=2, fontsize=8)
+    axes.set_xscale("log")
+    ticks = [1, 2, 5, 10, 20, 50, 100]
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.set_yticks(places, [row[0] for row in rows])
+    axes.invert_yaxis()
+    axes.set_xlabel("Times as fast as Horovod")
+    axes.legend(title="Horovod with", frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None})

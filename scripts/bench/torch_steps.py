@@ -1,0 +1,118 @@
+"""Times PyTorch under mpirun. Usage: torch_steps.py hvd_tf|hook|fused|gloo|ray CASE..."""
+
+import copy
+import os
+import sys
+import tempfile
+from typing import Any, Dict, Sequence
+
+import cases
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy
+
+import hvd_tf.torch as hvd
+from hvd_tf.torch import ddp
+
+RATE = 0.001
+
+
+def allreduces(who: str, name: str, comm: Any) -> float:
+    shapes = cases.TABLE[name][0] if name == cases.RESNET else [(cases.TORCH_SIZES[name],)]
+    starts = [torch.from_numpy(cases.pattern(s, i) + comm.rank) for i, s in enumerate(shapes)]
+    tensors = list(map(torch.zeros_like, starts))  # which summing in place keeps finite
+
+    def step() -> None:
+        if who == "gloo":
+            dist.all_reduce(tensors[0])
+        elif len(tensors) == 1:
+            hvd.allreduce_(tensors[0], op=hvd.Sum)
+        else:
+            for handle in [hvd.allreduce_async_(tensor, op=hvd.Sum) for tensor in tensors]:
+                hvd.synchronize(handle)
+
+    time = cases.median_ms(step, comm, 2 if name == cases.RESNET else cases.SECONDS_PER_CASE)
+    tensors = starts
+    step()
+    for index, tensor in enumerate(tensors):
+        expected = cases.pattern(shapes[index], index) * comm.size + sum(range(comm.size))
+        cases.require(np.array_equal(tensor.numpy(), expected), name)
+    return time
+
+
+def training(who: str, comm: Any) -> float:
+    torch.manual_seed(0)
+    pairs = zip(cases.WIDTHS, cases.WIDTHS[1:])
+    layers = [layer for pair in pairs for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
+    model: Any = torch.nn.Sequential(*layers[:-1])
+    alone = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    if who == "hvd_tf":
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    else:
+        options = {"gradient_as_bucket_view": "BUCKET_VIEW" in os.environ}
+        options["bucket_cap_mb"] = int(os.environ.get("BUCKET_MIB", 25))
+        model = torch.nn.parallel.DistributedDataParallel(model, **options)
+    if who == "hook":
+        model.register_comm_hook(None, ddp.allreduce_hook)
+    if who == "fused":
+        state = ddp.OptimizerHookState(torch.optim.SGD, RATE)
+        model.register_comm_hook(None, ddp.hook_then_optimizer(ddp.allreduce_hook, state))
+    x, labels = map(torch.from_numpy, cases.batch(comm.rank))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        cross_entropy(model(x), labels).backward()
+        if who != "fused":
+            optimizer.step()
+
+    step()
+    whole = [np.concatenate(parts) for parts in zip(*map(cases.batch, range(comm.size)))]
+    cross_entropy(alone(torch.from_numpy(whole[0])), torch.from_numpy(whole[1])).backward()
+    for actual, expected in zip(model.parameters(), alone.parameters()):
+        cases.require(torch.allclose(actual.grad, expected.grad, atol=1e-5), cases.TRAINING)
+    return cases.median_ms(step, comm, 2.5)
+
+
+def measure(who: str, names: Sequence[str]) -> Dict[str, float]:
+    if who != "gloo":
+        hvd.init()
+    from mpi4py import MPI
+
+    comm = MPI.COMM_WORLD
+    torch.set_num_threads(1)  # a core for each rank, as torchrun sets it
+    if who == "gloo":
+        store = comm.bcast(tempfile.mktemp())
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{store}", rank=comm.rank, world_size=comm.size)
+    elif who != "hvd_tf":
+        dist.init_process_group("hvd_tf")
+    figures = {
+        name: training(who, comm) if name == cases.TRAINING else allreduces(who, name, comm)
+        for name in names
+    }
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return figures if comm.rank == 0 else {}
+
+
+def under_ray(names: Sequence[str]) -> Dict[str, float]:
+    from harness import cluster
+
+    from hvd_tf.ray import RayExecutor
+
+    with cluster.running(dict(num_cpus=2)) as (address, _):
+        cluster.connect(address)
+        executor = RayExecutor(RayExecutor.create_settings(), num_workers=2)
+        executor.start()
+        figures = executor.run(measure, ["hvd_tf", names])[0]
+        executor.shutdown()
+    return figures
+
+
+if __name__ == "__main__":
+    who, *names = sys.argv[1:]
+    result = under_ray(names) if who == "ray" else measure(who, names)
+    if result:
+        cases.publish(result, 0)
