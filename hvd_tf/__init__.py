@@ -13,7 +13,7 @@ _NAMES = {
     "cross_size is_homogeneous mpi_built mpi_enabled mpi_threads_supported gloo_built gloo_enabled "
     "nccl_built cuda_built rocm_built ddl_built ccl_built ProcessSet global_process_set "
     "add_process_set remove_process_set Average Sum Adasum Min Max Product HorovodInternalError "
-    "elastic",
+    "start_timeline stop_timeline elastic",
     "_core.objects": "broadcast_object broadcast_object_fn allgather_object",
     "_launcher.function": "run",
     "_tensorflow.allreduce": "allreduce grouped_allreduce",
@@ -29,6 +29,8 @@ _NAMES = {
     "_tensorflow.config": "session_config",
     "_tensorflow.monitored": "BroadcastGlobalVariablesHook MonitoredTrainingSession",
     "_tensorflow.supervisor": "Supervisor",
+    "_tensorflow.replicas": "check_replicas CheckReplicasHook",
+    "_tensorflow.strip": "strip_collectives",
     "_tensorflow.estimator": "run_config",
     "_keras.any_optimizer": "DistributedOptimizer",
     "_keras.batch_norm": "SyncBatchNormalization",

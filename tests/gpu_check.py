@@ -1,5 +1,6 @@
 """Checks and times the engine on a real GPU. `scripts/gpu-check` runs it."""
 
+import importlib.util
 import json
 import shutil
 import sys
@@ -13,6 +14,7 @@ from harness.launch import TESTS, Launch
 from hvd_tf._core import gpu
 
 VALUES = TESTS / "programs" / "gpu_values.py"
+TORCH = TESTS / "programs" / "gpu_torch.py"
 # Two ranks on one GPU must look like two hosts to NCCL, which then talks over loopback.
 AS_TWO_HOSTS = ["sh", "-c", 'NCCL_HOSTID=rank$PMI_RANK$OMPI_COMM_WORLD_RANK exec "$@"', "sh"]
 NCCL_OPTIONS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
@@ -64,6 +66,8 @@ def main():
         sys.exit("gpu-check needs an NVIDIA GPU, and this machine has none that CUDA can see.")
     if not gpu.nccl_version() or not shutil.which("compute-sanitizer"):
         sys.exit("gpu-check needs NCCL (pip install nvidia-nccl-cu12) and compute-sanitizer.")
+    if not importlib.util.find_spec("torch"):
+        sys.exit("gpu-check needs a CUDA build of PyTorch.")
     print(
         f"{gpus[0].name}, CUDA driver {gpu.cuda_version()}, NCCL {gpu.nccl_version()}", flush=True
     )
@@ -71,6 +75,8 @@ def main():
         folder = Path(name)
         env = {"PYTHONPATH": EngineCopy(folder, ["-O3", "-ffp-contract=off"]).python_path}
         check_values(env)
+        for title, wrapper in [("over NCCL", AS_TWO_HOSTS), ("staged", ())]:
+            step(f"PyTorch on two ranks, {title}", 2, [TORCH, "cuda"], env, wrapper)
         sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
         sanitizer += ["--kernel-name", "kns=hvdtf_pack"]
         # With an allocation for each tensor, an overrun cannot hide in a neighbour.

@@ -77,5 +77,5 @@ def test_resuming_after_faults(example, tmp_path):
 
 
 @pytest.mark.parametrize("layout", [1, 3])
-def test_a_graph_saved_by_0_1_at_two_ranks_resumes(layout):
+def test_graphs_saved_at_two_ranks_resume(layout):
     assert run(layout, [TESTS / "programs" / "saved_graph.py", "resume"]).count("resumed") == layout

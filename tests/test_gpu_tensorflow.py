@@ -50,7 +50,8 @@ def test_every_op_has_a_gpu_kernel():
     from tensorflow.python.framework import kernels
 
     assert callable(hvd.allreduce)
-    for op in ["Allreduce", "Broadcast", "Allgather", "Query", "Iteration"]:
+    names = "Allreduce Broadcast Allgather Alltoall Reducescatter Barrier Join Query Iteration"
+    for op in names.split():
         registered = kernels.get_registered_kernels_for_op(f"HvdTf{op}").kernel
         assert sorted(kernel.device_type for kernel in registered) == ["CPU", "GPU"]
 
@@ -65,11 +66,15 @@ def test_every_collective_runs_on_the_gpu(dtype):
         with tf.device("/cpu:0"):
             fed = v1.placeholder(dtype)
         outputs = [hvd.allreduce(fed, op=op), hvd.broadcast(fed, 1), hvd.allgather(fed)]
+        outputs.append(hvd.alltoall(fed, [1, 2])[0])
+        if dtype != "bool":
+            outputs.append(hvd.reducescatter(fed, op=op))
         values, devices = run_placed(outputs, {fed: arrays[hvd.rank()]})
     assert devices == {"GPU"}
-    for value, expected in zip(
-        values, [reference.reduced(arrays, op), arrays[1], np.vstack(arrays)]
-    ):
+    total = reference.reduced(arrays, op)
+    swapped = np.vstack([np.split(array, [1])[hvd.rank()] for array in arrays])
+    answers = [total, arrays[1], np.vstack(arrays), swapped, np.split(total, [2])[hvd.rank()]]
+    for value, expected in zip(values, answers):
         reference.assert_matches(value, expected)
 
 

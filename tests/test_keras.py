@@ -256,3 +256,12 @@ def test_xla():
             assert (
                 build(sgd()).jit_compile and not build(hvd.DistributedOptimizer(sgd())).jit_compile
             )
+
+
+@on(2)
+def test_the_replica_check():
+    check = callbacks.CheckReplicasCallback(2)
+    model = build(hvd.DistributedOptimizer(sgd()), seed=hvd.rank())
+    with pytest.raises(tf.errors.InvalidArgumentError, match="4 of their variables: hidden.*bias"):
+        fit(model, True, callbacks=[check])
+    fit(model, True, callbacks=[callbacks.BroadcastGlobalVariablesCallback(0), check])

@@ -3,6 +3,7 @@
 import ast
 import re
 
+import pytest
 from harness.launch import ROOT
 
 PACKAGE = ROOT / "hvd_tf"
@@ -16,10 +17,25 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_the_core_knows_no_framework():
-    names = {name for path in (PACKAGE / "_core").glob("*.py") for name in imports(path)}
-    ours = {name.split(".")[1] for name in names if name.startswith("hvd_tf")}
-    assert ours == {"_core"} and not any(name.startswith("tensorflow") for name in names)
+# What each layer may import: ours, then frameworks.
+LAYERS = {
+    "_core": "",
+    "_report": "",
+    "_launcher": "_core",
+    "_tensorflow": "_core tensorflow",
+    "_keras": "_core _tensorflow keras",
+    "_torch": "_core torch",
+    "_ray": "_core ray",
+    "_lightning": "_ray ray torch lightning",
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_below(layer):
+    names = {name for path in (PACKAGE / layer).glob("*.py") for name in imports(path)}
+    used = {name.split(".")[name.startswith("hvd_tf.")] for name in names}
+    watched = {*LAYERS, "tensorflow", "keras", "torch", "ray", "lightning"}
+    assert used & watched <= {layer, *LAYERS[layer].split()}
 
 
 def test_one_module_imports_tensorflow():

@@ -27,4 +27,5 @@ from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._core.reductions import Adasum, Average, Max, Min, Product, Sum
 from hvd_tf._core.registry import add_process_set, remove_process_set
 from hvd_tf._core.startup import init, shutdown
+from hvd_tf._core.timeline import start_timeline, stop_timeline
 from hvd_tf._core.unsupported import elastic

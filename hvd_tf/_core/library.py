@@ -95,6 +95,16 @@ class Config(ctypes.Structure):
     ]
 
 
+class Timeline(ctypes.Structure):
+    _fields_ = [
+        ("records", c_int32),
+        ("file", c_int32),
+        ("marks_batches", c_int32),
+        ("tells_others", c_int32),
+        ("zero", c_int64),
+    ]
+
+
 # The result type, then the argument types.
 _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "adopt_mpi": (c_char_p, POINTER(Mpi)),
@@ -103,6 +113,7 @@ _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "submit": (None, POINTER(Request)),
     "add_set": (c_char_p, POINTER(Set)),
     "remove_set": (c_char_p, c_int),
+    "set_timeline": (c_char_p, POINTER(Timeline)),
     "begin": (c_void_p, POINTER(Request)),
     "wait": (c_int, c_void_p, c_double),
     "message": (c_char_p, c_void_p),

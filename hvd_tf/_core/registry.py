@@ -93,9 +93,11 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 def among_members(ranks: List[int]) -> ProcessSet:
     """The set of these ranks. Only they call it, so a new one gets an id that needs no agreeing."""
     result = ProcessSet(ranks)
-    if result.ranks not in _ranks.values():
-        _create(result.ranks, _MOST_SETS + 1 + zlib.crc32(repr(result.ranks).encode()) // 4)
-    adopt([result], False)
+    if result.ranks == global_process_set.ranks:
+        return global_process_set
+    set_id = result.process_set_id = _MOST_SETS + 1 + zlib.crc32(repr(result.ranks).encode()) // 4
+    if set_id not in _comms:
+        _connect(result.ranks, set_id)
     return result
 
 
@@ -147,14 +149,20 @@ def _require_equal(what: str, values: List[Any]) -> None:
             raise ValueError(f"{what}: rank 0 gave {values[0]} but rank {rank} gave {value}.")
 
 
-def _create(ranks: List[int], set_id: int = 0) -> int:
+def _create(ranks: List[int]) -> int:
     if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= job.size():
         raise ValueError(f"A process set takes distinct ranks from 0 to {job.size() - 1}: {ranks}.")
     if ranks in _ranks.values():
         raise ValueError(f"A process set with the ranks {ranks} exists already.")
     if len(_ranks) > _MOST_SETS:
         raise ValueError(f"The job already has {_MOST_SETS} process sets, which is the limit.")
-    set_id = set_id or next(number for number in itertools.count(1) if number not in _ranks)
+    set_id = next(number for number in itertools.count(1) if number not in _ranks)
+    _connect(ranks, set_id)
+    _ranks[set_id] = list(ranks)
+    return set_id
+
+
+def _connect(ranks: List[int], set_id: int) -> None:
     add = library.engine().hvdtf_add_set
     if job.rank() in ranks:
         _comms[set_id] = _job_comm.Create_group(_job_comm.group.Incl(ranks), _TAG)
@@ -162,5 +170,3 @@ def _create(ranks: List[int], set_id: int = 0) -> int:
             library.check(add(description))
     else:
         library.check(add(membership.outline(set_id, ranks)))
-    _ranks[set_id] = list(ranks)
-    return set_id

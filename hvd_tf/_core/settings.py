@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import NamedTuple, Optional
+from typing import NamedTuple, Optional, Tuple
 
 _REPORT_SECONDS = 60.0
 _HOPELESS_SECONDS = 600.0
@@ -32,6 +32,11 @@ def stall_limits() -> StallLimits:
 
 def dynamic_process_sets() -> bool:
     return _switch("HOROVOD_DYNAMIC_PROCESS_SETS")
+
+
+def timeline() -> Tuple[str, bool]:
+    """The file, if any, and whether to mark each batch."""
+    return os.environ.get("HOROVOD_TIMELINE", ""), _switch("HOROVOD_TIMELINE_MARK_CYCLES")
 
 
 def _seconds(name: str) -> Optional[float]:

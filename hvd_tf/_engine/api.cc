@@ -104,6 +104,12 @@ const char* hvdtf_remove_set(int id) {
   return guarded([&] { current_job()->remove_set(id); });
 }
 
+const char* hvdtf_set_timeline(const hvdtf_timeline* timeline) {
+  return guarded([&] {
+    if (auto job = current_job()) job->watchdog.timeline().set(*timeline);
+  });
+}
+
 void hvdtf_submit(const hvdtf_request* request) {
   std::shared_ptr<Job> job = current_job();
   if (!job || !job->running) {

@@ -121,6 +121,14 @@ typedef struct {
   const char* pack_kernel;  /* PTX */
 } hvdtf_config;
 
+typedef struct {
+  int32_t records;
+  int32_t file; /* rank 0: a descriptor for the engine to write and close, or -1 */
+  int32_t marks_batches;
+  int32_t tells_others; /* rank 0: make the other ranks follow, and wait until they have */
+  int64_t zero;         /* the job's start, in this rank's CLOCK_MONOTONIC nanoseconds */
+} hvdtf_timeline;
+
 /* Functions that return a text return null on success. */
 
 /* Once per process, after MPI_Init. From then on, MPI_Finalize stops and closes the engine. */
@@ -131,6 +139,7 @@ const char* hvdtf_start(const hvdtf_config* config);
 /* Likewise, for the requests of that set. */
 const char* hvdtf_add_set(const hvdtf_set* set);
 const char* hvdtf_remove_set(int id);
+const char* hvdtf_set_timeline(const hvdtf_timeline* timeline);
 void hvdtf_submit(const hvdtf_request* request);
 
 /* For callers that cannot be called back cheaply. The request's done is ignored. */

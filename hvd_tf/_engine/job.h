@@ -16,7 +16,7 @@ class Job {
     Membership(const Mpi& mpi, const hvdtf_set& set, const Gpu::Libraries& gpu, Roster& roster)
         : topology(set),
           host(topology, set.segment_fd),
-          pending(roster.clock),
+          pending(roster.clock, roster.recorder),
           engine({mpi, topology, set.comm}, gpu, host, pending) {}
 
     const Topology topology;

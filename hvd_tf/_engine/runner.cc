@@ -8,6 +8,7 @@ namespace hvdtf {
 
 void Runner::run(const std::vector<Match>& matches) {
   const uint64_t first_step = pipeline_.host.step();
+  const auto now = pending_.recorder.is_on ? Clock::now() : Clock::time_point();
   Requests requests = desk_.claim(matches);
   std::deque<Request> stand_ins;
   pipeline_.absent.clear();
@@ -18,6 +19,8 @@ void Runner::run(const std::vector<Match>& matches) {
   std::vector<Refusal> refusals;
   for (size_t i = 0; i < matches.size(); ++i) {
     Request* request = requests[i];
+    request->number = keys_run_++;
+    request->started = now;
     if (!matches[i].is_agreed() || (matches[i].has_absences() && request->needs_everyone)) {
       refusals.push_back({request, matches[i].is_agreed()});
     } else {

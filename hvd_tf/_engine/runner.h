@@ -33,6 +33,7 @@ class Runner {
   Pipeline pipeline_;
   Pending& pending_;
   Desk& desk_;
+  uint64_t keys_run_ = 0;
 
  public:
   Gpu gpu;

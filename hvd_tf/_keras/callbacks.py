@@ -4,13 +4,14 @@ from typing import Any, Dict, List, Optional
 
 import numpy as np
 
-from hvd_tf._core import objects
+from hvd_tf._core import objects, replicas
 from hvd_tf._keras import compat, distributed
 from hvd_tf._keras.compat import keras
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow import variables
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.reducer import placed_on
+from hvd_tf._tensorflow.replicas import check_replicas
 
 Logs = Optional[Dict[str, Any]]
 
@@ -97,6 +98,32 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[name-defi
         for key in mine:
             mean = np.mean([each[key] for each in everyones if key in each], 0, np.float64)
             logs[key] = mean.astype(keras.backend.floatx())
+
+
+class CheckReplicasCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
+    """Fails on every rank if the trainable weights differ, after the first batch and every so many.
+
+    List it after ``BroadcastGlobalVariablesCallback``.
+    """
+
+    def __init__(self, every_n_steps: int = 100) -> None:
+        super().__init__()
+        self._schedule = replicas.Schedule(every_n_steps)
+        self._supports_tf_logs = True
+        self._check: Any = None  # in graph mode
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._check = None
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if not self._schedule.is_due():
+            return
+        if self._check is None:
+            state = distributed.state_of(compat.innermost(self.model.optimizer))
+            shared = without_local([self.model.trainable_weights], self.model, [])
+            self._check = check_replicas(shared, *([state.exchange.process_set] if state else []))
+        if self._check is not None:
+            compat.run(self._check)
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]

@@ -1,8 +1,10 @@
 """The wrapper that makes a v1 optimizer data-parallel."""
 
+import warnings
 from typing import Any, Dict, Iterable, List, Optional, Tuple
 
-from hvd_tf._tensorflow import compat
+from hvd_tf._core import job
+from hvd_tf._tensorflow import compat, dependencies, origin, reducer
 from hvd_tf._tensorflow.accumulation import Accumulator
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.exchange import GradientExchange
@@ -24,6 +26,7 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         self._passes = passes
         self._mean = mean
         self._is_last_pass: Dict[int, Any] = {}  # by the id of a variable
+        self._has_warned = False
 
     def register_local_var(self, var: Any) -> None:
         """Leaves this variable's gradient out of the exchange."""
@@ -58,6 +61,7 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         flags = [self._is_last_pass.get(id(source)) for grad, source in pairs if grad is not None]
         is_last = next((flag for flag in flags if flag is not None), None)
         if is_last is None:
+            self._warn_if_unreduced(pairs)
             return self._apply(pairs, global_step, name, **kwargs)
 
         def apply() -> Any:
@@ -73,6 +77,24 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         step = tf.group(compat.cond(is_last, apply, skip), name=name or self.get_name())
         v1.add_to_collection(v1.GraphKeys.TRAIN_OP, step)
         return step
+
+    def _warn_if_unreduced(self, pairs: List[Tuple[Any, Any]]) -> None:
+        exchange = self._exchange
+        grads = [_values(g) for g, var in pairs if g is not None and not exchange.is_local(var)]
+        if self._has_warned or not (grads and job.is_initialized() and exchange.has_peers()):
+            return
+        # Only a v1 graph shows the whole way that a gradient has come.
+        if tf.executing_eagerly() or compat.function_name(v1.get_default_graph()):
+            self._has_warned = not reducer.has_been_used
+        else:
+            self._has_warned = dependencies.are_unreduced(list(map(tf.convert_to_tensor, grads)))
+        if self._has_warned:
+            warnings.warn(
+                f"The gradients given to apply_gradients at {origin.here()} were never reduced, so "
+                "each rank trains a model of its own. Get them from this optimizer's "
+                "compute_gradients, not from tf.gradients or a plain tape.",
+                stacklevel=2,
+            )
 
     def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.apply_gradients(pairs, *args, **kwargs)

@@ -8,6 +8,8 @@ from hvd_tf._tensorflow import raw
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
 
+has_been_used = False
+
 
 def placed_on(device: str) -> ContextManager[Any]:
     return tf.device(device) if device else contextlib.nullcontext()
@@ -24,6 +26,8 @@ class Reducer(NamedTuple):
     def reduce(
         self, tensors: Sequence[Any], base: str, set_id: int, labels: Sequence[str] = ()
     ) -> List[Any]:
+        global has_been_used
+        has_been_used = True
         is_sparse = [isinstance(tensor, tf.IndexedSlices) for tensor in tensors]
         dense = [tensor for tensor, sparse in zip(tensors, is_sparse) if not sparse]
         slices = [tensor for tensor, sparse in zip(tensors, is_sparse) if sparse]

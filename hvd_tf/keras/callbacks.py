@@ -3,6 +3,7 @@
 from hvd_tf._keras.callbacks import (
     BestModelCheckpoint,
     BroadcastGlobalVariablesCallback,
+    CheckReplicasCallback,
     MetricAverageCallback,
 )
 from hvd_tf._keras.schedules import LearningRateScheduleCallback, LearningRateWarmupCallback

@@ -30,6 +30,7 @@ from hvd_tf._torch.reducescatter import (
     reducescatter,
     reducescatter_async,
 )
+from hvd_tf._torch.replicas import check_replicas
 from hvd_tf._torch.signals import barrier, join
 from hvd_tf._torch.state import (
     allgather_object,

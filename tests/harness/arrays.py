@@ -36,9 +36,13 @@ class Call(Future):
         self.inputs = list(arrays)
         in_place = fields.pop("in_place", False)
         self.outputs = [
-            None if kind == library.ALLGATHER else x if in_place else self.empty(x.shape, x.dtype)
+            None if kind >= library.ALLGATHER else x if in_place else self.empty(x.shape, x.dtype)
             for x in self.inputs
         ]
+        if kind == library.ALLTOALL:
+            splits = fields["splits"]
+            self.received = fields["answer"] = (ctypes.c_int32 * len(splits))()
+            fields.update(splits=type(self.received)(*splits), split_count=len(splits))
         engine = library.engine()
         tensors = [
             library.Tensor(

@@ -14,6 +14,8 @@ import hvd_tf as hvd
 from hvd_tf._core import library
 
 THREADS = 3
+KINDS = [library.ALLREDUCE] * 4 + [library.BROADCAST, library.ALLGATHER]
+KINDS += [library.ALLTOALL, library.REDUCESCATTER]
 # For each thread. Drawing a case costs more than running it, so long soaks reuse them.
 DISTINCT_CASES = 5000
 
@@ -24,9 +26,12 @@ class Case:
     def __init__(self, seed, call=Call, to_device=np.copy, to_host=np.asarray):
         draw = random.Random(seed)
         self.seed, self._call, self._to_device, self._to_host = seed, call, to_device, to_host
-        self.kind = draw.choice([library.ALLREDUCE] * 3 + [library.BROADCAST, library.ALLGATHER])
-        dtypes = draw.choices(reference.DTYPES, k=draw.choice([1, 1, 1, 3]))
+        self.kind = draw.choice(KINDS)
+        count = 1 if self.kind == library.ALLTOALL else draw.choice([1, 1, 1, 3])
+        dtypes = draw.choices(reference.DTYPES[self.kind == library.REDUCESCATTER :], k=count)
         ops = set.intersection(*(set(reference.reductions_for(dtype)) for dtype in dtypes))
+        if self.kind == library.REDUCESCATTER:
+            ops = {hvd.Sum, hvd.Average}
         self.options = dict(op=draw.choice(sorted(ops)), root=draw.randrange(hvd.size()))
         self.options.update(wire=draw.choice(["", "", "float16", "bfloat16"]))
         self.options.update(in_place=draw.random() < 0.3)
@@ -42,6 +47,10 @@ class Case:
         shapes = [(rows, *tail)] * hvd.size()
         if self.kind == library.ALLGATHER:
             shapes = [(draw.randint(0, rows), *tail) for _ in shapes]
+        if self.kind == library.ALLTOALL:
+            self._splits = [[draw.randint(0, rows) for _ in shapes] for _ in shapes]
+            self.options["splits"] = self._splits[hvd.rank()]
+            shapes = [(sum(splits), *tail) for splits in self._splits]
         if self.is_mismatched:
             shapes[draw.randrange(hvd.size())] += (1,)
         seed = draw.getrandbits(32)
@@ -55,7 +64,8 @@ class Case:
         if self.is_mismatched:
             assert self.call.exception().status == library.MISMATCH, self.seed
             return
-        is_quotient = self.kind == library.ALLREDUCE and self.options["op"] == hvd.Average
+        is_quotient = self.kind in (library.ALLREDUCE, library.REDUCESCATTER)
+        is_quotient &= self.options["op"] == hvd.Average
         for output, answer in zip(map(self._to_host, self.call.result()), self._answers):
             if (output.shape, output.tobytes()) != (answer.shape, answer.tobytes()):
                 reference.assert_matches(output, answer, is_quotient)
@@ -65,6 +75,11 @@ class Case:
             return reference.reduced(arrays, self.options["op"])
         if self.kind == library.BROADCAST:
             return arrays[self.options["root"]]
+        if self.kind == library.REDUCESCATTER:
+            whole = reference.reduced(arrays, self.options["op"])
+            return np.array_split(whole, hvd.size())[hvd.rank()]
+        if self.kind == library.ALLTOALL:
+            arrays = [np.split(x, np.cumsum(s))[hvd.rank()] for x, s in zip(arrays, self._splits)]
         return np.concatenate(arrays)
 
 

@@ -291,3 +291,13 @@ def test_broadcast_optimizer_state(name):
         assert_identical(optimizer.state_dict(), loaded.state_dict())
         assert optimizer.param_groups[0]["lr"] == 0.03 and model.weight.grad is None
         assert_same_weights(model, make(0.5)[0], 0)
+
+
+@on(3, "2+1")
+def test_check_replicas():
+    model, _ = twins()
+    hvd.check_replicas(model)
+    model[2].weight.data.view(torch.int32)[3, 4] ^= hvd.rank() == 0
+    with pytest.raises(RuntimeError, match=r"in 1 of their variables: 2.weight on rank 0\."):
+        hvd.check_replicas(model)
+    hvd.check_replicas({"scalar": torch.tensor(1).bfloat16(), "empty": torch.ones(0)})

@@ -15,6 +15,7 @@ std::unique_ptr<Request> Pending::blank() {
 
 Request& Pending::add(std::unique_ptr<Request>& request) {
   request->submitted = clock_;
+  if (recorder.is_on) request->called = Clock::now();
   std::lock_guard<std::mutex> lock(mutex_);
   if (requests_.size() == kMaxPending) {
     throw Error(HVDTF_EXHAUSTED, "this rank already has ", kMaxPending,
@@ -46,6 +47,7 @@ void Pending::finish(Request& request) {
     return fail(request, HVDTF_EXHAUSTED,
                 text("out of memory for an output of ", request.missing_memory, " bytes"));
   }
+  recorder.note(request);
   auto done = request.done;
   void* context = request.context;
   request.ready.reset();

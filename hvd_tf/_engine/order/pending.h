@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "order/request.h"
+#include "order/recorder.h"
 
 namespace hvdtf {
 
@@ -15,7 +15,8 @@ namespace hvdtf {
 class Pending {
  public:
   // The clock is the watchdog's.
-  explicit Pending(const std::atomic<double>& clock) : clock_(clock) {}
+  Pending(const std::atomic<double>& clock, Recorder& recorder)
+      : recorder(recorder), clock_(clock) {}
 
   // A finished request if there is one: with small tensors, malloc would cost more than the sum.
   std::unique_ptr<Request> blank();
@@ -35,6 +36,8 @@ class Pending {
   }
 
   bool empty() const { return count_ == 0; }
+
+  Recorder& recorder;
 
  private:
   const std::atomic<double>& clock_;

@@ -43,6 +43,7 @@ void Request::assign(const hvdtf_request& given) {
   name.assign(given.key, given.key_bytes);
   origin = given.origin;
   kind = static_cast<hvdtf_kind>(given.kind);
+  set = given.process_set;
   reduction = given.reduction;
   root = given.root;
   wire = given.wire;
@@ -61,6 +62,7 @@ void Request::assign(const hvdtf_request& given) {
   is_cancelled = given.is_cancelled;
   done = given.done;
   ticket = missing_memory = 0;
+  called = started = {};
   tensors.resize(given.tensor_count);
   for (size_t i = 0; i < given.tensor_count; ++i) {
     const hvdtf_tensor& from = given.tensors[i];

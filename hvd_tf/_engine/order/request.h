@@ -52,6 +52,7 @@ struct Request {
   std::string name;
   std::string origin;
   hvdtf_kind kind;
+  int set;
   int reduction;
   int root;
   int wire;
@@ -74,7 +75,9 @@ struct Request {
   Key key{};
   uint64_t ticket = 0;        // from the board; 0 unless it could be withdrawn
   double submitted = 0;       // on the watchdog's clock
-  Clock::time_point called;   // set for a join
+  uint64_t number = 0;        // its place in the set's order
+  Clock::time_point called;   // set for a join, and for the timeline
+  Clock::time_point started;  // set for the timeline
   size_t missing_memory = 0;  // the size of an output that could not be allocated
 };
 

@@ -11,13 +11,16 @@ namespace hvdtf {
 
 struct Letter {
   enum Kind : int32_t {
-    kHello,    // both ways, at the start: opens the connection while the link is sound
-    kPoll,     // from rank 0: what are you waiting for?
-    kStatus,   // to rank 0
-    kFault,    // both ways
-    kClosing,  // to rank 0: I am at my exit, or starting again
-    kRelease,  // the last letter from rank 0
-    kBye,      // the last letter to rank 0
+    kHello,         // both ways, at the start: opens the connection while the link is sound
+    kPoll,          // from rank 0: what are you waiting for?
+    kStatus,        // to rank 0
+    kFault,         // both ways
+    kRecord,        // from rank 0: start the timeline, or stop it if the body is empty
+    kRecordAnswer,  // to rank 0, with events
+    kEvents,        // to rank 0, for the timeline
+    kClosing,       // to rank 0: I am at my exit, or starting again
+    kRelease,       // the last letter from rank 0
+    kBye,           // the last letter to rank 0
   };
 
   int source;

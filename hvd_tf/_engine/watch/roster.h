@@ -47,6 +47,7 @@ class Roster {
 
   // Seconds for which this process has run, kept by the watchdog. It orders nothing.
   std::atomic<double> clock{0};
+  Recorder recorder;
 
  private:
   struct Set {

@@ -22,6 +22,7 @@ Watchdog::Watchdog(const Channel& channel, const hvdtf_config& config, Host& hos
       host_(host),
       roster_(roster),
       mailbox_(channel),
+      timeline_(channel.topology, mailbox_, roster.recorder),
       last_tick_(Clock::now()),
       last_letter_(last_tick_) {
   if (channel.topology.rank == 0) judge_.emplace(channel.topology, patience_, mailbox_, roster_);
@@ -40,6 +41,7 @@ std::string Watchdog::close(bool exiting) {
   handing_over_ = true;
   bell_.ring();
   thread_.join();
+  tick();  // the last events of the timeline go first
   set_leaving(true);
   std::string exiter = exiting ? channel_.topology.describe(channel_.topology.rank) : "";
   judge_ ? note_closing(exiter) : tell_rank_zero(Letter::kClosing, exiter);
@@ -61,6 +63,7 @@ void Watchdog::tick() try {
   if (steps != last_step_) last_step_ = steps, last_progress_ = now_;
 
   for (Letter& letter : mailbox_.receive()) read(std::move(letter));
+  if (!released_) timeline_.tick();
   pass_on_fault();
   if (now_ < next_check_) return;
   next_check_ = now_ + patience_.period;
@@ -85,6 +88,10 @@ void Watchdog::read(Letter letter) {
       return judge_->hear(letter.source, Status::decode(letter.body));
     case Letter::kFault:
       return host_.raise(letter.body);
+    case Letter::kRecord:
+    case Letter::kRecordAnswer:
+    case Letter::kEvents:
+      return timeline_.read(letter);
     case Letter::kClosing:
       return note_closing(letter.body);
     case Letter::kRelease:

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "watch/judge.h"
+#include "watch/timeline.h"
 
 namespace hvdtf {
 
@@ -18,6 +19,7 @@ class Watchdog {
   // Takes over from the thread, and waits until every rank has called it. Returns the
   // description of a rank that is exiting, or nothing if all are starting again.
   std::string close(bool exiting);
+  Timeline& timeline() { return timeline_; }
 
  private:
   void tick();
@@ -36,6 +38,7 @@ class Watchdog {
   Host& host_;  // the global set's
   Roster& roster_;
   Mailbox mailbox_;
+  Timeline timeline_;
   std::optional<Judge> judge_;
 
   // On a clock that skips the time for which this process was suspended.

@@ -1,0 +1,74 @@
+"""``python -m hvd_tf info``: what was found and what will be used. Run it under mpirun too."""
+
+import importlib.util
+import os
+from typing import Any, Dict, List
+
+import hvd_tf
+from hvd_tf._core import gpu, job, library, mpi
+
+
+def _tensorflow() -> str:
+    if importlib.util.find_spec("tensorflow") is None:
+        return "not installed"
+    from hvd_tf._tensorflow.compat import tf  # compiles the ops, if this is their first use
+
+    return f"{tf.version.VERSION}, with our ops loaded"
+
+
+def _cuda() -> str:
+    version = gpu.cuda_version()
+    return f"driver for {version // 1000}.{version % 1000 // 10}" if version else "no driver"
+
+
+def _nccl() -> str:
+    code = gpu.nccl_version()
+    if not code:
+        return "none" if gpu.nccl_library() else "turned off by HVD_TF_NCCL"
+    major, rest = divmod(code, 10_000 if code >= 10_000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100} ({gpu.nccl_library()})"
+
+
+def _this_rank() -> Dict[str, Any]:
+    topology, gpus = job.current(), gpu.visible_gpus()
+    index = topology.choose_gpu(len(gpus))
+    return {
+        "host": topology.hostnames[topology.rank],
+        "gpu": f"GPU {index}: {gpus[index].name} at {gpus[index].bus_id}" if gpus else None,
+        "identity": gpus and [os.environ.get("NCCL_HOSTID"), gpus[index].bus_id],
+        "nccl": hvd_tf.nccl_built(),
+    }
+
+
+def _gpu_transport(ranks: List[Dict[str, Any]]) -> str:
+    if not all(rank["gpu"] for rank in ranks):
+        return "not available, since a rank has no GPU"
+    oldest = min(rank["nccl"] for rank in ranks)
+    if not oldest:
+        return "staged through host memory, since a rank has no NCCL"
+    may_share = oldest >= 23000 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    if not may_share and len({(rank["host"], *rank["identity"]) for rank in ranks}) < len(ranks):
+        return "staged through host memory, since ranks share a GPU"
+    return "NCCL"
+
+
+def show() -> None:
+    hvd_tf.init()
+    MPI = mpi.start()
+    ranks = mpi.gather(MPI.COMM_WORLD, _this_rank())
+    if job.rank() != 0:
+        return
+    hosts = len(job.current().host_sizes)
+    facts = {
+        "hvd_tf": hvd_tf.__version__,
+        "TensorFlow": _tensorflow(),
+        "MPI": mpi.version(MPI),
+        "Vector code": library.engine().hvdtf_vector_instructions().decode(),
+        "CUDA": _cuda(),
+        "NCCL": _nccl(),
+        "CPU tensors": "shared memory" + (f", and MPI between {hosts} hosts" if hosts > 1 else ""),
+        "GPU tensors": _gpu_transport(ranks),
+    }
+    for number, rank in enumerate(ranks):
+        facts[f"Rank {number}"] = f"{rank['host']}, {rank['gpu'] or 'no GPU'}"
+    print("\n".join(f"{name + ':':<13}{value}" for name, value in facts.items()))

@@ -1,0 +1,1 @@
+"""``python -m hvd_tf report``: what a timeline says about a job."""

@@ -1,0 +1,165 @@
+"""Replaces our ops in a serialized graph with what they mean in a job of one rank."""
+
+from typing import Any, Dict, List, Sequence
+
+from hvd_tf._core import reductions
+from hvd_tf._tensorflow.compat import tf, v1
+
+PREFIX = "HvdTf"
+# Inside a function, a reference to an output holds its name.
+_OUTPUT_NAMES = {"Cast": "y", "Mul": "z"}
+
+
+def strip_collectives(graph_def: Any) -> Any:
+    """A copy of a ``GraphDef`` or ``MetaGraphDef`` that TensorFlow alone can load."""
+    if not isinstance(graph_def, (v1.GraphDef, v1.MetaGraphDef)):
+        raise TypeError(
+            f"Expected a GraphDef, such as graph.as_graph_def(), not {graph_def!r:.200}."
+        )
+    result = type(graph_def)()
+    result.CopyFrom(graph_def)
+    rewrite(result)
+    return result
+
+
+def rewrite(graph: Any) -> int:
+    """In place. Returns how many ops it replaced."""
+    if isinstance(graph, v1.MetaGraphDef):
+        known = graph.meta_info_def.stripped_op_list.op
+        for op in [op for op in known if op.name.startswith(PREFIX)]:
+            known.remove(op)
+        graph = graph.graph_def
+    count = _Body(graph.node, False).rewrite({})
+    for function in graph.library.function:
+        count += _Body(function.node_def, True).rewrite(function.ret)
+    return count
+
+
+def _value(value: Any) -> Any:
+    if isinstance(value, tf.DType):
+        return v1.AttrValue(type=value.as_datatype_enum)
+    if isinstance(value, list):
+        types = [dtype.as_datatype_enum for dtype in value]
+        return v1.AttrValue(list=v1.AttrValue.ListValue(type=types))
+    return v1.AttrValue(tensor=value)
+
+
+def _become(node: Any, op: str, inputs: Sequence[str], **attributes: Any) -> None:
+    """Keeps the node's name, device and control inputs, so that all who use it still can."""
+    node.op = op
+    node.input[:] = [*inputs, *(name for name in node.input if name.startswith("^"))]
+    for name in [name for name in node.attr if not name.startswith("_")]:
+        del node.attr[name]
+    for name, value in attributes.items():
+        node.attr[name].CopyFrom(_value(value))
+
+
+def _after(reference: str) -> str:
+    return "^" + reference.partition(":")[0]
+
+
+class _Body:
+    """The nodes of a graph, or of one function."""
+
+    def __init__(self, nodes: Any, is_function: bool) -> None:
+        self._nodes, self._is_function = nodes, is_function
+        self._names = {node.name for node in nodes}
+        self._renamed: Dict[str, str] = {}
+
+    def rewrite(self, results: Any) -> int:
+        ours = [node for node in self._nodes if node.op.startswith(PREFIX)]
+        for node in ours:
+            self._node, kind = node, node.op[len(PREFIX) :]
+            if kind in ("Allreduce", "Reducescatter", "Broadcast", "Allgather", "Alltoall"):
+                self._pass_on(kind)
+            elif kind in ("Barrier", "Join", "Query", "Iteration"):
+                self._answer(kind)
+            else:
+                raise ValueError(f"{node.name!r} is a {node.op}, which needs a newer hvd_tf.")
+        if self._is_function:
+            for node in self._nodes:
+                node.input[:] = [self._renamed.get(name, name) for name in node.input]
+            results.update({key: self._renamed.get(name, name) for key, name in results.items()})
+        return len(ours)
+
+    def _answer(self, kind: str) -> None:
+        node = self._node
+        waits = [_after(name) for name in node.input if not name.startswith("^")]
+        if kind == "Barrier":
+            return _become(node, "NoOp", waits)
+        is_one = kind == "Query" and node.attr["what"].s in (b"size", b"local_size", b"included")
+        dtype = tf.int64 if kind == "Iteration" else tf.int32
+        _become(node, "Const", waits, dtype=dtype, value=v1.make_tensor_proto(int(is_one), dtype))
+        for output in ("last_rank", "value", "iteration"):
+            self._renamed[f"{node.name}:{output}:0"] = f"{node.name}:output:0"
+
+    def _pass_on(self, kind: str) -> None:
+        node = self._node
+        inputs = [name for name in node.input if not name.startswith("^")]
+        types = [tf.as_dtype(code) for code in node.attr["T"].list.type]
+        if not 0 < len(types) <= len(inputs):
+            raise ValueError(f"{node.name!r} has {len(inputs)} inputs for {len(types)} tensors.")
+        count, self._first = len(types), (inputs[0], types[0])
+        self._anchor = ""
+        outputs = inputs[:count]
+        if kind in ("Allreduce", "Reducescatter"):
+            outputs = list(map(self._reduced, outputs, types))
+        elif kind == "Allgather":
+            outputs, types = [*outputs, self._constant([0] * count, tf.int64)], [*types, tf.int64]
+        elif kind == "Alltoall":
+            outputs, types = self._swapped(inputs[0], types[0], inputs[-1]), [*types, tf.int32]
+        _become(node, "IdentityN", outputs, T=types)
+        old = [f"outputs:{i}" for i in range(count)]
+        old.append("first_rows:0" if kind == "Allgather" else "received_splits:0")
+        for index, name in enumerate(old):
+            self._renamed[f"{node.name}:{name}"] = f"{node.name}:output:{index}"
+
+    def _reduced(self, tensor: str, dtype: Any) -> str:
+        """Rounds and truncates where the engine would."""
+        attributes = self._node.attr
+        factors = [attributes[name].f for name in ("prescale", "postscale") if name in attributes]
+        wire = attributes["wire"].s.decode()
+        is_cast = (
+            dtype in (tf.float32, tf.float64) and attributes["reduction"].i != reductions.Adasum
+        )
+        sent = tf.as_dtype(wire) if wire and is_cast else dtype
+        working = tf.float64 if sent.is_integer else tf.float32 if sent.size == 2 else sent
+        tensor = self._cast(tensor, dtype, sent)
+        factors = [factor for factor in factors if factor != 1]
+        for some in [[f] for f in factors] if sent.is_integer else [factors] * bool(factors):
+            tensor = self._cast(tensor, sent, working)
+            for factor in some:
+                tensor = self._add("Mul", [tensor, self._constant(factor, working)], T=working)
+            tensor = self._cast(tensor, working, sent)
+        return self._cast(tensor, sent, dtype)
+
+    def _swapped(self, tensor: str, dtype: Any, splits: str) -> List[str]:
+        def head(of: str, end: str, dtype: Any) -> str:
+            return self._add("StridedSlice", [of, zero, end, one], T=dtype, Index=tf.int32)
+
+        zero, one = self._constant([0], tf.int32), self._constant([1], tf.int32)
+        if self._node.attr["equal"].b:
+            splits = self._add("Shape", [tensor], T=dtype, out_type=tf.int32)
+        rows = head(splits, one, tf.int32)
+        return [head(tensor, rows, dtype), rows]
+
+    def _cast(self, tensor: str, source: Any, target: Any) -> str:
+        return tensor if source == target else self._add("Cast", [tensor], SrcT=source, DstT=target)
+
+    def _constant(self, value: Any, dtype: Any) -> str:
+        # A v1 loop or branch needs it to depend on something inside, other than a Switch.
+        if not self._anchor:
+            self._anchor = self._add("Identity", [self._first[0]], T=self._first[1])
+        tensor = v1.make_tensor_proto(value, dtype)
+        return self._add("Const", [_after(self._anchor)], dtype=dtype, value=tensor)
+
+    def _add(self, op: str, inputs: Sequence[str], **attributes: Any) -> str:
+        name = f"{self._node.name}/{op}_{len(self._names)}"
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        # The op's control inputs may order the read of a reference variable.
+        waits = [each for each in self._node.input if each.startswith("^")]
+        node = self._nodes.add(name=name, device=self._node.device, input=waits)
+        _become(node, op, inputs, **attributes)
+        return f"{name}:{_OUTPUT_NAMES.get(op, 'output')}:0" if self._is_function else name
