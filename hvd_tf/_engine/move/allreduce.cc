@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "move/cpu.h"
+
 namespace hvdtf {
 namespace {
 
@@ -16,8 +18,15 @@ struct Piece {
   void write_to(char* chunk) const {
     if (of->input) convert(of->dtype, input(), of->formula.dtype, chunk + offset, count);
   }
-  void read_from(const char* chunk) const {
-    if (of->output) convert(of->formula.dtype, chunk + offset, of->dtype, output(), count);
+  size_t bytes() const { return count * kDtypes[of->formula.dtype].size; }
+  // An output that is also the input is in the cache already.
+  bool is_streamed(size_t batch_bytes) const {
+    return batch_bytes >= kStreamedBytes && !is_cast() && of->output != of->input;
+  }
+  void read_from(const char* chunk, size_t batch_bytes) const {
+    if (!of->output) return;
+    if (is_streamed(batch_bytes)) return stream(chunk + offset, output(), bytes());
+    convert(of->formula.dtype, chunk + offset, of->dtype, output(), count);
   }
 
   const Reduction* of;
@@ -68,9 +77,11 @@ class Allreduce {
             const std::function<void(size_t)>& finished)
       : topology_(pipeline.topology),
         host_(pipeline.host),
+        scratch_(pipeline.scratch.data()),
         reductions_(reductions),
         finished_(finished),
         sources_(std::max(topology_.local_size, topology_.host_count())) {
+    for (const Reduction& r : reductions) bytes_ += r.count * kDtypes[r.formula.dtype].size;
     auto is_present = [&](int rank) { return !pipeline.is_absent(rank); };
     for (int local = 0; local < topology_.local_size; ++local) {
       if (is_present(topology_.hosts[topology_.host][local])) local_givers_.push_back(local);
@@ -110,9 +121,14 @@ class Allreduce {
     chunk.for_each_in(own_slice(chunk), [&](const Piece& piece) {
       point_at_sources(piece, step, !piece.is_cast());
       const Formula& formula = piece.of->formula;
+      // Not straight into the result: memcpy takes lines from other cores' caches much faster.
+      const bool is_output =
+          !has_network() && piece.of->output && !piece.is_cast() && !piece.is_streamed(bytes_);
+      char* sum = is_output ? piece.output() : scratch_ + piece.offset;
       reduce(has_network() ? host_part(formula) : formula, sources_.data(), local_givers_.size(),
-             result + piece.offset, piece.count);
-      if (!has_network()) piece.read_from(result);
+             sum, piece.count);
+      std::memcpy(result + piece.offset, sum, piece.bytes());
+      if (!has_network() && !is_output) piece.read_from(scratch_, bytes_);
     });
   }
 
@@ -131,19 +147,14 @@ class Allreduce {
   }
 
   void collect(const Chunk& chunk, const char* result) {
-    auto read = [&](const Piece& piece) { piece.read_from(result); };
+    auto read = [&](const Piece& piece) { piece.read_from(result, bytes_); };
     has_network() ? chunk.for_each_in({0, chunk.bytes}, read) : for_others(chunk, read);
     finished_(chunk.completes);
   }
 
-  bool is_tiny() const {
-    size_t bytes = 0;
-    for (const Reduction& r : reductions_) bytes += r.count * kDtypes[r.formula.dtype].size;
-    return !has_network() && bytes * topology_.local_size <= kTinyBytes;
-  }
+  bool is_tiny() const { return !has_network() && bytes_ * topology_.local_size <= kTinyBytes; }
 
   void sum_everything() {
-    std::vector<char> cast_results;
     for (Chunk chunk; cut(chunk);) {
       uint64_t step = host_.step();
       for (const Piece& piece : chunk.pieces)
@@ -152,10 +163,9 @@ class Allreduce {
       for (const Piece& piece : chunk.pieces) {
         if (!piece.of->output) continue;
         point_at_sources(piece, step, false);
-        if (piece.is_cast()) cast_results.resize(chunk.bytes);
-        char* to = piece.is_cast() ? &cast_results[piece.offset] : piece.output();
+        char* to = piece.is_cast() ? scratch_ + piece.offset : piece.output();
         reduce(piece.of->formula, sources_.data(), local_givers_.size(), to, piece.count);
-        if (piece.is_cast()) piece.read_from(cast_results.data());
+        if (piece.is_cast()) piece.read_from(scratch_, bytes_);
       }
     }
   }
@@ -182,12 +192,14 @@ class Allreduce {
 
   const Topology& topology_;
   Host& host_;
+  char* const scratch_;
   const std::vector<Reduction>& reductions_;
   const std::function<void(size_t)>& finished_;
   std::vector<const char*> sources_;
   std::vector<int> local_givers_, giving_hosts_;  // those that have not joined
-  size_t next_ = 0;                               // the first reduction that has not been cut whole
-  size_t taken_ = 0;                              // how many of its elements have
+  size_t bytes_ = 0;
+  size_t next_ = 0;   // the first reduction that has not been cut whole
+  size_t taken_ = 0;  // how many of its elements have
 };
 
 }  // namespace

@@ -73,7 +73,22 @@ bool processor_has_vectors() { return false; }
 // fesetenv would also reload the x87's state, which is slow and unused.
 ExactArithmetic::ExactArithmetic() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK); }
 ExactArithmetic::~ExactArithmetic() { _mm_setcsr(saved_); }
+
+void stream(const char* from, char* to, size_t bytes) {
+  // For a few lines, the fence would cost more than it saves.
+  size_t at = bytes < 8192 ? bytes : -reinterpret_cast<uintptr_t>(to) % 64;
+  std::memcpy(to, from, at);
+  for (; at + 64 <= bytes; at += 64) {
+    auto source = reinterpret_cast<const __m128i*>(from + at);
+    auto target = reinterpret_cast<__m128i*>(to + at);
+    for (int i = 0; i < 4; ++i) _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
+  }
+  std::memcpy(to + at, from + at, bytes - at);
+  _mm_sfence();  // no atomic orders these stores
+}
 #else
+void stream(const char* from, char* to, size_t bytes) { std::memcpy(to, from, bytes); }
+
 ExactArithmetic::ExactArithmetic() {
   std::fegetenv(&saved_);
   std::fesetenv(FE_DFL_ENV);

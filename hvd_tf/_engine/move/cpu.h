@@ -4,6 +4,7 @@
 
 #include <cfenv>
 #include <cstddef>
+#include <cstring>
 
 #include "base/dtypes.h"
 
@@ -43,6 +44,16 @@ class ExactArithmetic {
   std::fenv_t saved_;
 #endif
 };
+
+// From this size on, an output would leave the cache before anyone reads it.
+constexpr size_t kStreamedBytes = 4 << 20;
+// Copies past the caches, which saves reading the lines that it overwrites.
+void stream(const char* from, char* to, size_t bytes);
+
+// Copies one part of an output of `whole` bytes.
+inline void write_out(const char* from, char* to, size_t bytes, size_t whole) {
+  whole >= kStreamedBytes ? stream(from, to, bytes) : void(std::memcpy(to, from, bytes));
+}
 
 void widen(const Float16* from, float* to, size_t count);
 void widen(const Bfloat16* from, float* to, size_t count);

@@ -13,7 +13,7 @@ namespace hvdtf {
 class Pipeline {
  public:
   Pipeline(const Channel& channel, Host& host)
-      : topology(channel.topology), host(host), direct(channel) {
+      : topology(channel.topology), host(host), direct(channel), scratch(host.chunk_bytes()) {
     for (int i = 0; i < Host::kNetworkSteps; ++i) {
       crossings_.emplace_back(channel, host.board().fault);
     }
@@ -73,7 +73,8 @@ class Pipeline {
 
   const Topology& topology;
   Host& host;
-  Transfers direct;  // for what crosses the network without a leader
+  Transfers direct;           // for what crosses the network without a leader
+  std::vector<char> scratch;  // a chunk that only this rank touches
   // The ranks that have joined, and so bring nothing to the current batch. Ascending.
   std::vector<int> absent;
   bool is_absent(int rank) const { return std::binary_search(absent.begin(), absent.end(), rank); }

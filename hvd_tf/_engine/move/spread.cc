@@ -3,6 +3,8 @@
 #include <cstring>
 #include <list>
 
+#include "move/cpu.h"
+
 namespace hvdtf {
 namespace {
 
@@ -31,6 +33,7 @@ class Spread {
     std::vector<std::vector<const Parcel*>> by_source(topology_.size);
     for (const Parcel& parcel : parcels) {
       if (parcel.bytes > 0) by_source[parcel.source].push_back(&parcel);
+      bytes_ += parcel.bytes;
     }
     // In host order, so that each host fills one range of a chunk.
     for (int host = 0; host < topology_.host_count(); ++host) {
@@ -58,8 +61,11 @@ class Spread {
 
   void build(const Chunk& chunk, uint64_t, char* result) {
     for (const Piece& piece : chunk.pieces) {
-      if (piece.of->source != topology_.rank) continue;
-      std::memcpy(result + piece.offset, piece.of->from + piece.first, piece.bytes);
+      const Parcel& parcel = *piece.of;
+      if (parcel.source != topology_.rank) continue;
+      std::memcpy(result + piece.offset, parcel.from + piece.first, piece.bytes);
+      if (!parcel.to || parcel.to == parcel.from) continue;
+      write_out(parcel.from + piece.first, parcel.to + piece.first, piece.bytes, bytes_);
     }
   }
 
@@ -72,8 +78,8 @@ class Spread {
   void collect(const Chunk& chunk, const char* result) {
     for (const Piece& piece : chunk.pieces) {
       const Parcel& parcel = *piece.of;
-      if (!parcel.to || (parcel.source == topology_.rank && parcel.to == parcel.from)) continue;
-      std::memcpy(parcel.to + piece.first, result + piece.offset, piece.bytes);
+      if (!parcel.to || parcel.source == topology_.rank) continue;
+      write_out(result + piece.offset, parcel.to + piece.first, piece.bytes, bytes_);
     }
   }
 
@@ -100,6 +106,7 @@ class Spread {
   const Topology& topology_;
   const size_t chunk_bytes_;
   std::list<Queue> queues_;
+  size_t bytes_ = 0;
 };
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <utility>
 
+#include "move/cpu.h"
+
 namespace hvdtf {
 namespace {
 
@@ -58,7 +60,7 @@ void scatter_on_one_host(Pipeline& pipeline, const Reduction* shares) {
   const Dtype wire = own.formula.dtype;
   const size_t most = cells.bytes / kDtypes[wire].size, stride = kDtypes[own.dtype].size;
   std::vector<const char*> sources(size);
-  std::vector<char> cast(wire == own.dtype ? 0 : cells.bytes);
+  char* const scratch = pipeline.scratch.data();
   for (size_t at = 0; at < shares[0].count; at += most) {
     const uint64_t step = pipeline.host.step();
     for (int rank = 0; rank < size; ++rank) {
@@ -73,13 +75,14 @@ void scatter_on_one_host(Pipeline& pipeline, const Reduction* shares) {
     for (int rank = 0; rank < size; ++rank) {
       sources[rank] = rank == me ? own.input + at * stride : cells.between(rank, me, step);
     }
-    if (cast.empty()) {
-      reduce(own.formula, sources.data(), size, own.output + at * stride, count);
+    if (wire == own.dtype) {
+      reduce(own.formula, sources.data(), size, scratch, count);
+      write_out(scratch, own.output + at * stride, count * stride, own.count * stride);
       continue;
     }
-    convert(own.dtype, std::exchange(sources[me], cast.data()), wire, cast.data(), count);
-    reduce(own.formula, sources.data(), size, cast.data(), count);
-    convert(wire, cast.data(), own.dtype, own.output + at * stride, count);
+    convert(own.dtype, std::exchange(sources[me], scratch), wire, scratch, count);
+    reduce(own.formula, sources.data(), size, scratch, count);
+    convert(wire, scratch, own.dtype, own.output + at * stride, count);
   }
 }
 
@@ -90,6 +93,7 @@ void swap_blocks(Pipeline& pipeline, const Swap& swap) {
   const std::vector<int>& neighbours = topology.hosts[topology.host];
   const int me = topology.local_rank;
   const Cells cells(pipeline);
+  const size_t whole = swap.largest * topology.size;
   post_to_other_hosts(pipeline, swap);
   for (size_t at = 0; at < swap.largest; at += cells.bytes) {
     const uint64_t step = pipeline.host.step();
@@ -97,15 +101,18 @@ void swap_blocks(Pipeline& pipeline, const Swap& swap) {
       const Swap::Block& block = swap.blocks[neighbours[peer]];
       const size_t bytes = part(block.sent, at, cells.bytes);
       if (bytes == 0 || (peer == me && !block.to)) continue;
-      std::memcpy(peer == me ? block.to + at : cells.between(me, peer, step), block.from + at,
-                  bytes);
+      if (peer == me) {
+        write_out(block.from + at, block.to + at, bytes, whole);
+      } else {
+        std::memcpy(cells.between(me, peer, step), block.from + at, bytes);
+      }
     }
     pipeline.host.finish_step();
     for (int peer = 0; peer < topology.local_size; ++peer) {
       const Swap::Block& block = swap.blocks[neighbours[peer]];
       const size_t bytes = part(block.received, at, cells.bytes);
       if (bytes == 0 || peer == me || !block.to) continue;
-      std::memcpy(block.to + at, cells.between(peer, me, step), bytes);
+      write_out(cells.between(peer, me, step), block.to + at, bytes, whole);
     }
     pipeline.direct.done();  // keeps the network busy
   }
