@@ -75,6 +75,7 @@ class Set(ctypes.Structure):
         ("leaders", POINTER(c_int32)),
         ("hostnames", POINTER(c_char_p)),
         ("largest_host", c_int32),
+        ("has_own_core", c_int32),
         ("segment_fd", c_int32),
     ]
 

@@ -5,7 +5,7 @@ import ctypes
 import os
 from typing import Any, Iterator, Sequence, Tuple
 
-from hvd_tf._core import library, mpi, segment, topology
+from hvd_tf._core import job, library, mpi, segment, topology
 
 
 def outline(set_id: int, job_ranks: Sequence[int]) -> library.Set:
@@ -27,6 +27,7 @@ def described(
     result.rank, result.comm = comm.rank, MPI._handleof(comm)
     result.hostnames = (ctypes.c_char_p * comm.size)(*map(os.fsencode, found.hostnames))
     result.largest_host = max(found.host_sizes)
+    result.has_own_core = (job.current() if set_id else found).own_cores > 0
     size = library.engine().hvdtf_segment_bytes(found.local_size, result.largest_host)
     with segment.shared(host_comm, size) as descriptor:
         leaders = mpi.gather(comm, comm.rank if descriptor is None else found.leaders[comm.rank])

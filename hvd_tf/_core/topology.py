@@ -58,10 +58,14 @@ class Topology(NamedTuple):
 
     @property
     def core_share(self) -> int:
+        return max(1, self.own_cores)
+
+    @property
+    def own_cores(self) -> int:
         """This rank's share of the cores that it may run on."""
         users = collections.Counter(core for peer in self.neighbours for core in peer.cores)
         share = sum(1 / users[core] for core in self.neighbours[self.local_rank].cores)
-        return max(1, int(share + 1e-9))
+        return int(share + 1e-9)
 
 
 def discover(comm: Any, host_comm: Any) -> Topology:

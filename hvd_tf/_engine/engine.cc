@@ -13,6 +13,8 @@ constexpr char kShutDown[] = "Horovod has been shut down: ";
 constexpr Duration kSpin = 500us;
 // How long a caller waits for the other ranks before it leaves its request to our thread.
 constexpr Duration kPatience = 1ms;
+// Longer than an idle thread of TensorFlow spins, so that a peer behind one gets here in time.
+constexpr Duration kHoldOnCore = 100us;
 // Above these, on one host and on several, overlapping with the caller's work is worth more.
 constexpr size_t kMostAttendedBytes[] = {32 << 20, 64 << 10};
 
@@ -65,8 +67,10 @@ void Engine::attend(const std::function<bool()>& is_done) {
 void Engine::work_until(const std::function<bool()>& is_done) {
   {
     ExactArithmetic exact;
-    for (auto end = Clock::now() + kPatience; !is_done() && !has_ended() && Clock::now() < end;) {
-      if (!advance()) sched_yield();
+    time_before_yielding = topology_.has_own_core ? kHoldOnCore : 0us;
+    const auto start = Clock::now();
+    while (!is_done() && !has_ended() && Clock::now() - start < kPatience) {
+      if (!advance()) yield_after(start);
     }
   }
   hand_back();

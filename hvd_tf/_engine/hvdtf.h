@@ -104,6 +104,7 @@ typedef struct {
   const int32_t* leaders;       /* for each rank, the lowest rank that shares its segment */
   const char* const* hostnames; /* for each rank */
   int32_t largest_host;         /* as given to hvdtf_segment_bytes */
+  int32_t has_own_core;         /* whether the machine has at least a core for this rank */
   int32_t segment_fd;           /* hvdtf_segment_bytes() of zeros, or -1 for a rank alone */
 } hvdtf_set;
 

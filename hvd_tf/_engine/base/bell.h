@@ -23,13 +23,21 @@ inline Duration poll_interval(Clock::time_point since) {
   return std::clamp<Duration>((Clock::now() - since) / 32, 20us, 20ms);
 }
 
+// A waiting thread yields, because ranks often outnumber cores. But TensorFlow's idle threads then
+// spin without yielding back, so a caller whose rank has a core keeps it for a moment first.
+inline thread_local Duration time_before_yielding = 0us;
+
+inline void yield_after(Clock::time_point since) {
+  if (Clock::now() - since >= time_before_yielding) sched_yield();
+}
+
 // For what cannot wake us. Yields while the wait is short, and then sleeps.
 constexpr Duration kPollingSpin = 2ms;
 template <class Condition>
 void poll_until(Condition condition) {
   for (auto start = Clock::now(); !condition();) {
     if (Clock::now() - start < kPollingSpin) {
-      sched_yield();
+      yield_after(start);
     } else {
       std::this_thread::sleep_for(poll_interval(start));
     }
@@ -46,12 +54,12 @@ class alignas(64) Bell {
     syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
-  // Spins, then sleeps at most once. It yields while spinning because ranks often outnumber cores.
+  // Spins, then sleeps at most once.
   template <class Condition>
   bool wait(Condition condition, Duration spin, Duration sleep) {
     if (condition()) return true;
-    for (auto end = Clock::now() + std::min(spin, sleep); Clock::now() < end;) {
-      sched_yield();
+    for (auto start = Clock::now(); Clock::now() - start < std::min(spin, sleep);) {
+      yield_after(start);
       if (condition()) return true;
     }
     if (sleep <= spin) return false;

@@ -11,6 +11,7 @@ Topology::Topology(const hvdtf_set& set)
       rank(set.rank),
       size(set.size),
       largest_host(set.largest_host),
+      has_own_core(set.has_own_core),
       hostnames(set.hostnames, set.hostnames + size),
       job_ranks(set.job_ranks, set.job_ranks + size) {
   std::vector<int> host_of(size);

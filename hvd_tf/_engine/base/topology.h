@@ -22,6 +22,7 @@ struct Topology {
   int rank;
   int size;
   int largest_host;
+  bool has_own_core;
   int host = 0;
   int local_rank = 0;
   int local_size = 0;
