@@ -92,3 +92,15 @@ def test_lists_that_differ_fail_at_once_and_change_nothing(odd_shapes, message):
             s.run(hvd.broadcast_global_variables(0))
         assert message.format(last) in caught.value.message
         assert all((value == hvd.rank()).all() for value in s.run(variables))
+
+
+@on(2)
+@pytest.mark.parametrize("is_resource", [False, True])
+def test_a_later_update_leaves_the_roots_broadcast_value_alone(is_resource):
+    with session() as s:
+        variable = v1.Variable(tf.fill([50_000], hvd.rank() + 1.0), use_resource=is_resource)
+        value = hvd.broadcast(variable, 0)
+        with tf.control_dependencies([value]):
+            update = variable.assign_add(tf.ones([50_000]))
+        s.run(variable.initializer)
+        assert set(s.run([value, update])[0]) == {1}

@@ -43,7 +43,8 @@ class Call:
         self._memory, self._allocate = memory, (allocate, fields.get("answer"))
         self._outcome: Optional[Tuple[int, str]] = None
         self._number = next(_numbers)
-        tensors = (library.Tensor * len(buffers))(
+        array: Any = library.Tensor * len(buffers)
+        tensors = array(
             *[
                 (code, len(shape), (ctypes.c_int64 * len(shape))(*shape), size, source, target)
                 for code, shape, size, source, target in buffers

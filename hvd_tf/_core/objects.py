@@ -12,7 +12,7 @@ from hvd_tf._core.process_sets import global_process_set, id_of
 
 def gather_bytes(mine: bytes, name: str, set_id: int = 0, label: str = "") -> List[memoryview]:
     """Every member's bytes. The members must agree on the label."""
-    inputs = [np.array([len(mine)], np.int64), np.frombuffer(mine, np.uint8)]
+    inputs: List[Any] = [np.array([len(mine)], np.int64), np.frombuffer(mine, np.uint8)]
     outputs = list(inputs)
 
     def allocate(index: int, rows: int, first_row: int) -> int:

@@ -18,7 +18,7 @@ class ProcessSet:
         if MPI and isinstance(ranks_or_comm, MPI.Comm):
             self.mpi_comm = ranks_or_comm
             return
-        ranks = list(ranks_or_comm) if hasattr(ranks_or_comm, "__iter__") else [None]
+        ranks: Any = list(ranks_or_comm) if hasattr(ranks_or_comm, "__iter__") else [None]
         if not all(isinstance(rank, numbers.Integral) for rank in ranks):
             raise ValueError(
                 f"A ProcessSet takes ranks or an mpi4py communicator, not {ranks_or_comm!r}."

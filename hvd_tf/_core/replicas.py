@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from typing import Optional, Sequence
+from typing import Iterator, Optional, Sequence
 
 import numpy as np
 
@@ -17,7 +17,8 @@ class Schedule:
     def __init__(self, every_n_steps: int) -> None:
         if not isinstance(every_n_steps, numbers.Integral) or every_n_steps < 1:
             raise ValueError(f"every_n_steps must be 1, 2, 3 and so on, not {every_n_steps!r}.")
-        self._period, self._steps = every_n_steps, itertools.count()
+        self._period: int = every_n_steps
+        self._steps: Iterator[int] = itertools.count()
 
     def is_due(self) -> bool:
         """Counts a step."""

@@ -77,7 +77,7 @@ def state_of(optimizer: Any) -> Optional[State]:
 def distribute(optimizer: Any, state: State) -> None:
     inner = compat.innermost(optimizer)
     if state_of(inner) is None:
-        object.__setattr__(inner, "__class__", _subclass(type(inner)))
+        object.__setattr__(inner, "__class__", _subclass(inner.__class__))
     object.__setattr__(inner, "_hvd_tf_state", state)
     for each in (inner, optimizer):
         vars(each).update(

@@ -71,6 +71,7 @@ def _variables(arguments: argparse.Namespace) -> Dict[str, str]:
     check = arguments.stall_check
     values = {
         "HOROVOD_TIMELINE": arguments.timeline_filename,
+        "HOROVOD_TIMELINE_MARK_CYCLES": arguments.timeline_mark_cycles,
         "HOROVOD_STALL_CHECK_DISABLE": None if check is None else int(not check),
         "HOROVOD_STALL_CHECK_TIME_SECONDS": arguments.stall_check_warning_time_seconds,
         "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": arguments.stall_check_shutdown_time_seconds,

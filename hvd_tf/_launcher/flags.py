@@ -26,7 +26,6 @@ TUNING = {
     "num-nccl-streams": int,
     "thread-affinity": int,
     "gloo-timeout-seconds": int,
-    "timeline-mark-cycles": None,
 }
 IGNORED = [*TUNING, "gloo", "jsrun", "disable-cache", "log-level", "log-with-timestamp"]
 ELASTIC = ["min-np", "max-np", "host-discovery-script", "slots-per-host", "elastic-timeout"]
@@ -68,6 +67,7 @@ def parser(version: Optional[str]) -> argparse.ArgumentParser:
     add("--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
     add("--timeline-filename", metavar="FILE", help="record a timeline")
+    _add_switch(result, "timeline-mark-cycles", "mark each batch in it")
     _add_switch(result, "stall-check", "report ranks that keep others waiting; on by default")
     add("--stall-check-warning-time-seconds", type=float, metavar="S")
     add("--stall-check-shutdown-time-seconds", type=float, metavar="S")

@@ -22,9 +22,9 @@ def _with_blocks(kind: Any) -> Any:
 
 def in_blocks(loader: Any) -> Any:
     """Lightning's sampler for predicting would deal the examples out in turn."""
-    sampler = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
+    sampler: Any = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
     if isinstance(sampler, UnrepeatedDistributedSampler) and not isinstance(sampler, _Blocks):
-        sampler.__class__ = _with_blocks(type(sampler))
+        sampler.__class__ = _with_blocks(sampler.__class__)
     return loader
 
 

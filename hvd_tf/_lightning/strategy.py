@@ -26,6 +26,7 @@ class HorovodRayStrategy(ParallelStrategy):
 
     strategy_name = "horovod_ray"
     is_distributed = True
+    optimizers: Any
 
     def __init__(
         self, num_workers: int, num_cpus_per_worker: float = 1, use_gpu: bool = False

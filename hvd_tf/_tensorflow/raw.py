@@ -38,7 +38,16 @@ def broadcast(
     tensors: Sequence[Any], base: str, set_id: int, root_rank: int, labels: Sequence[str] = ()
 ) -> List[Any]:
     tensors = _convert(tensors, base)
-    return _run(_ops.hvd_tf_broadcast, base, set_id, labels, tensors=tensors, root_rank=root_rank)
+    shares = tf.executing_eagerly() or all(map(_is_snapshot, tensors))
+    attributes = dict(root_rank=root_rank, root_shares_input=shares)
+    return _run(_ops.hvd_tf_broadcast, base, set_id, labels, tensors=tensors, **attributes)
+
+
+def _is_snapshot(tensor: Any) -> bool:
+    """Whether nothing can change its buffer. A reference variable's updates would."""
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor.op.type == "ReadVariableOp"
 
 
 def allgather(

@@ -30,7 +30,7 @@ def DistributedGradientTape(
     """A tape that shares this one's recording, and whose ``gradient`` reduces."""
     if not isinstance(gradtape, tf.GradientTape):
         raise TypeError(f"Expected a tf.GradientTape, not {gradtape!r}.")
-    tape = object.__new__(_subclass(type(gradtape)))
+    tape = object.__new__(_subclass(gradtape.__class__))
     tape.__dict__ = gradtape.__dict__
     tape._exchange = GradientExchange(
         device_dense,

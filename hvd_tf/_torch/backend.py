@@ -135,7 +135,7 @@ class Group(dist.ProcessGroup):
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
         operation = allgather.start([inputs[0].reshape(-1)], self._key(), self.process_set)
         targets = outputs[0] if outputs else []
-        return _Work(operation, targets, lambda results: targets and _copy(targets, results[0]))
+        return _Work(operation, targets, (lambda xs: _copy(targets, xs[0])) if targets else None)
 
     gather = allgather  # type: ignore[assignment]
 

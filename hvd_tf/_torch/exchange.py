@@ -1,6 +1,7 @@
 """Reduces an optimizer's gradients while the backward pass is still making the others."""
 
 import collections
+import functools
 import weakref
 from typing import Any, Counter, Dict, List, Sequence, Tuple
 
@@ -41,7 +42,7 @@ class GradientExchange:
         self._layouts: Dict[int, int] = {}
         self._sent: Dict[int, torch.Tensor] = {}
         self._operations: List[Operation] = []
-        self._parameters: List[torch.Tensor] = []
+        self._parameters: List[torch.Tensor] = []  # keeps those ids taken
 
     @property
     def is_busy(self) -> bool:
@@ -107,9 +108,8 @@ class GradientExchange:
                 operation = allreduce.start_sparse(
                     grad.coalesce(), self._key(parameter), self._how.op, self._how.process_set
                 )
-                self._operations.append(
-                    operation.then(lambda grad, p=parameter: _store([p], [grad]))
-                )  # type: ignore[misc]
+                store = functools.partial(_store, [parameter])
+                self._operations.append(operation.then(lambda grad: [grad]).then(store))
             else:
                 dense.append(parameter)
         for on_gpu in (False, True):

@@ -16,6 +16,7 @@ from hvd_tf._torch import memory
 _NOT_THE_USERS = (origin.OUR_FOLDER, os.path.dirname(torch.__file__) + os.sep)
 # The same name may be in flight for different kinds.
 _PREFIXES = ("", "broadcast of ", "allgather of ", "alltoall of ", "reducescatter of ", "", "")
+_NOTHING = contextlib.nullcontext()
 
 _by_handle: Dict[int, "Operation"] = {}
 _handles = itertools.count(1)
@@ -72,9 +73,8 @@ class Operation:
 
         def allocate(index: int, rows: int, first_row: int) -> int:
             like, first_rows[index] = inputs[index], first_row
-            with torch.inference_mode(is_inference), torch.cuda.stream(
-                stream
-            ) if stream else _NOTHING:
+            on_stream = torch.cuda.stream(stream) if stream else _NOTHING
+            with torch.inference_mode(is_inference), on_stream:
                 outputs[index] = memory.empty((rows, *like.shape[1:]), like)
             return outputs[index].data_ptr()
 
@@ -124,9 +124,6 @@ class Operation:
         number = next(_handles)
         _by_handle[number] = self
         return number
-
-
-_NOTHING = contextlib.nullcontext()
 
 
 def only(results: Sequence[Any]) -> Any:

@@ -35,7 +35,7 @@ def DistributedOptimizer(
     groups = _checked_groups(grouping.choose(groups, num_groups))
     names = _names(named_parameters, optimizer)
     is_adasum = op == reductions.Adasum and has_peers(process_set)
-    base = getattr(optimizer, "_hvd_base", type(optimizer))
+    base: Any = getattr(optimizer, "_hvd_base", type(optimizer))
     result = object.__new__(_subclass(_Adasum if is_adasum else _Distributed, base))
     vars(result).update(vars(optimizer), _hvd_original=optimizer, _hvd_how=how)
     vars(result).pop("step", None)  # a scheduler's wrapper, which would step the original

@@ -13,6 +13,7 @@ HOROVOD = {
     "defaults": {},
     "cycle 0": {"HOROVOD_CYCLE_TIME": "0"},
     "cycle 0, no fusion": {"HOROVOD_CYCLE_TIME": "0", "HOROVOD_FUSION_THRESHOLD": "0"},
+    "cycle 0, one thread": {"HOROVOD_CYCLE_TIME": "0", "SESSION_THREADS": "1"},
     "cycle 0.1, fusion 2 MB": {"HOROVOD_CYCLE_TIME": "0.1", "HOROVOD_FUSION_THRESHOLD": "2000000"},
 }
 HEADER = ["Case", "hvd_tf", "Horovod, defaults", "Horovod, best", "Its setting"]
@@ -77,7 +78,9 @@ def crowded(options: Any) -> None:
     names = [name for name in TABLE if name != "128 MiB"]
     rows = []
     for ranks in (4, 8):
-        contenders = both(names, ranks, ["defaults", "cycle 0", "cycle 0.1, fusion 2 MB"])
+        contenders = both(
+            names, ranks, ["defaults", "cycle 0, one thread", "cycle 0.1, fusion 2 MB"]
+        )
         each = rows_of(hold(contenders, options.launches), names)
         worst = min(each, key=lambda row: row[-1])
         rows.append([ranks, *with_means(each)[-1][-2:], worst[-1], worst[0]])

@@ -15,6 +15,7 @@ OURS = {
     "`DistributedOptimizer`": "hvd_tf",
     "DDP with `allreduce_hook`": "hook",
     "DDP with `hook_then_optimizer`": "fused",
+    "No communication": "none",
 }
 
 

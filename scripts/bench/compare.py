@@ -30,7 +30,7 @@ def main() -> None:
 
             getattr(against_horovod if SUITES[suite] == "bench" else against_others, suite)(options)
             continue
-        command = [Path(__file__).with_name("python"), SUITES[suite], __file__, "--here", suite]
+        command = [Path(__file__).parents[1] / "python", SUITES[suite], __file__, "--here", suite]
         command += [f"--launches={options.launches}", f"--ranks={options.ranks}", *options.cases]
         subprocess.run(command + [f"--plot={options.plot}"] * bool(options.plot), check=True)
 

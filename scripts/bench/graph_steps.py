@@ -33,10 +33,10 @@ class Case:
         self.feeds: Dict[Any, np.ndarray] = {}
         self.initializers: List[Any] = []
 
-    def variable(self, value: np.ndarray) -> Any:
+    def variable(self, value: np.ndarray, is_resource: bool = False) -> Any:
         """Fed, since a constant would stay in the graph."""
         start = tf.placeholder(value.dtype, value.shape)
-        variable = tf.Variable(start, trainable=False, use_resource=False)
+        variable = tf.Variable(start, trainable=False, use_resource=is_resource)
         self.feeds[start] = value
         self.initializers.append(variable.initializer)
         return variable
@@ -62,7 +62,7 @@ class Case:
     def other_collective(self) -> Work:
         hvd, kind = self.hvd, self.name.split(",")[0]
         everyones = [pattern((16 * MIB,)) + each for each in range(size)]
-        mine, mean = tf.identity(self.variable(everyones[rank])), sum(everyones) / size
+        mine, mean = tf.identity(self.variable(everyones[rank], True)), sum(everyones) / size
         if kind == "broadcast":
             output, expected = hvd.broadcast(mine, 0), everyones[0]
         elif kind == "allgather":

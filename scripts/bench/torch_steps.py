@@ -1,4 +1,4 @@
-"""Times PyTorch under mpirun. Usage: torch_steps.py hvd_tf|hook|fused|gloo|ray CASE..."""
+"""Times PyTorch under mpirun. Usage: torch_steps.py hvd_tf|hook|fused|gloo|none|ray CASE..."""
 
 import copy
 import os
@@ -50,7 +50,7 @@ def training(who: str, comm: Any) -> float:
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     if who == "hvd_tf":
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-    else:
+    elif who != "none":
         options = {"gradient_as_bucket_view": "BUCKET_VIEW" in os.environ}
         options["bucket_cap_mb"] = int(os.environ.get("BUCKET_MIB", 25))
         model = torch.nn.parallel.DistributedDataParallel(model, **options)
@@ -68,7 +68,8 @@ def training(who: str, comm: Any) -> float:
             optimizer.step()
 
     step()
-    whole = [np.concatenate(parts) for parts in zip(*map(cases.batch, range(comm.size)))]
+    ranks = [comm.rank] if who == "none" else range(comm.size)
+    whole = [np.concatenate(parts) for parts in zip(*map(cases.batch, ranks))]
     cross_entropy(alone(torch.from_numpy(whole[0])), torch.from_numpy(whole[1])).backward()
     for actual, expected in zip(model.parameters(), alone.parameters()):
         cases.require(torch.allclose(actual.grad, expected.grad, atol=1e-5), cases.TRAINING)
@@ -86,7 +87,7 @@ def measure(who: str, names: Sequence[str]) -> Dict[str, float]:
         store = comm.bcast(tempfile.mktemp())
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{store}", rank=comm.rank, world_size=comm.size)
-    elif who != "hvd_tf":
+    elif who in ("hook", "fused"):
         dist.init_process_group("hvd_tf")
     figures = {
         name: training(who, comm) if name == cases.TRAINING else allreduces(who, name, comm)

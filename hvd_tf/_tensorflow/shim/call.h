@@ -51,12 +51,13 @@ class Call {
  public:
   // `request` holds everything but the tensors and the callbacks.
   static void start(tf::OpKernelContext* context, hvdtf_request request,
-                    const std::vector<int>& dtypes, Habit& habit,
+                    const std::vector<int>& dtypes, bool shares_input, Habit& habit,
                     tf::AsyncOpKernel::DoneCallback done) {
     auto call = std::make_unique<Call>();
     call->context_ = context;
     call->on_gpu_ = request.on_gpu;
     call->kind_ = request.kind;
+    call->shares_input_ = shares_input;
     Tensors tensors(dtypes.size());
     Dimensions dimensions;
     OP_REQUIRES_OK_ASYNC(context, call->describe(dtypes, tensors, dimensions), done);
@@ -125,7 +126,10 @@ class Call {
       tensor.bytes = input.tensor_data().size();
       if (changes_rows()) continue;
       tf::Tensor* output;
-      if (!context_->forward_input_to_output_with_shape(i, i, input.shape(), &output)) {
+      if (shares_input_) {
+        context_->set_output(i, input);
+        output = context_->mutable_output(i);
+      } else if (!context_->forward_input_to_output_with_shape(i, i, input.shape(), &output)) {
         TF_RETURN_IF_ERROR(allocate(i, input.shape(), &output));
       }
       tensor.output = data(*output);
@@ -186,6 +190,7 @@ class Call {
   tf::AsyncOpKernel::DoneCallback done_;
   Cancellation cancellation_;
   bool on_gpu_;
+  bool shares_input_;
   int kind_;
   Habit::Visit visit_;
   tf::Tensor* answer_ = nullptr;

@@ -62,7 +62,10 @@ Status scalar_shape(InferenceContext* c) {
       .Attr("wire: string = ''")
 
 REGISTER_COLLECTIVE("HvdTfAllreduce").REDUCING.SetShapeFn(same_shapes);
-REGISTER_COLLECTIVE("HvdTfBroadcast").Attr("root_rank: int").SetShapeFn(same_shapes);
+REGISTER_COLLECTIVE("HvdTfBroadcast")
+    .Attr("root_rank: int")
+    .Attr("root_shares_input: bool = false")
+    .SetShapeFn(same_shapes);
 REGISTER_COLLECTIVE("HvdTfAllgather").Output("first_rows: int64").SetShapeFn(gathered_shapes);
 REGISTER_COLLECTIVE("HvdTfAlltoall")
     .Input("splits: int32")
@@ -106,7 +109,10 @@ class CollectiveKernel : public tf::AsyncOpKernel {
     request_.label_count = labels_.size();
     float prescale = 1, postscale = 1;
     std::string wire;
-    if (kKind == HVDTF_BROADCAST) OP_REQUIRES_OK(c, c->GetAttr("root_rank", &request_.root));
+    if (kKind == HVDTF_BROADCAST) {
+      OP_REQUIRES_OK(c, c->GetAttr("root_rank", &request_.root));
+      OP_REQUIRES_OK(c, c->GetAttr("root_shares_input", &root_shares_input_));
+    }
     if (kKind == HVDTF_ALLREDUCE || kKind == HVDTF_REDUCESCATTER) {
       OP_REQUIRES_OK(c, c->GetAttr("reduction", &request_.reduction));
       OP_REQUIRES_OK(c, c->GetAttr("prescale", &prescale));
@@ -155,7 +161,9 @@ class CollectiveKernel : public tf::AsyncOpKernel {
       request.split_count = splits.NumElements();
     }
     request.attend = key_.empty();  // an eager call
-    Call::start(context, request, dtypes_, habit_, std::move(done));
+    const bool shares =
+        root_shares_input_ && !request.on_gpu && hvdtf_query("rank", 0) == request.root;
+    Call::start(context, request, dtypes_, shares, habit_, std::move(done));
   }
 
   // It only queues a request, which costs less than a hop to another thread.
@@ -166,6 +174,7 @@ class CollectiveKernel : public tf::AsyncOpKernel {
 
   hvdtf_request request_{};
   bool has_equal_blocks_ = false;
+  bool root_shares_input_ = false;
   Habit habit_;
   std::vector<int> dtypes_;
   std::string key_;
