@@ -16,13 +16,18 @@ class Transfers {
 
   explicit Transfers(const Channel& channel) : channel_(channel) {}
 
-  // Between leaders.
-  void send(const void* data, size_t bytes, int host, Tag tag) {
-    send_to_rank(data, bytes, leader(host), tag);
+  // Between leaders. Both ends must give the same size.
+  void send(const char* data, size_t bytes, int host, Tag tag) {
+    for (size_t at = 0; at < bytes; at += kEagerBytes) {
+      send_to_rank(data + at, std::min(bytes - at, kEagerBytes), leader(host), tag);
+    }
   }
-  void receive(void* data, size_t bytes, int host, Tag tag) {
-    receive_from_rank(data, bytes, leader(host), tag);
+  void receive(char* data, size_t bytes, int host, Tag tag) {
+    for (size_t at = 0; at < bytes; at += kEagerBytes) {
+      receive_from_rank(data + at, std::min(bytes - at, kEagerBytes), leader(host), tag);
+    }
   }
+  int leader(int host) const { return channel_.topology.hosts[host].front(); }
 
   void send_to_rank(const void* data, size_t bytes, int rank, Tag tag) {
     if (bytes > 0) requests_.push_back(channel_.mpi.send(data, bytes, rank, tag, channel_.comm));
@@ -41,7 +46,9 @@ class Transfers {
   }
 
  private:
-  int leader(int host) const { return channel_.topology.hosts[host].front(); }
+  // Open MPI sends up to 64 KiB over TCP without a handshake. One would queue behind the bytes
+  // coming the other way, and leave the link idle for a quarter of the time.
+  static constexpr size_t kEagerBytes = 60 << 10;
 
   const Channel channel_;
   std::vector<Mpi::Handle> requests_;

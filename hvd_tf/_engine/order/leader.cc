@@ -66,9 +66,10 @@ void Leader::begin_round() {
 void Leader::post() {
   const int hosts = topology_.host_count();
   const size_t bytes = offsetof(Message, matches) + ours_->count * sizeof(Match);
-  transfers_.receive(theirs_.get(), sizeof(Message), (topology_.host + hosts - distance_) % hosts,
-                     Transfers::kOffer);
-  transfers_.send(ours_.get(), bytes, (topology_.host + distance_) % hosts, Transfers::kOffer);
+  const int from = transfers_.leader((topology_.host + hosts - distance_) % hosts);
+  const int to = transfers_.leader((topology_.host + distance_) % hosts);
+  transfers_.receive_from_rank(theirs_.get(), sizeof(Message), from, Transfers::kOffer);
+  transfers_.send_to_rank(ours_.get(), bytes, to, Transfers::kOffer);
   ++messages_sent;
   bytes_sent += bytes;
 }
