@@ -45,7 +45,7 @@ install_checkout() {
     xargs -0 sha256sum | sha256sum)$*
   if [ "$(cat "$here" "$there" 2>/dev/null)" != "$stamp$stamp" ]; then
     echo "Installing hvd_tf[$1] into $environment ..." >&2
-    pip install --quiet --editable "$root[$1]" "${@:2}"
+    pip install --quiet --no-compile --editable "$root[$1]" "${@:2}"
     mkdir -p "$root/build"
     printf %s "$stamp" | tee "$here" >"$there"
   fi

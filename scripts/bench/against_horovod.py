@@ -108,9 +108,13 @@ def growth(options: Any) -> None:
     few, small = "1,000 tensors of 1 KiB", "128 MiB"
     many, large = cases.GROWTH
     contenders = {name: ours([name]) for name in (few, many, small, large)}
-    times = {k: v for each in hold(contenders, options.launches).values() for k, v in each.items()}
+    contenders["none"] = Contender("graph_steps.py", ["none", few, many])
+    *own, floor = hold(contenders, options.launches).values()
+    times = {name: figure for each in own for name, figure in each.items()}
+    times.update({f"{name}: alone": floor[name] for name in (few, many)})
     pairs = {
         "A step of 1,000 and 10,000 tensors": (few, many),
+        "The same with no communication": (f"{few}: alone", f"{many}: alone"),
         "Building their graph": (f"{few}: building", f"{many}: building"),
         "A step of 128 MiB and 1.25 GiB": (small, large),
     }

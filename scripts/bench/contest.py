@@ -26,9 +26,10 @@ class Contender(NamedTuple):
 def launch(contender: Contender) -> Figures:
     arguments = [FOLDER / contender.program, *contender.arguments]
     env = {"PYTHONPATH": f"{ROOT}:{TESTS}:{FOLDER}", **contender.env}
-    job = Launch(contender.layout, arguments, env)
     if contender.layout is None:
-        job = Hvdrun(1, arguments, env, command=[sys.executable])
+        job: Launch = Hvdrun(1, arguments, env, command=[sys.executable])
+    else:
+        job = Launch(contender.layout, arguments, env)
     with job:
         if contender.link:
             job.hosts.limit(contender.link)

@@ -47,7 +47,7 @@ def measure(contender: Contender, name: str) -> float:
     variables = [tf.Variable(cases.pattern(s, i) + comm.rank) for i, s in enumerate(shapes)]
 
     def body() -> List[Any]:
-        values = [variable.value() for variable in variables]
+        values = [tf.identity(variable) for variable in variables]
         for _ in range(depth):
             values = average(values)
         return values
