@@ -1,10 +1,16 @@
-"""The ``groups`` option of the optimizers."""
+"""The options by which optimizers bundle gradients: into groups, and over passes."""
 
 import numbers
 import warnings
 from typing import Any, List, Sequence
 
 import numpy as np
+
+
+def passes(count: Any) -> int:
+    if count != int(count) or count < 1:
+        raise ValueError(f"backward_passes_per_step must be 1, 2, 3 and so on, not {count!r}.")
+    return int(count)
 
 
 def choose(groups: Any, num_groups: int) -> Any:

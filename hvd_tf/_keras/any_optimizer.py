@@ -2,7 +2,7 @@
 
 from typing import Any, Optional
 
-from hvd_tf._core import reductions
+from hvd_tf._core import grouping, reductions
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._tensorflow import optimizer as v1_optimizers
 from hvd_tf._tensorflow.compat import tf, v1
@@ -40,9 +40,7 @@ def DistributedOptimizer(
         del options["use_locking"]
         return keras_optimizers.DistributedOptimizer(**options)
 
-    passes, mean = backward_passes_per_step, average_aggregated_gradients
-    if passes != int(passes) or passes < 1:
-        raise ValueError(f"backward_passes_per_step must be 1, 2, 3 and so on, not {passes!r}.")
+    passes, mean = grouping.passes(backward_passes_per_step), average_aggregated_gradients
     if passes > 1 and tf.executing_eagerly():
         raise ValueError(f"backward_passes_per_step={passes} needs graph mode.")
     exchange = GradientExchange(
@@ -60,8 +58,8 @@ def DistributedOptimizer(
     name = name or f"Distributed{type(optimizer).__name__}"
     if op != reductions.Adasum:
         return v1_optimizers.DistributedOptimizer(
-            optimizer, name, use_locking, exchange, int(passes), mean
+            optimizer, name, use_locking, exchange, passes, mean
         )
     if mean:
         raise ValueError("op=Adasum cannot go with average_aggregated_gradients=True.")
-    return v1_optimizers.AdasumOptimizer(optimizer, name, use_locking, exchange, int(passes))
+    return v1_optimizers.AdasumOptimizer(optimizer, name, use_locking, exchange, passes)

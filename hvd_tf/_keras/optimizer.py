@@ -2,7 +2,7 @@
 
 from typing import Any, Optional
 
-from hvd_tf._core import reductions
+from hvd_tf._core import grouping, reductions
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._keras import compat, distributed
 from hvd_tf._tensorflow import variables
@@ -49,7 +49,7 @@ def DistributedOptimizer(
     name = name or f"Distributed{type(optimizer).__name__}"
     result = type(optimizer).from_config(optimizer.get_config())
     state = distributed.State(
-        exchange, name, int(backward_passes_per_step), average_aggregated_gradients
+        exchange, name, grouping.passes(backward_passes_per_step), average_aggregated_gradients
     )
     distributed.distribute(result, state)
     vars(result)["_name"] = name

@@ -73,9 +73,10 @@ def _delays(found: Findings) -> str:
     marks = []
     for part in (0, 0.5, 1):
         x, y = 80 + 730 * part, 190 - 180 * part
+        label = "&#8805; " * (part == 1 and delays[0].seconds > top) + text.duration(top * part)
         marks.append(
             f'<path d="M80 {y}H810" stroke="#dce0e5"/><text x="72" y="{y + 4}" text-anchor="end">'
-            f'{text.duration(top * part)}</text><text x="{x}" y="212" text-anchor="middle">'
+            f'{label}</text><text x="{x}" y="212" text-anchor="middle">'
             f"{first + (last - first) * part:.2f} s</text>"
         )
     for rank, at, seconds, tensor in delays:

@@ -101,10 +101,9 @@ class _Distributed:
     _hvd_synchronized_by: Optional[str] = None  # since the last step
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        if passes != int(passes) or passes < 1:
-            raise ValueError(f"backward_passes_per_step must be 1, 2, 3 and so on, not {passes!r}.")
+        passes = grouping.passes(passes)
         self._hvd_exchange.reset()
-        self.backward_passes_per_step = self._hvd_exchange.passes = int(passes)
+        self.backward_passes_per_step = self._hvd_exchange.passes = passes
 
     def synchronize(self) -> None:
         """Waits until every ``grad`` is the reduced one, as for clipping."""

@@ -26,8 +26,13 @@ std::string json(const std::string& raw) {
   return result + '"';
 }
 
-// As an integer and an exponent, which is exact and has no decimal point for a locale to change.
-std::string micros(Duration time) { return std::to_string(time.count()) + "e-3"; }
+// From integers, since a locale could change the decimal point of a float.
+std::string micros(Duration time) {
+  const long long nanos = std::max<long long>(0, time.count());
+  char digits[32];
+  std::snprintf(digits, sizeof digits, "%lld.%03lld", nanos / 1000, nanos % 1000);
+  return digits;
+}
 
 }  // namespace
 
