@@ -1,7 +1,6 @@
 """The suites on TensorFlow 1.15, where Horovod is the peer."""
 
 import math
-import tempfile
 from typing import Any, Dict, List, Sequence
 
 import cases
@@ -131,10 +130,8 @@ def growth(options: Any) -> None:
 
 
 def timeline(options: Any) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        recording = ours([TRAINING], env={"HOROVOD_TIMELINE": f"{folder}/trace.json"})
-        times = hold({"off": ours([TRAINING]), "on": recording}, 2 * options.launches + 1)
-    off, on = times["off"][TRAINING], times["on"][TRAINING]
+    contender = Contender("timeline_cost.py", [], env={"HOROVOD_TIMELINE": "DYNAMIC"})
+    off, on = hold({"off and on": contender}, options.launches)["off and on"].values()
     header = ["Case", "Off", "Recording", "Cost in %"]
     print_table("The timeline", header, [[TRAINING, off, on, 100 * (on / off - 1)]])
 

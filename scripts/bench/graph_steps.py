@@ -136,6 +136,15 @@ def resident_mib() -> float:
         return int(statm.read().split()[1]) * resource.getpagesize() / 2**20
 
 
+def config() -> Any:
+    threads = int(os.environ.get("SESSION_THREADS", 0))
+    result = tf.ConfigProto(intra_op_parallelism_threads=threads)
+    result.inter_op_parallelism_threads = threads
+    # Grappler would remove ops whose results nobody reads, Horovod's among them.
+    result.graph_options.rewrite_options.disable_meta_optimizer = True
+    return result
+
+
 def measure(hvd: Any, name: str) -> Dict[str, float]:
     start = time.perf_counter()
     case = Case(hvd, name)
@@ -143,12 +152,7 @@ def measure(hvd: Any, name: str) -> Dict[str, float]:
         outputs, check = case.build()
     step = tf.group(outputs)
     figures = {f"{name}: building": (time.perf_counter() - start) * 1000}
-    # Grappler would remove ops whose results nobody reads, Horovod's among them.
-    threads = int(os.environ.get("SESSION_THREADS", 0))
-    config = tf.ConfigProto(intra_op_parallelism_threads=threads)
-    config.inter_op_parallelism_threads = threads
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    with tf.Session(config=config) as session:
+    with tf.Session(config=config()) as session:
         session.run(case.initializers, case.feeds)
         before = resident_mib()
         seconds = cases.SECONDS_PER_CASE * (4 if name == cases.TRAINING else 1)

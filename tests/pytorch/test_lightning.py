@@ -245,6 +245,15 @@ def test_a_callback_outside_a_trial_fails_the_call(tmp_path):
         trainer.fit(Small())
 
 
+def test_one_workers_exception_ends_the_fit(tmp_path):
+    def fail(trainer, *_):
+        assert (trainer.global_rank, trainer.global_step) != (1, 3), "the cause"
+
+    callbacks = [LambdaCallback(on_train_batch_start=fail)]
+    with pytest.raises(AssertionError, match="(?s)rank 1.*in fail.*the cause"):
+        trainer_for(tmp_path, HorovodRayStrategy(2), callbacks=callbacks).fit(Small())
+
+
 def test_tunes_helpers():
     with pytest.warns(PendingDeprecationWarning):
         bundles = get_tune_resources(2, 1, True, cpus_per_worker=3).bundles

@@ -15,7 +15,8 @@ constexpr size_t kMostTitles = 100'000;
 std::string json(const std::string& raw) {
   std::string result = "\"";
   for (unsigned char byte : raw) {
-    if (byte >= ' ' && byte != '"' && byte != '\\') {
+    if (byte == '"' || byte == '\\') result += '\\';
+    if (byte >= ' ') {
       result += byte;
       continue;
     }
