@@ -3,6 +3,9 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 environments=${HVD_TF_ENVS:-$root/.venv}
 
+# Modules compile at their first import, since the tests need few of those that pip would compile.
+unset PYTHONDONTWRITEBYTECODE
+
 # Prints the path of a Python of the given version.
 find_python() {
   local candidate

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -98,6 +99,8 @@ class Launch:
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
+                    # A shell starts background commands with it ignored.
+                    preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 )
             stack.callback(self._kill)
             self._cleanup = stack.pop_all()
