@@ -15,6 +15,7 @@ ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join([str(ROOT), str(TESTS), str(ROOT / "examples")]),
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for binding to loopback alone
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # else gRPC's handlers kill some forks of Ray Client's proxy
     "UCX_TLS": "sm,self",  # for MPI between the nodes, since UCX finds no TCP route on loopback
 }
 
