@@ -41,6 +41,9 @@ class GradientExchange:
         self._counts: Counter[int] = collections.Counter()
         self._layouts: Dict[int, int] = {}
         self._sent: Dict[int, torch.Tensor] = {}
+        # Held until their successors come. If zero_grad freed them all at once, malloc would
+        # return their pages, and faulting those in again costs more than the reduction.
+        self._last_on_cpu: Dict[int, Any] = {}
         self._operations: List[Operation] = []
         self._parameters: List[torch.Tensor] = []  # keeps those ids taken
 
@@ -57,6 +60,7 @@ class GradientExchange:
         live = self._live(param_groups)
         if list(self._group_of) == list(map(id, live)):
             return
+        self._last_on_cpu.clear()
         self._group_of = dict.fromkeys(map(id, live), ())
         for indices in grouping.cut(list(range(len(live))), live, self._grouping):
             group = [live[i] for i in indices]
@@ -95,6 +99,7 @@ class GradientExchange:
                 f"backward_passes_per_step={self.passes} times before step() or synchronize()."
             )
         self._counts[id(parameter)] += 1
+        self._last_on_cpu[id(parameter)] = parameter.grad if parameter.is_cpu else None
         group = self._group_of.get(id(parameter), ())
         if group and all(self._counts[id(p)] == self.passes for p in group):
             self._send(group)
