@@ -24,7 +24,7 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _strip(arguments: argparse.Namespace) -> None:
-    from hvd_tf._tensorflow import saved_files
+    from hvd_tf._tensorflow.export import saved_files
 
     count = saved_files.strip(arguments.source, arguments.target)
     print(f"Wrote {arguments.target}, with {count} of hvd_tf's ops replaced.")

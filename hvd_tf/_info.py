@@ -5,7 +5,9 @@ import os
 from typing import Any, Dict, List
 
 import hvd_tf
-from hvd_tf._core import gpu, job, library, mpi
+from hvd_tf._core import gpu, job
+from hvd_tf._core.binding import library
+from hvd_tf._core.bootstrap import mpi
 
 
 def _tensorflow() -> str:

@@ -1,4 +1,4 @@
-"""Sends the tests marked with `harness.ranks.on` to a running job."""
+"""Chooses the tests of a leg, and sends those marked with `harness.ranks.on` to a running job."""
 
 import inspect
 import os
@@ -6,12 +6,25 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("harness")
+from harness import legs  # noqa: E402
 from harness.ranks import Ranks  # noqa: E402
 
 _running = {}  # at most one job, by its layout and environment
 
 
+def pytest_addoption(parser):
+    parser.addoption("--leg", choices=legs.LEGS, help="leave out what this leg cannot import")
+    parser.addoption(
+        "--share", action="store_true", help="run only the leg's share, by the `legs` marker"
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    return not legs.can_import(config.getoption("leg"), collection_path) or None
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "legs(*names): CI runs it on these legs only")
     config.addinivalue_line("markers", "on(*layouts): run on every rank of each layout")
 
 
@@ -19,7 +32,8 @@ def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("on")
     if marker:
         metafunc.fixturenames.append("on_layout")
-        metafunc.parametrize("on_layout", marker.args, ids=lambda layout: f"on:{layout}")
+        layouts = legs.of_layouts(marker.args)
+        metafunc.parametrize("on_layout", layouts, ids=lambda layout: f"on:{layout}")
 
 
 def _parameters(item):
@@ -34,7 +48,9 @@ def _job_of(item):
     return item.module.__name__ if hasattr(item.module, "environment") else "", str(layout)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("share"):
+        items[:] = [item for item in items if config.getoption("leg") in legs.of_test(item)]
     items.sort(key=_job_of)
     for item in items:
         layouts = [_parameters(item).get(name, "") for name in ("layout", "on_layout")]

@@ -1,5 +1,7 @@
 """The public names that every front end has."""
 
+from hvd_tf._core.bootstrap.registry import add_process_set, remove_process_set
+from hvd_tf._core.bootstrap.startup import init, shutdown
 from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.features import (
     ccl_built,
@@ -25,7 +27,5 @@ from hvd_tf._core.job import (
 )
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._core.reductions import Adasum, Average, Max, Min, Product, Sum
-from hvd_tf._core.registry import add_process_set, remove_process_set
-from hvd_tf._core.startup import init, shutdown
 from hvd_tf._core.timeline import start_timeline, stop_timeline
 from hvd_tf._core.unsupported import elastic

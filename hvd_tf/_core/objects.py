@@ -6,7 +6,8 @@ from typing import Any, Callable, List, Optional
 import cloudpickle
 import numpy as np
 
-from hvd_tf._core import calls, job, library, origin
+from hvd_tf._core import job
+from hvd_tf._core.binding import call_site, calls, library
 from hvd_tf._core.process_sets import global_process_set, id_of
 
 
@@ -22,7 +23,7 @@ def gather_bytes(mine: bytes, name: str, set_id: int = 0, label: str = "") -> Li
     calls.Call(
         library.ALLGATHER,
         name,
-        origin.here(),
+        call_site.here(),
         [(calls.dtype_code(x.dtype.name), x.shape, x.nbytes, x.ctypes.data, None) for x in inputs],
         inputs,
         allocate,

@@ -6,7 +6,9 @@ from typing import Any, Optional
 
 import numpy as np
 
-from hvd_tf._core import job, library, mpi, settings
+from hvd_tf._core import job, settings
+from hvd_tf._core.binding import library
+from hvd_tf._core.bootstrap import mpi
 
 _ROUND_TRIPS = 20
 _TAG = 1001  # not one of the engine's, whose communicator this is

@@ -5,7 +5,7 @@ import os
 import socket
 from typing import Any, List, NamedTuple, Optional
 
-from hvd_tf._core import mpi
+from hvd_tf._core.bootstrap import mpi
 
 
 class Neighbour(NamedTuple):

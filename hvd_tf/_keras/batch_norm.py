@@ -7,8 +7,8 @@ from hvd_tf._core.reductions import Sum
 from hvd_tf._keras import compat
 from hvd_tf._keras.compat import keras
 from hvd_tf._tensorflow import compat as tf_compat
-from hvd_tf._tensorflow import raw
 from hvd_tf._tensorflow.compat import tf
+from hvd_tf._tensorflow.ops import raw
 
 
 class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[name-defined]

@@ -4,14 +4,15 @@ from typing import Any, Dict, List, Optional
 
 import numpy as np
 
-from hvd_tf._core import objects, replicas
+from hvd_tf._core import objects
+from hvd_tf._core.training import replicas
 from hvd_tf._keras import compat, distributed
 from hvd_tf._keras.compat import keras
 from hvd_tf._tensorflow import compat as tf_compat
-from hvd_tf._tensorflow import variables
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.reducer import placed_on
-from hvd_tf._tensorflow.replicas import check_replicas
+from hvd_tf._tensorflow.ops.reducer import placed_on
+from hvd_tf._tensorflow.training import variables
+from hvd_tf._tensorflow.training.replicas import check_replicas
 
 Logs = Optional[Dict[str, Any]]
 

@@ -7,10 +7,10 @@ from typing import Any, Iterator, List, Optional, Sequence
 from hvd_tf._core import job
 from hvd_tf._keras import compat
 from hvd_tf._tensorflow import compat as tf_compat
-from hvd_tf._tensorflow import receipts
-from hvd_tf._tensorflow.accumulation import Accumulator
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.exchange import GradientExchange
+from hvd_tf._tensorflow.training import reduced_gradients
+from hvd_tf._tensorflow.training.accumulation import Accumulator
+from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 
 class _Accumulator(Accumulator):
@@ -37,13 +37,13 @@ class State:
         return not job.is_initialized() or self.exchange.has_peers()
 
     def after_computing(self, grads: Sequence[Any], sources: Sequence[Any]) -> List[Any]:
-        receipts.issue(sources, self)
+        reduced_gradients.issue(sources, self)
         return self._combine(grads, sources, self.exchange.reduce)
 
     def before_applying(self, grads: Sequence[Any], sources: Sequence[Any]) -> List[Any]:
         if self._is_prepared:
             return list(grads)
-        issuers = list(map(receipts.redeem, grads, sources))
+        issuers = list(map(reduced_gradients.redeem, grads, sources))
         if self in issuers:
             return list(grads)
 

@@ -2,12 +2,13 @@
 
 from typing import Any, Optional
 
-from hvd_tf._core import grouping, reductions
+from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.training import grouping
 from hvd_tf._keras import compat, distributed
-from hvd_tf._tensorflow import variables
 from hvd_tf._tensorflow.compression import Compression
-from hvd_tf._tensorflow.exchange import GradientExchange
+from hvd_tf._tensorflow.training import variables
+from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 
 def DistributedOptimizer(

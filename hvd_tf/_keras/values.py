@@ -4,13 +4,13 @@ from typing import Any, Optional
 
 from hvd_tf._core import reductions
 from hvd_tf._keras import compat
-from hvd_tf._tensorflow import allgather as gathering
-from hvd_tf._tensorflow import allreduce as reducing
-from hvd_tf._tensorflow import broadcast as broadcasting
-from hvd_tf._tensorflow import reducescatter as scattering
-from hvd_tf._tensorflow import variables
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
+from hvd_tf._tensorflow.ops import allgather as gathering
+from hvd_tf._tensorflow.ops import allreduce as reducing
+from hvd_tf._tensorflow.ops import broadcast as broadcasting
+from hvd_tf._tensorflow.ops import reducescatter as scattering
+from hvd_tf._tensorflow.training import variables
 
 
 def allreduce(

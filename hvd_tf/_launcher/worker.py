@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from hvd_tf._core import mpi
+from hvd_tf._core.bootstrap import mpi
 from hvd_tf._launcher.launch import MARK
 
 # Hydra gives up on input that a rank does not read at once, so we ask for one pipeful at a time.

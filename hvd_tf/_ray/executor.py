@@ -8,8 +8,8 @@ from typing import Any, Callable, Dict, List, Optional, Set
 import ray
 
 from hvd_tf._core import unsupported
-from hvd_tf._ray.crew import Crew
 from hvd_tf._ray.placement import Demand, Placement
+from hvd_tf._ray.worker_group import WorkerGroup
 
 
 @dataclasses.dataclass
@@ -82,7 +82,7 @@ class RayExecutor:
         per_host = num_workers_per_host if num_hosts else None
         self._demand = Demand(self.num_workers, per_host, cpus_per_worker, gpus)
         self._may_inherit = use_current_placement_group
-        self._crew: Optional[Crew] = None
+        self._group: Optional[WorkerGroup] = None
 
     def start(
         self,
@@ -92,17 +92,17 @@ class RayExecutor:
         extra_env_vars: Optional[Dict[str, Any]] = None,
     ) -> None:
         """Starts the workers, and an instance of the class in each. Call ``hvd.init()`` there."""
-        if self._crew and self._crew.is_running:
+        if self._group and self._group.is_running:
             raise RuntimeError("This RayExecutor is running already. Call shutdown() first.")
         if not ray.is_initialized():
             ray.init()
-        crew = self._crew = Crew(Placement(self._demand, self._may_inherit))
-        crew.start(self.settings, extra_env_vars or {})
+        group = self._group = WorkerGroup(Placement(self._demand, self._may_inherit))
+        group.start(self.settings, extra_env_vars or {})
         arguments = executable_cls, executable_args, executable_kwargs
         try:
-            crew.results([worker.start_executable.remote(*arguments) for worker in crew.workers])
+            group.results([worker.start_executable.remote(*arguments) for worker in group.workers])
         except BaseException:  # such as a class that cannot be pickled
-            crew.kill()
+            group.kill()
             raise
 
     def run(
@@ -119,27 +119,27 @@ class RayExecutor:
 
     def execute(self, fn: Callable[[Any], Any], callbacks: Any = None) -> List[Any]:
         """Runs ``fn(instance)`` on all workers."""
-        crew = self._running()
-        return crew.results([worker.execute.remote(fn) for worker in crew.workers])
+        group = self._running()
+        return group.results([worker.execute.remote(fn) for worker in group.workers])
 
     def execute_single(self, fn: Callable[[Any], Any]) -> Any:
         """Runs ``fn(instance)`` on rank 0."""
-        crew = self._running()
-        return crew.results([crew.workers[0].execute.remote(fn)])[0]
+        group = self._running()
+        return group.results([group.workers[0].execute.remote(fn)])[0]
 
     def shutdown(self) -> None:
         """Releases the workers. ``start`` may follow."""
-        if self._crew:
-            self._crew.stop()
+        if self._group:
+            self._group.stop()
 
     def _begin(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> List[Any]:
         workers = self._running().workers
         call = ray.put((fn, args or [], kwargs or {}))
         return [worker._run.remote(call) for worker in workers]
 
-    def _running(self) -> Crew:
-        if not (self._crew and self._crew.is_running):
+    def _running(self) -> WorkerGroup:
+        if not (self._group and self._group.is_running):
             raise RuntimeError(
                 "This RayExecutor has no workers. Call start(), also after shutdown() or a failure."
             )
-        return self._crew
+        return self._group

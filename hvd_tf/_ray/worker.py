@@ -6,7 +6,7 @@ from typing import Any, Callable, Dict, List, Sequence, Tuple
 
 import ray
 
-from hvd_tf._core import mpi, startup
+from hvd_tf._core.bootstrap import mpi, startup
 from hvd_tf._ray import pmi
 
 _coordinator: Any = None

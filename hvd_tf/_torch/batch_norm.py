@@ -7,7 +7,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from hvd_tf._core import job
 from hvd_tf._core.reductions import Sum
-from hvd_tf._torch.allreduce import allreduce
+from hvd_tf._torch.ops.allreduce import allreduce
 
 
 class SyncBatchNorm(_BatchNorm):

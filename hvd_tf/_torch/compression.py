@@ -4,7 +4,7 @@ from typing import Any, Callable, List, Sequence, Tuple
 
 import torch
 
-from hvd_tf._core import calls
+from hvd_tf._core.binding import calls
 from hvd_tf._core.compression import Compressor, NoneCompressor
 
 __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]

@@ -1,7 +1,7 @@
 """For DistributedDataParallel. Importing this registers the ``hvd_tf`` back end."""
 
-from hvd_tf._torch import rendezvous as _rendezvous
-from hvd_tf._torch.fused import OptimizerHookState, hook_then_optimizer
-from hvd_tf._torch.hooks import allreduce_hook, bf16_compress_hook, fp16_compress_hook
+from hvd_tf._torch.distributed import rendezvous as _rendezvous
+from hvd_tf._torch.distributed.fused import OptimizerHookState, hook_then_optimizer
+from hvd_tf._torch.distributed.hooks import allreduce_hook, bf16_compress_hook, fp16_compress_hook
 
 _rendezvous.register()

@@ -9,7 +9,7 @@ import numpy as np
 from harness import arrays
 
 import hvd_tf as hvd
-from hvd_tf._core import library
+from hvd_tf._core.binding import library
 
 STEPS = 20
 

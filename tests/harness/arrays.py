@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from hvd_tf._core import library
+from hvd_tf._core.binding import library
 from hvd_tf._core.reductions import Sum
 
 # NumPy has no bfloat16, so its bits go in a dtype of their own.

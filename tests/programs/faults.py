@@ -14,7 +14,8 @@ if os.environ.get("IMPORT_MPI4PY_FIRST"):
     import mpi4py.MPI  # noqa: F401
 
 import hvd_tf as hvd
-from hvd_tf._core import library, settings
+from hvd_tf._core import settings
+from hvd_tf._core.binding import library
 
 
 def say(*words):

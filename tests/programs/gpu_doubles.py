@@ -7,7 +7,7 @@ from harness.arrays import allreduce, barrier, start_allreduce
 from harness.device import DeviceCall, device, to_device, to_host
 
 import hvd_tf as hvd
-from hvd_tf._core.library import ALLGATHER, ALLREDUCE, BROADCAST
+from hvd_tf._core.binding.library import ALLGATHER, ALLREDUCE, BROADCAST
 
 
 def say(*words):

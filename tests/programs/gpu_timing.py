@@ -13,7 +13,8 @@ from harness.device import DeviceArray, device, to_device, to_host
 from harness.launch import ROOT
 
 import hvd_tf as hvd
-from hvd_tf._core import gpu, mpi
+from hvd_tf._core import gpu
+from hvd_tf._core.bootstrap import mpi
 
 sys.path.append(str(ROOT / "scripts" / "bench"))
 import resnet  # noqa: E402

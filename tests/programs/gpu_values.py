@@ -12,7 +12,14 @@ from harness.arrays import Call
 from harness.device import DeviceCall, to_device, to_host
 
 import hvd_tf as hvd
-from hvd_tf._core.library import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, JOIN, REDUCESCATTER
+from hvd_tf._core.binding.library import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    JOIN,
+    REDUCESCATTER,
+)
 
 LARGE_BYTES = 2**21 + 48  # goes to NCCL in place
 HUGE_COUNT = 17 * 2**20  # as halves, overflows the packing buffer

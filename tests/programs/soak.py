@@ -11,7 +11,7 @@ from harness import reference
 from harness.arrays import Call, EngineError
 
 import hvd_tf as hvd
-from hvd_tf._core import library
+from hvd_tf._core.binding import library
 
 THREADS = 3
 KINDS = [library.ALLREDUCE] * 4 + [library.BROADCAST, library.ALLGATHER]

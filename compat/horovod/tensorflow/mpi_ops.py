@@ -1,2 +1,2 @@
 from horovod.tensorflow import *
-from hvd_tf._tensorflow.leftovers import *
+from hvd_tf._tensorflow.horovod_helpers import *

@@ -1,0 +1,1 @@
+"""Forming a job and its process sets, and ending it."""

@@ -1,0 +1,40 @@
+"""Prepares what the engine needs to run a process set."""
+
+import contextlib
+import ctypes
+import os
+from typing import Any, Iterator, Sequence, Tuple
+
+from hvd_tf._core import job, topology
+from hvd_tf._core.binding import library
+from hvd_tf._core.bootstrap import mpi, segment
+
+
+def outline(set_id: int, job_ranks: Sequence[int]) -> library.Set:
+    """The set as a rank outside it knows it."""
+    size = len(job_ranks)
+    return library.Set(set_id, size, (ctypes.c_int32 * size)(*job_ranks), rank=-1)
+
+
+@contextlib.contextmanager
+def described(
+    comm: Any, set_id: int, job_ranks: Sequence[int]
+) -> Iterator[Tuple[topology.Topology, library.Set]]:
+    """A collective on the members. Hand the set to the engine inside the block."""
+    MPI = mpi.start()
+    comm.Set_errhandler(MPI.ERRORS_RETURN)
+    host_comm = comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
+    found = topology.discover(comm, host_comm)
+    result = outline(set_id, job_ranks)
+    result.rank, result.comm = comm.rank, MPI._handleof(comm)
+    result.hostnames = (ctypes.c_char_p * comm.size)(*map(os.fsencode, found.hostnames))
+    result.largest_host = max(found.host_sizes)
+    result.has_own_core = (job.current() if set_id else found).own_cores > 0
+    size = library.engine().hvdtf_segment_bytes(found.local_size, result.largest_host)
+    with segment.shared(host_comm, size) as descriptor:
+        leaders = mpi.gather(comm, comm.rank if descriptor is None else found.leaders[comm.rank])
+        result.leaders = (ctypes.c_int32 * comm.size)(*leaders)
+        result.segment_fd = -1 if descriptor is None else descriptor
+        yield found, result
+    host_comm.Barrier()
+    host_comm.Free()

@@ -1,0 +1,1 @@
+"""The rules of training that every framework shares."""

@@ -1,0 +1,1 @@
+"""Making a saved graph load without hvd_tf."""

@@ -1,0 +1,1 @@
+"""The collectives as TensorFlow ops, one file each, and what builds them."""

@@ -1,0 +1,80 @@
+"""Compiles the TensorFlow shim on first use, once for each TensorFlow and version of ours."""
+
+import fcntl
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, List
+
+from hvd_tf._core.binding import library
+from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.compat import tf
+
+_SHIM = Path(__file__).parents[1] / "shim"
+_HEADER = Path(__file__).parents[2] / "_engine" / "hvdtf.h"
+
+
+@functools.lru_cache(maxsize=None)
+def ops() -> Any:
+    """The module of raw ops."""
+    library.engine()  # the shim links to it
+    return tf.load_op_library(str(_built_shim()))
+
+
+def _built_shim() -> Path:
+    flags = ["-shared", "-fPIC", "-O2", "-DNDEBUG", *compat.compile_flags()]
+    flags += tf.sysconfig.get_link_flags()
+    # Not the paths: two installs of one TensorFlow can share a build.
+    facts = [tf.version.GIT_VERSION, platform.machine(), platform.libc_ver(), tf.version.VERSION]
+    facts += [flag for flag in flags if not flag.startswith(("-I", "-L"))]
+    digest = hashlib.sha256(repr(facts).encode())
+    for source in [_HEADER, *sorted(_SHIM.iterdir())]:
+        digest.update(source.read_bytes())
+    target = _cache_folder() / f"tensorflow-{tf.version.VERSION}-{digest.hexdigest()[:16]}.so"
+    if os.path.exists(target):
+        return target
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with open(target.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not target.exists():
+                _compile(flags, target)
+    except OSError as error:
+        raise RuntimeError(
+            f"hvd_tf cannot write its compiled TensorFlow ops to {target.parent} ({error}). "
+            "Set HVD_TF_CACHE to a folder that you can write to."
+        ) from error
+    return target
+
+
+def _cache_folder() -> Path:
+    chosen = os.environ.get("HVD_TF_CACHE")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hvd_tf")
+    return Path(os.path.abspath(os.path.expanduser(chosen or default)))
+
+
+def _compile(flags: List[str], target: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    # Named by host, since some network file systems lock only within one.
+    draft = target.with_suffix(f".{platform.node()}.tmp")
+    command = [*compiler, str(_SHIM / "ops.cc"), f"-I{_HEADER.parent}", "-o", str(draft), *flags]
+    print(f"hvd_tf: compiling ops for TensorFlow {tf.version.VERSION}, once.", file=sys.stderr)
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise RuntimeError(
+            f"hvd_tf needs a C++ compiler once for each TensorFlow, and cannot run {compiler[0]!r} "
+            f"({error.strerror}). Install one (apt install g++), name yours in CXX, or run "
+            "`python -m hvd_tf info` on a machine that has one and shares HVD_TF_CACHE."
+        ) from error
+    if result.returncode != 0:
+        raise RuntimeError(
+            f"hvd_tf could not compile its ops for TensorFlow {tf.version.VERSION}. Name a C++17 "
+            f"compiler in CXX.\n{' '.join(map(shlex.quote, command))}\n{result.stderr[-4000:]}"
+        )
+    draft.replace(target)

@@ -1,0 +1,1 @@
+"""Sessions, Supervisor and Estimator."""

@@ -1,0 +1,82 @@
+"""``tf.train.Supervisor`` for a job of several ranks."""
+
+import inspect
+from typing import Any, Dict
+
+from hvd_tf._core import job
+from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.compat import v1
+from hvd_tf._tensorflow.ops import dependencies
+from hvd_tf._tensorflow.session.config import session_config
+from hvd_tf._tensorflow.training.variables import broadcast_global_variables
+
+
+class Supervisor(compat.Supervisor):
+    """TensorFlow's, with the same arguments on every rank.
+
+    The root is the chief: it restores, saves and writes summaries. The others initialize afresh
+    and then take its variables.
+    """
+
+    def __init__(self, *args: Any, root_rank: int = 0, **kwargs: Any) -> None:
+        job.check_root(root_rank)
+        bound = inspect.signature(super().__init__).bind(*args, **kwargs)
+        bound.apply_defaults()
+        given: Dict[str, Any] = dict(bound.arguments, is_chief=job.rank() == root_rank)
+        graph = given["graph"] or v1.get_default_graph()
+        with graph.as_default():  # now, because TensorFlow's constructor finalizes the graph
+            broadcast = broadcast_global_variables(root_rank)
+            # A script that only ever restores has no init_op, but the other ranks need one.
+            stand_in = v1.global_variables_initializer() if given["init_op"] is None else None
+        super().__init__(**given)
+
+        has_writer = given["summary_writer"] is not None
+        if job.size() > 1 and given["logdir"] and given["save_summaries_secs"] and has_writer:
+            _refuse_collective_summaries(self.summary_op)
+        fresh_start = dict(
+            init_op=stand_in or self.init_op,
+            init_feed_dict=self.init_feed_dict,
+            init_fn=given["init_fn"],
+        )
+        self._wrap_session_manager(lambda inner: _SessionManager(inner, broadcast, fresh_start))
+
+    def start_standard_services(self, sess: Any) -> Any:
+        return super().start_standard_services(sess) if self.is_chief else []
+
+    def summary_computed(self, sess: Any, summary: Any, global_step: Any = None) -> None:
+        if self.is_chief:
+            super().summary_computed(sess, summary, global_step)
+
+
+class _SessionManager:
+    """Broadcasts after initializing or restoring, before any service or queue runner starts."""
+
+    def __init__(self, inner: Any, broadcast: Any, fresh_start: Dict[str, Any]) -> None:
+        self._inner = inner
+        self._broadcast = broadcast
+        self._fresh_start = fresh_start
+
+    def prepare_session(self, master: str, config: Any = None, **options: Any) -> Any:
+        session = self._inner.prepare_session(master, config=session_config(config), **options)
+        session.run(self._broadcast)
+        return session
+
+    def wait_for_session(self, master: str, config: Any = None, max_wait_secs: Any = None) -> Any:
+        return self.prepare_session(master, config, **self._fresh_start)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+
+def _refuse_collective_summaries(summary_op: Any) -> None:
+    key = summary_op is not None and dependencies.first_collective(summary_op.op)
+    if not key:
+        return
+    parts = summary_op.op.inputs if summary_op.op.type == "MergeSummary" else []
+    for part in parts:
+        _refuse_collective_summaries(part)
+    raise ValueError(
+        f"The summary {summary_op.op.name!r} depends on the collective {key!r}. Supervisor's "
+        "summary thread runs on the root alone, so it would stall the job. Pass summary_op=None, "
+        "fetch the summary with the training step on every rank, and call summary_computed()."
+    )

@@ -1,0 +1,74 @@
+"""Checks that every rank still holds the same model."""
+
+from typing import Any, Iterable, List, Optional
+
+from hvd_tf._core.process_sets import global_process_set, id_of
+from hvd_tf._core.training import replicas
+from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow.ops import keys, raw
+from hvd_tf._tensorflow.training.variables import flatten
+
+
+@compat.entry_point
+def check_replicas(
+    variables: Optional[Iterable[Any]] = None, process_set: Any = global_process_set
+) -> Any:
+    """An op that raises ``InvalidArgumentError`` on every rank if any of the variables differ.
+
+    By default they are the graph's trainable ones. Eight bytes travel for each.
+    """
+    set_id = id_of(process_set)
+    chosen = flatten(v1.trainable_variables() if variables is None else variables)
+    if not chosen:
+        raise ValueError("check_replicas has no variables. Pass model.trainable_variables.")
+    members = sorted(zip(keys.of_variables(chosen), chosen), key=lambda pair: pair[0])
+    names = [k.path if k.base == k.path else f"{k.path} ({k.base})" for k, _ in members]
+    with tf.device("/cpu:0"), v1.name_scope("check_replicas"):
+        mine = [[[_checksum(variable) for _, variable in members]], [raw.query("rank")]]
+        sums, ranks = raw.allgather(mine, "check_replicas", set_id, names)
+        is_same = tf.reduce_all(tf.equal(sums, sums[:1]))
+        verdict = compat.cond(
+            is_same,
+            lambda: tf.group([]),
+            lambda: tf.group([tf.Assert(is_same, [_describe(sums, ranks, names)])]),
+        )
+        return None if tf.executing_eagerly() else tf.group(verdict)
+
+
+def _checksum(variable: Any) -> Any:
+    value = tf.convert_to_tensor(compat.backing(variable))[None]
+    if value.shape.num_elements() == 0:
+        return tf.constant(0, tf.int64)
+    return tf.bitcast(tf.fingerprint(value)[0], tf.int64)
+
+
+def _describe(sums: Any, ranks: Any, names: List[str]) -> Any:
+    """As ``replicas.describe``, in ops."""
+    median = tf.sort(sums, axis=0)[tf.size(ranks) // 2]
+    holders = tf.math.count_nonzero(tf.equal(sums, median), axis=0, dtype=tf.int32)
+    differs = tf.not_equal(sums, v1.where(2 * holders > tf.size(ranks), median, sums[0]))
+    words = v1.where_v2(differs, tf.as_string(ranks)[:, None] + " ", "")
+    odd_ranks = tf.strings.strip(tf.strings.reduce_join(words, axis=0))
+    lines = tf.constant(names) + " on rank " + tf.strings.regex_replace(odd_ranks, " ", ", ")
+    lines = tf.boolean_mask(lines, tf.reduce_any(differs, axis=0))
+    listed = tf.strings.reduce_join(lines[: replicas.SHOWN], separator="; ")
+    start, middle, end = replicas.MESSAGE.split("{}")
+    return start + tf.as_string(tf.size(lines)) + middle + listed + end
+
+
+class CheckReplicasHook(v1.train.SessionRunHook):  # type: ignore[name-defined]
+    """Runs ``check_replicas`` after the first step, and every so many steps from there."""
+
+    def __init__(self, every_n_steps: int, variables: Optional[Iterable[Any]] = None) -> None:
+        super().__init__()
+        self._schedule = replicas.Schedule(every_n_steps)
+        self._variables = None if variables is None else list(variables)
+
+    def begin(self) -> None:
+        self._check = check_replicas(self._variables)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        # In a run of its own, since the step's updates would race with it.
+        if self._schedule.is_due():
+            run_context.session.run(self._check)

@@ -1,0 +1,1 @@
+"""The collectives on PyTorch tensors, one file each, and what starts them."""

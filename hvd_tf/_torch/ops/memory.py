@@ -1,0 +1,49 @@
+"""Tensors as the engine needs them: contiguous, and on the CPU or on this rank's one GPU."""
+
+import ctypes
+import math
+import weakref
+from typing import Any, Optional, Sequence
+
+import torch
+
+from hvd_tf._core.binding import library
+
+# From here on, malloc tends to map fresh pages, and faulting them in costs more than the sum.
+_POOLED_BYTES = 4 << 20
+
+_gpu: Optional[torch.device] = None
+
+
+def usable(tensor: Any) -> torch.Tensor:
+    """The tensor itself, or else a copy."""
+    global _gpu
+    if not isinstance(tensor, torch.Tensor):
+        raise ValueError(f"Expected a tensor, not {tensor!r:.200}.")
+    if tensor.layout != torch.strided:
+        raise ValueError(
+            f"Expected a dense tensor, not {tensor.layout}. See sparse_allreduce_async."
+        )
+    if tensor.is_cuda:
+        _gpu = _gpu or tensor.device
+        if tensor.device != _gpu:
+            tensor = tensor.detach().to(_gpu)
+    elif not tensor.is_cpu:
+        raise ValueError(f"Tensors must be on the CPU or a CUDA GPU, not on {tensor.device}.")
+    if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+        return tensor
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    size = math.prod(shape) * like.element_size()
+    if like.is_cuda or size < _POOLED_BYTES:
+        return like.new_empty(shape)
+    engine = library.engine()
+    address = engine.hvdtf_pool_take(size)
+    if not address:
+        raise MemoryError(f"No memory for an output of {size} bytes.")
+    block = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(block, engine.hvdtf_pool_return, address).atexit = False  # type: ignore[misc]
+    storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
+    return like.new_empty(0).set_(storage, 0, tuple(shape))  # type: ignore[call-overload]

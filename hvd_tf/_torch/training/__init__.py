@@ -1,0 +1,1 @@
+"""The optimizer, and the state of a model."""

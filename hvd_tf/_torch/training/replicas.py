@@ -1,0 +1,37 @@
+"""Checks that every rank still holds the same model."""
+
+import zlib
+from typing import Any
+
+import torch
+
+from hvd_tf._core.binding import library
+from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.training import replicas
+from hvd_tf._torch.ops.operation import Operation
+from hvd_tf._torch.training.state import named_tensors
+
+
+def check_replicas(params: Any, process_set: Any = global_process_set) -> None:
+    """Raises ``RuntimeError`` on every rank if any tensor differs. Eight bytes travel for each.
+
+    It takes a module, for its trainable parameters, or what ``broadcast_parameters`` takes.
+    """
+    if isinstance(params, torch.nn.Module):
+        params = [pair for pair in params.named_parameters() if pair[1].requires_grad]
+    pairs = named_tensors(params)
+    if not pairs:
+        raise ValueError("check_replicas has no tensors.")
+    names = [name for name, _ in pairs]
+    mine = torch.tensor([[_checksum(tensor) for _, tensor in pairs]], device="cpu")
+    (sums,) = Operation(
+        library.ALLGATHER, [mine], "check_replicas", process_set, labels=names, needs_everyone=True
+    ).result()
+    problem = replicas.describe(sums.numpy(), process_set.ranks, names)
+    if problem:
+        raise RuntimeError(problem)
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data) if len(flat) else 0

@@ -1,0 +1,124 @@
+"""Giving every rank the root's parameters, optimizer state and objects."""
+
+import io
+import pickle
+from collections.abc import Mapping
+from typing import Any, Dict, List, Optional, Sequence, Tuple
+
+import cloudpickle
+import torch
+
+from hvd_tf._core import job, objects
+from hvd_tf._core.binding import library
+from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._torch.ops import broadcast
+from hvd_tf._torch.ops.operation import Operation
+
+
+def named_tensors(params: Any) -> List[Tuple[str, torch.Tensor]]:
+    if isinstance(params, (torch.Tensor, str)) or not hasattr(params, "__iter__"):
+        raise ValueError(f"Expected a dict or a list of tensors, not {params!r:.200}.")
+    entries = sorted(params.items()) if isinstance(params, Mapping) else params
+    pairs = [x if isinstance(x, tuple) else (f"tensor {i}", x) for i, x in enumerate(entries)]
+    for name, tensor in pairs:
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"{name!r} is not a tensor but {tensor!r:.200}.")
+    return pairs
+
+
+def require_same(what: str, pairs: Sequence[Tuple[str, torch.Tensor]], *more: str) -> None:
+    """Lists that differ fail here, by name, on every rank."""
+    labels = [f"{name}: {x.dtype} {list(x.shape)}" for name, x in pairs]
+    Operation(library.BARRIER, [], what, global_process_set, labels=[*labels, *more]).result()
+
+
+def broadcast_parameters(params: Any, root_rank: int) -> None:
+    """In place. Takes a ``state_dict``, or tensors, or pairs of a name and a tensor."""
+    pairs = named_tensors(params)
+    require_same("broadcast_parameters", pairs)
+    _overwrite([tensor for _, tensor in pairs], root_rank, "parameters")
+
+
+def _overwrite(tensors: Sequence[torch.Tensor], root_rank: int, name: str) -> None:
+    for on_gpu in (False, True):
+        group = [tensor for tensor in tensors if tensor.is_cuda == on_gpu]
+        broadcast.start(group, root_rank, name, global_process_set, in_place=True).result()
+
+
+def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None) -> None:
+    """Copies the root's state and options, whatever state the others have. ``model`` is unused."""
+    job.check_root(root_rank)
+    groups = optimizer.param_groups
+    pairs = [
+        (f"group {g}, parameter {i}", p)
+        for g, group in enumerate(groups)
+        for i, p in enumerate(group["params"])
+    ]
+    require_same("broadcast_optimizer_state", pairs, type(optimizer).__name__)
+    options = [{key: x for key, x in group.items() if key != "params"} for group in groups]
+    options, states = _broadcast_nest(
+        [options, [optimizer.state.get(p) for _, p in pairs]], root_rank
+    )
+    if job.rank() == root_rank:
+        return
+    for group, new in zip(groups, options):
+        group.update(_into(group, new, group["params"][0].device if group["params"] else None))
+    for (_, parameter), state in zip(pairs, states):
+        old = optimizer.state.pop(parameter, {})
+        if state is not None:
+            optimizer.state[parameter] = _into(old, state, parameter.device)
+
+
+def _into(old: Dict[Any, Any], new: Dict[Any, Any], device: Any) -> Dict[Any, Any]:
+    """Keeps the tensors that fit, since a script or a CUDA graph may refer to them."""
+
+    def form(x: Any) -> Any:
+        return isinstance(x, torch.Tensor) and (x.shape, x.dtype, x.layout, x.device.type)
+
+    for key, value in new.items():
+        if form(value) and form(value) == form(old.get(key)):
+            new[key] = (
+                old[key].detach().copy_(value) if old[key].requires_grad else old[key].copy_(value)
+            )
+        elif form(value) and value.is_cuda:
+            new[key] = value.to(device)
+    return new
+
+
+def _broadcast_nest(nest: Any, root_rank: int) -> Any:
+    """As ``broadcast_object``, but dense tensors go through the engine, to this rank's GPU."""
+    tensors: List[torch.Tensor] = []
+
+    class Packer(cloudpickle.Pickler):
+        def persistent_id(self, x: Any) -> Any:
+            if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
+                return None
+            tensors.append(x)
+            return list(x.shape), str(x.dtype).rpartition(".")[2], x.device.type
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, form: Any) -> Any:
+            shape, dtype, device = form
+            tensors.append(torch.empty(shape, dtype=getattr(torch, dtype), device=device))
+            return tensors[-1]
+
+    skeleton = io.BytesIO()
+    if job.rank() == root_rank:
+        Packer(skeleton).dump(nest)
+    packed = objects.broadcast_object(skeleton.getvalue(), root_rank, name="optimizer state")
+    if job.rank() != root_rank:
+        nest = Unpacker(io.BytesIO(packed)).load()
+    _overwrite(tensors, root_rank, "optimizer state")
+    return nest
+
+
+def broadcast_object(
+    obj: Any, root_rank: int = 0, name: Optional[str] = None, process_set: Any = global_process_set
+) -> Any:
+    """The root's object: itself on the root, and a copy elsewhere."""
+    return objects.broadcast_object(obj, root_rank, None, name, process_set)
+
+
+def allgather_object(obj: Any, name: Optional[str] = None) -> List[Any]:
+    """A copy of each rank's object, in rank order."""
+    return objects.allgather_object(obj, None, name)

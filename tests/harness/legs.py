@@ -1,0 +1,48 @@
+"""Which tests run in which environment of scripts/test."""
+
+import pytest
+
+from harness.launch import TESTS
+
+_WITH_TENSORFLOW = ("tf1.15", "tf2.15", "latest")
+LEGS = (*_WITH_TENSORFLOW, "torch")
+# The legs that have what a file or a folder imports. The rest of the tests need TensorFlow's.
+_IMPORTABLE_ON = {
+    "test_torch": ["torch"],
+    "test_ray": ["torch"],
+    "test_lightning": ["torch"],
+    "test_tensorflow/test_ray.py": ["latest"],
+}
+
+
+def _importers(path):
+    for name, legs in _IMPORTABLE_ON.items():
+        if TESTS / name in (path, *path.parents):
+            return legs
+    return _WITH_TENSORFLOW
+
+
+def can_import(leg, path):
+    return leg is None or path.is_dir() or leg in _importers(path)
+
+
+def on_leg(value, *legs):
+    """A parameter that CI runs on these legs only."""
+    return pytest.param(value, marks=pytest.mark.legs(*legs))
+
+
+def of_layouts(layouts):
+    """Each layout costs a job's start, so the older legs leave out the larger ones."""
+
+    def legs(layout):
+        return {*LEGS} - ({"tf1.15", "tf2.15"} if layout == 4 else {"tf2.15"})
+
+    return [layout if layout in (1, 2) else on_leg(layout, *legs(layout)) for layout in layouts]
+
+
+def of_test(item):
+    """The legs that all of a test's markers allow."""
+    legs = set(_importers(item.path)).intersection(*(m.args for m in item.iter_markers("legs")))
+    if not legs:
+        raise pytest.UsageError(f"The markers of {item.nodeid} leave no leg to run it.")
+    return legs

@@ -1,1 +1,0 @@
-"""The tests of the `torch` leg: PyTorch, Ray and Lightning, with no TensorFlow."""

@@ -1,0 +1,163 @@
+"""The GPU transports, against doubles of CUDA and NCCL. This tests ordering, not hardware."""
+
+import os
+import subprocess
+import sys
+
+import gpu_check
+import pytest
+from harness.build import EngineCopy, with_doubles
+from harness.launch import ROOT, TESTS, Launch, run
+
+from hvd_tf._core import gpu
+
+pytestmark = pytest.mark.legs("latest")
+
+SCENARIOS = TESTS / "programs" / "gpu_doubles.py"
+FEW_DTYPES = ["--dtypes", "int16", "bfloat16", "complex64"]
+
+
+@pytest.mark.parametrize(
+    "layout, env, options, notice",
+    [
+        (3, {}, [], None),
+        ("1+1", {"DOUBLE_NCCL_VERSION": "2408"}, FEW_DTYPES, None),
+        ("2+1", {"HVD_TF_NCCL": "None"}, [], "rank 0 has no NCCL (HVD_TF_NCCL is none)"),
+        (2, {"DOUBLE_NCCL_VERSION": "2307"}, FEW_DTYPES, "rank 0 has no NCCL (NCCL 2307 is older"),
+    ],
+    ids=["NCCL", "NCCL 2.4", "staged", "NCCL too old"],
+)
+def test_every_collective_and_dtype(layout, env, options, notice):
+    output = run(layout, [gpu_check.VALUES, *options], env=with_doubles(**env))
+    assert "every value is right" in output
+    assert output.count("hvd_tf:") == bool(notice), output
+    assert not notice or f"staged through host memory, which is slower, because {notice}" in output
+
+
+def test_the_steps_of_gpu_check(tmp_path, capsys):
+    env = with_doubles(DOUBLE_SHARED_GPU="1")
+    gpu_check.check_values(env, "--random", 20, "--dtypes", "float32")
+    assert min(gpu_check.measure(tmp_path, env, rounds=1, repeats=1)) > 0
+    assert capsys.readouterr().out.count("ok: ") == 6
+
+
+def test_gpu_check_without_a_gpu():
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(
+        [ROOT / "scripts" / "gpu-check"], env=env, capture_output=True, timeout=60
+    )
+    assert result.returncode != 0 and b"needs an NVIDIA GPU" in result.stderr
+
+
+@pytest.mark.parametrize("nccl", [{}, {"HVD_TF_NCCL": "none"}], ids=["NCCL", "staged"])
+@pytest.mark.parametrize("scenario", ["late_input", "late_peer", "late_output"])
+def test_work_is_ordered_against_the_frameworks_stream(scenario, nccl):
+    assert run(2, [SCENARIOS, scenario], env=with_doubles(**nccl)).count("right\n") == 2
+
+
+@pytest.fixture(scope="module")
+def engine_copy(tmp_path_factory):
+    return EngineCopy(tmp_path_factory.mktemp("engine"), ["-O0"])
+
+
+@pytest.mark.parametrize(
+    "scenario, file, removed",
+    [
+        ("late_input", "gpu.cc", "device_->follow(request->ready);"),
+        ("late_output", "gpu.cc", "device_->follow(device_->mark(request.stream))"),
+        ("late_peer", "finisher.cc", "device_.await(batch.finished, check_);"),
+    ],
+    ids=["no wait for the input", "no wait for the output", "an early free"],
+)
+def test_the_doubles_catch_a_broken_engine(engine_copy, scenario, file, removed):
+    source = engine_copy.sources / "gpu" / file
+    whole = source.read_text()
+    assert whole.count(removed) == 1
+    source.write_text(whole.replace(removed, ""))
+    try:
+        engine_copy.build([source])
+        env = with_doubles(PYTHONPATH=engine_copy.python_path)
+        with Launch(2, [SCENARIOS, scenario], env) as job:
+            job.wait_for("wrong\n")
+    finally:
+        source.write_text(whole)
+        engine_copy.build([source])
+
+
+def test_launches_calls_and_memory():
+    """Each list is kernel launches, NCCL calls, copies and new device memory."""
+    output = run(2, [SCENARIOS, "counts"], env=with_doubles())
+    for line in ["first 32 MiB", "small [2, 1, 0, 0]", "large [0, 3, 0, 0]", "broadcast [1, 0, 0]"]:
+        assert output.count(line) == 2, output
+    assert output.count("freed 32 MiB") == 2
+
+
+def test_nothing_waits_for_the_device():
+    assert (
+        run(2, [SCENARIOS, "overlaps"], env=with_doubles()).count("sum 2 while waiting: True") == 2
+    )
+    assert "Synchronize" not in (ROOT / "hvd_tf" / "_engine" / "gpu" / "driver.h").read_text()
+
+
+def test_ranks_that_disagree_on_the_device():
+    output = run(2, [SCENARIOS, "disagrees"], env=with_doubles())
+    assert output.count("'w': rank 0 has it on the CPU but rank 1 has it on the GPU.") == 2
+    assert output.count("then 2.0") == 2
+
+
+@pytest.mark.parametrize("layout", [2, "1+1"])
+def test_an_nccl_error_on_one_rank_aborts_and_raises_on_all(layout):
+    """The peer of the failed rank sees only that its own NCCL call never ends."""
+    on_rank_1 = (
+        '[ "$PMI_RANK$OMPI_COMM_WORLD_RANK" = 1 ] && export DOUBLE_NCCL_FAIL_AT=5; exec "$@"'
+    )
+    # The first rank to exit after a fault ends the job, so both linger.
+    program = "import runpy, time; runpy.run_module('programs.gpu_doubles', None, '__main__')\n"
+    program += "time.sleep(2)"
+    python = ["sh", "-c", on_rank_1, "sh", sys.executable]
+    with Launch(layout, ["-c", program, "trains"], with_doubles(), python=python) as job:
+        assert job.wait() != 0
+        assert job.output.count("the communicator was aborted") == 2, job.output
+        raised = [line for line in job.output.splitlines() if line.startswith("raised:")]
+        assert len(raised) == 2 and all(
+            "rank 1 on" in line and "NCCL error 6" in line for line in raised
+        )
+
+
+@pytest.mark.parametrize(
+    "env, lines",
+    [
+        ({}, ["CUDA:        driver for 12.4", "NCCL:        2.27.3 (", "GPU tensors: NCCL\n"]),
+        (
+            {"DOUBLE_SHARED_GPU": "1", "DOUBLE_NCCL_VERSION": "2708"},
+            ["2.7.8 (", "ranks share a GPU"],
+        ),
+        ({"CUDA_VISIBLE_DEVICES": "", "_HVD_TF_CUDA_DOUBLE": "none"}, ["no driver", "no GPU"]),
+    ],
+)
+def test_info(env, lines):
+    output = run(2, ["-m", "hvd_tf", "info"], env=with_doubles(**env))
+    for line in ["with our ops loaded", "MPI:  ", "Vector code:", "Rank 1: ", *lines]:
+        assert line in output
+    assert ("GPU 0: Double at" in output) == ("no GPU" not in lines)
+
+
+def test_what_is_built(monkeypatch):
+    import hvd_tf as hvd
+
+    monkeypatch.setenv("_HVD_TF_CUDA_DOUBLE", "none")
+    assert (hvd.cuda_built(), hvd.nccl_built()) == (False, 0)
+    for name in ["_HVD_TF_CUDA_DOUBLE", "HVD_TF_NCCL"]:
+        monkeypatch.setenv(name, with_doubles()[name])
+    assert (hvd.cuda_built(), hvd.nccl_built()) == (True, 22703)
+    monkeypatch.setenv("HVD_TF_NCCL", "/no/such.so")
+    with pytest.raises(ValueError, match="HVD_TF_NCCL must be .*'/no/such.so'"):
+        hvd.init()
+
+
+def test_the_nccl_that_pip_installed_is_found(tmp_path, monkeypatch):
+    library = tmp_path / "nvidia" / "nccl" / "lib" / "libnccl.so.2"
+    library.parent.mkdir(parents=True)
+    library.symlink_to(with_doubles()["HVD_TF_NCCL"])
+    monkeypatch.syspath_prepend(str(tmp_path))
+    assert (gpu.nccl_library(), gpu.nccl_version()) == (str(library), 22703)

@@ -1,0 +1,53 @@
+"""Imports point down only."""
+
+import ast
+import re
+
+import pytest
+from harness.launch import ROOT
+
+PACKAGE = ROOT / "hvd_tf"
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+# What each layer may import: ours, then frameworks.
+LAYERS = {
+    "_core": "",
+    "_report": "",
+    "_launcher": "_core",
+    "_tensorflow": "_core tensorflow",
+    "_keras": "_core _tensorflow keras",
+    "_torch": "_core torch",
+    "_ray": "_core ray",
+    "_lightning": "_ray ray torch lightning",
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_below(layer):
+    names = {name for path in (PACKAGE / layer).rglob("*.py") for name in imports(path)}
+    used = {name.split(".")[name.startswith("hvd_tf.")] for name in names}
+    watched = {*LAYERS, "tensorflow", "keras", "torch", "ray", "lightning"}
+    assert used & watched <= {layer, *LAYERS[layer].split()}
+
+
+def test_one_module_imports_tensorflow():
+    paths = PACKAGE.rglob("*.py")
+    assert [p.name for p in paths if any(n.startswith("tensorflow") for n in imports(p))] == [
+        "compat.py"
+    ]
+
+
+def test_the_engines_folders_include_only_those_below():
+    layers = ["base", "order", "move", "gpu", "watch"]
+    for level, layer in enumerate(layers):
+        for path in (PACKAGE / "_engine" / layer).glob("*.[ch]*"):
+            included = set(re.findall(r'#include "(\w+)/', path.read_text()))
+            assert included <= set(layers[: level + 1]), path

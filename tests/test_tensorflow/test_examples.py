@@ -1,0 +1,88 @@
+"""The examples train on real data, and resume after a fault."""
+
+import importlib.util
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+from harness.launch import ROOT, TESTS, Launch, run
+from harness.legs import on_leg
+
+EXAMPLES = ROOT / "examples"
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
+
+
+def accuracy(output):
+    (found,) = re.findall(r"test accuracy: ([\d.]+)", output)
+    return float(found)
+
+
+@pytest.mark.parametrize("layout", [2, "2+1"])
+@pytest.mark.legs("tf1.15", "latest")
+def test_session(layout):
+    output = run(layout, [EXAMPLES / "session.py"])
+    assert accuracy(output) >= 0.95 and output.count("step 100 on") == 1
+
+
+def test_keras():
+    assert accuracy(run(2, [EXAMPLES / "keras_fit.py"])) >= 0.95
+
+
+@pytest.mark.legs("tf1.15", "latest")
+def test_without_mpirun():
+    command = [sys.executable, EXAMPLES / "session.py"]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stdout
+    assert accuracy(output) >= 0.95 and "on 1 ranks" in output
+
+
+@pytest.mark.skipif(
+    not FASHION.exists() and not os.environ.get("CI"), reason="apt install dataset-fashion-mnist"
+)
+@pytest.mark.legs("latest")
+def test_an_mnist_format_folder():
+    assert accuracy(run(2, [EXAMPLES / "session.py", "--data", FASHION])) >= 0.8
+
+
+def saved_step(folder):
+    path = tf.train.latest_checkpoint(str(folder))
+    # Not the number in its name: Supervisor's thread saves while training goes on.
+    return int(tf.train.load_variable(path, "global_step")) if path else 0
+
+
+@pytest.mark.parametrize(
+    "example",
+    [on_leg("supervisor", "latest"), on_leg("estimator", "tf1.15")][: 1 + HAS_ESTIMATOR],
+)
+def test_resuming_after_faults(example, tmp_path):
+    program = [EXAMPLES / f"{example}.py", "--logdir", tmp_path, "--save-seconds", 0.5, "--steps"]
+    limits = {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "8"}
+    resumed = {
+        "supervisor": "starting from step {}\n",
+        "estimator": "Restoring parameters from .*-{}\n",
+    }
+    step = 0
+    for fault, rank in [(signal.SIGKILL, 0), (signal.SIGSTOP, 1), (signal.SIGINT, 1)]:
+        with Launch(2, [*program, 10**7], limits) as job:
+            deadline = time.monotonic() + 120
+            while saved_step(tmp_path) <= step:
+                assert time.monotonic() < deadline and job.process.poll() is None, job.output
+                time.sleep(0.1)
+            job.rank_process(rank).send_signal(fault)
+            assert job.wait() != 0
+            assert step == 0 or re.search(resumed[example].format(step), job.output), job.output
+        step = saved_step(tmp_path)
+    output = run(2, [*program, step + 1000])
+    assert re.search(resumed[example].format(step), output)
+    assert accuracy(output) >= 0.95 and saved_step(tmp_path) == step + 1000
+
+
+@pytest.mark.parametrize("layout", [1, 3])
+def test_graphs_saved_at_two_ranks_resume(layout):
+    assert run(layout, [TESTS / "programs" / "saved_graph.py", "resume"]).count("resumed") == layout

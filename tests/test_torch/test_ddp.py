@@ -1,0 +1,183 @@
+"""The hooks and the back end, under DistributedDataParallel."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness.launch import TESTS, run
+from harness.ranks import on
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.optim import _FunctionalAdam, _FunctionalAdamW, _FunctionalSGD
+
+import hvd_tf.torch as hvd
+from hvd_tf.torch import ddp
+from test_torch.models import assert_same_weights, loss, train, twins, whole_loss
+
+SETTINGS = {
+    "SGD": (_FunctionalSGD, dict(momentum=0.9, weight_decay=0.01)),
+    "Adam": (_FunctionalAdam, dict(betas=(0.8, 0.99))),
+    "AdamW": (_FunctionalAdamW, dict(weight_decay=0.1)),
+}
+
+
+def start():
+    if not dist.is_initialized():
+        dist.init_process_group("hvd_tf")
+
+
+def parallel(model, hook=None, **options):
+    start()
+    # One bucket at first, and several once DDP has rebuilt them.
+    result = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001, **options)
+    if hook:
+        result.register_comm_hook(None, hook)
+    return result
+
+
+def train_fused(model, steps, loss_of=loss):
+    for step in steps:
+        model.zero_grad()
+        loss_of(model, step).backward()
+
+
+@on(1, 3, "2+1")
+def test_hooks_match_one_process():
+    for hook, tolerance in [
+        (None, 1e-6),
+        (ddp.allreduce_hook, 1e-6),
+        (ddp.fp16_compress_hook, 2e-4),
+        (ddp.bf16_compress_hook, 2e-3),
+    ]:
+        model, twin = twins(hvd.rank())[0], twins(0)[0]
+        train(parallel(model, hook), torch.optim.SGD(model.parameters(), 0.1), loss)
+        train(twin, torch.optim.SGD(twin.parameters(), 0.1), whole_loss)
+        assert_same_weights(model, twin, tolerance)
+
+
+@on(3)
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("as_view", [False, True])
+def test_the_fused_optimizer_matches_a_plain_step(name, as_view):
+    functional, settings = SETTINGS[name]
+    ordinary = getattr(torch.optim, name)
+    for kind, hook, is_static in [
+        (ordinary, ddp.allreduce_hook, False),
+        (functional, ddp.allreduce_hook, True),
+        (ordinary, default_hooks.allreduce_hook, False),
+    ]:
+        model, twin = twins()
+        state = ddp.OptimizerHookState(kind, 0.01, **settings)
+        options = dict(gradient_as_bucket_view=as_view, static_graph=is_static)
+        fused = parallel(model, ddp.hook_then_optimizer(hook, state), **options)
+        train_fused(fused, range(6))
+        train(parallel(twin), ordinary(twin.parameters(), 0.01, **settings), loss, range(6))
+        assert fused._has_rebuilt_buckets
+        assert_same_weights(model, twin, 2e-5)
+        assert not torch.equal(model[0].weight, twins()[0][0].weight)
+
+
+@on(3)
+@pytest.mark.parametrize("by_model", [False, True])
+@pytest.mark.parametrize("is_functional", [False, True])
+def test_the_fused_state_is_saved_and_its_rate_changed(by_model, is_functional):
+    def make(model):
+        state = ddp.OptimizerHookState(_FunctionalAdam if is_functional else torch.optim.Adam, 0.01)
+        fused = parallel(model, ddp.hook_then_optimizer(ddp.allreduce_hook, state))
+        return fused, state, [list(model.parameters())] * by_model
+
+    model, twin = twins()
+    fused, state, which = make(model)
+    train_fused(fused, range(3))
+    state.lr = 0.002
+    train_fused(fused, [3])
+    file = io.BytesIO()
+    torch.save(state.state_dict(*which), file)
+    fused, state, which = make(copy.deepcopy(model))
+    state.load_state_dict(torch.load(io.BytesIO(file.getvalue())), *which)
+    train_fused(fused, [4, 5])
+
+    optimizer = torch.optim.Adam(twin.parameters(), 0.01)
+    train(twin, optimizer, whole_loss, range(3))
+    optimizer.param_groups[0]["lr"] = 0.002
+    train(twin, optimizer, whole_loss, range(3, 6))
+    assert_same_weights(fused, twin, 1e-4)
+
+
+@on(3)
+def test_the_fused_optimizer_with_channels_last():
+    torch.manual_seed(0)
+    model = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    twin, images = copy.deepcopy(model), torch.randn(3, 3, 4, 4)
+    state = ddp.OptimizerHookState(torch.optim.SGD, 0.1)
+    fused = parallel(model, ddp.hook_then_optimizer(ddp.allreduce_hook, state))
+    train_fused(fused, range(3), lambda m, _: m(images[hvd.rank(), None]).square().mean())
+    plain = torch.optim.SGD(twin.parameters(), 0.1)
+    train(twin, plain, lambda m, _: m(images).square().mean(), range(3))
+    assert_same_weights(model, twin)
+
+
+def test_optimizers_that_cannot_be_fused():
+    for kind in (torch.optim.LBFGS, dict):
+        with pytest.raises(ValueError, match="cannot update one parameter"):
+            ddp.OptimizerHookState(kind)
+
+
+@on(3)
+def test_unused_and_sparse_parameters():
+    class Branches(nn.ModuleList):
+        def forward(self, rank):
+            return self[1 + rank % 2](self[0](torch.tensor([rank, 3]))).sum()
+
+    torch.manual_seed(0)
+    model = Branches([nn.Embedding(4, 2, sparse=True), nn.Linear(2, 1), nn.Linear(2, 1)])
+    twin = copy.deepcopy(model)
+    wrapped = parallel(model, ddp.allreduce_hook, find_unused_parameters=True)
+    train(wrapped, torch.optim.SGD(model.parameters(), 0.1), lambda m, _: m(hvd.rank()))
+    train(twin, torch.optim.SGD(twin.parameters(), 0.1), lambda m, _: sum(map(m, range(3))) / 3)
+    assert_same_weights(model, twin)
+
+
+@on(3, "2+1")
+def test_the_collectives_of_torch_distributed():
+    start()
+    rank = dist.get_rank()
+    assert (rank, dist.get_world_size(), dist.get_backend()) == (hvd.rank(), 3, "hvd_tf")
+    table = torch.arange(9.0).view(3, 3)
+
+    def after(function, *arguments, **options):
+        target = table[rank].clone()
+        function(target, *arguments, **options)
+        return target
+
+    assert after(dist.all_reduce).equal(table.sum(0))
+    assert after(dist.all_reduce, dist.ReduceOp.AVG).equal(table.mean(0))
+    assert after(dist.broadcast, 2).equal(table[2])
+    assert after(dist.reduce, 1, dist.ReduceOp.MAX).equal(table[2 if rank == 1 else rank])
+    assert after(dist.all_to_all_single, table[rank]).equal(table[:, rank])
+    assert after(dist.reduce_scatter, list(table * rank)).equal(table[rank] * 3)
+    assert after(dist.scatter, list(-table) if rank == 0 else None).equal(-table[rank])
+    for gather in [
+        lambda out: dist.all_gather(list(out), table[rank]),
+        lambda out: dist.all_gather_into_tensor(out, table[rank]),
+        lambda out: dist.all_gather(list(out), table[rank], async_op=True).get_future().wait(),
+    ]:
+        gathered = torch.zeros(3, 3)
+        gather(gathered)
+        assert gathered.equal(table)
+    objects = [None] * 3
+    dist.all_gather_object(objects, "x" * rank)
+    assert objects == ["", "x", "xx"]
+    ends = dist.new_group([0, 2])
+    if rank != 1:
+        assert after(dist.all_reduce, group=ends).equal(table[0] + table[2])
+    dist.barrier()
+    with pytest.raises(NotImplementedError, match="send and recv"):
+        dist.send(table, (rank + 1) % 3)
+
+
+def test_the_hooks_on_gloo(tmp_path):
+    program = [TESTS / "programs" / "torch_faults.py", "trains_on_gloo", tmp_path / "store"]
+    assert run(2, program, env={"GLOO_SOCKET_IFNAME": "lo"}).count("matches") == 2
