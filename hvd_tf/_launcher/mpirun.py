@@ -25,7 +25,7 @@ _OF_AN_OUTER_JOB = re.compile(r"OMPI_COMM_WORLD_|PMI_(RANK|SIZE|FD|PORT)$|MPI_LO
 _STAYS_HERE = re.compile(r"BASH_FUNC_|OLDPWD$|.*CUDA_VISIBLE_DEVICES|HOROVOD_SECRET_KEY$")
 # In a process of its own, since importing mpi4py.MPI decides who will finalize it.
 _PROBE = """
-from hvd_tf._core import mpi
+from hvd_tf._core.bootstrap import mpi
 print(*mpi.describe_library(), sep="\\n")
 """
 
