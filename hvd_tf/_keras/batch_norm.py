@@ -4,6 +4,7 @@ from typing import Any, List, Tuple
 
 from hvd_tf._core import job
 from hvd_tf._core.reductions import Sum
+from hvd_tf._core.training import batch_norm
 from hvd_tf._keras import compat
 from hvd_tf._keras.compat import keras
 from hvd_tf._tensorflow import compat as tf_compat
@@ -62,14 +63,13 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[n
         return update
 
     def _combined_moments(self, x: Any, axes: List[int], mask: Any) -> List[Any]:
-        count, mean, variance = (tf.cast(each, tf.float64) for each in _moments(x, axes, mask))
-        # In float64, since E[x^2] - E[x]^2 cancels.
-        sums = [count, count * mean, count * (variance + mean * mean)]
-        if job.size() > 1:
-            sums = raw.allreduce(sums, f"moments of {self.name}", 0, Sum)
-        count = tf.maximum(sums[0], 1.0)
-        mean = sums[1] / count
-        variance = tf.maximum(sums[2] / count - mean * mean, 0.0)
+        def sum_over_ranks(sums: List[Any]) -> List[Any]:
+            if job.size() == 1:
+                return sums
+            return raw.allreduce(sums, f"moments of {self.name}", 0, Sum)
+
+        local = batch_norm.Moments(*(tf.cast(each, tf.float64) for each in _moments(x, axes, mask)))
+        _, mean, variance = batch_norm.combine(local, sum_over_ranks, tf.maximum)
         return [
             tf.reshape(tf.cast(each, x.dtype), self.moving_mean.shape) for each in (mean, variance)
         ]
