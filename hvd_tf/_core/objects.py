@@ -31,7 +31,7 @@ def gather_bytes(mine: bytes, name: str, set_id: int = 0, label: str = "") -> Li
         labels=(library.c_char_p * 1)(label.encode()),
         label_count=1,
         needs_everyone=True,
-        attend=True,
+        inline_progress=True,
     ).wait()
     sizes, everything = outputs
     return [everything.data[end - size : end] for size, end in zip(sizes, np.cumsum(sizes))]

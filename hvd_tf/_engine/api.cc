@@ -21,6 +21,7 @@ struct Process {
   bool is_forked_child = false;
   // Tells a delayed announcement that it is out of date. It orders nothing.
   std::atomic<uint64_t> announcements{0};
+  Bell announcement_replaced{};
 }& process = *new Process;
 
 std::shared_ptr<Job> current_job() {
@@ -40,13 +41,27 @@ const char* guarded(Body body) {
 }
 
 template <class Action>
-void after(double seconds, Action action) {
-  guarded([&] {
-    std::thread([=] {
-      std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
-      action();
-    }).detach();
-  });
+void run_detached(Action action) {
+  guarded([&] { std::thread(action).detach(); });
+}
+
+Duration from_seconds(double seconds) {
+  return std::chrono::duration_cast<Duration>(std::min(seconds, 1e9) * 1s);
+}
+
+void submit(const hvdtf_request& request, Caller caller) {
+  std::shared_ptr<Job> job = current_job();
+  if (!job || !job->running) {
+    return request.done(request.context, HVDTF_NOT_RUNNING,
+                        process.is_forked_child
+                            ? "A forked child cannot run collectives; only the rank itself can."
+                            : "Horovod has not been initialized; use hvd.init().");
+  }
+  try {
+    job->submit(request, caller);
+  } catch (const std::bad_alloc&) {
+    request.done(request.context, HVDTF_EXHAUSTED, "out of memory while starting a collective");
+  }
 }
 
 void close_job(bool exiting) {
@@ -110,25 +125,17 @@ const char* hvdtf_set_timeline(const hvdtf_timeline* timeline) {
   });
 }
 
-void hvdtf_submit(const hvdtf_request* request) {
-  std::shared_ptr<Job> job = current_job();
-  if (!job || !job->running) {
-    return request->done(request->context, HVDTF_NOT_RUNNING,
-                         process.is_forked_child
-                             ? "A forked child cannot run collectives; only the rank itself can."
-                             : "Horovod has not been initialized; use hvd.init().");
-  }
-  try {
-    job->submit(*request);
-  } catch (const std::bad_alloc&) {
-    request->done(request->context, HVDTF_EXHAUSTED, "out of memory while starting a collective");
-  }
+void hvdtf_submit(const hvdtf_request* request) { submit(*request, Caller::kNative); }
+
+hvdtf_handle* hvdtf_begin(const hvdtf_request* request, hvdtf_allocator allocator) {
+  hvdtf_handle* handle = new (std::nothrow) hvdtf_handle(*request, allocator);
+  if (handle) submit(handle->request, Caller::kPython);
+  return handle;
 }
 
-hvdtf_handle* hvdtf_begin(const hvdtf_request* request) {
-  hvdtf_handle* handle = new (std::nothrow) hvdtf_handle(*request);
-  if (handle) hvdtf_submit(&handle->request);
-  return handle;
+void hvdtf_cancel(hvdtf_handle* handle) {
+  handle->is_cancelled = true;
+  hvdtf_notice_cancellation();
 }
 
 int hvdtf_wait(hvdtf_handle* handle, double seconds) {
@@ -136,7 +143,7 @@ int hvdtf_wait(hvdtf_handle* handle, double seconds) {
   if (is_done() || seconds == 0) return handle->status;
   std::shared_ptr<Job> job = current_job();
   if (job && !handle->request.on_gpu) job->attend(handle->request.process_set, is_done);
-  handle->bell.wait(is_done, 0us, std::chrono::duration_cast<Duration>(seconds * 1s));
+  handle->bell.wait(is_done, 0us, from_seconds(seconds));
   return handle->status;
 }
 
@@ -157,14 +164,22 @@ const char* hvdtf_close(void) {
 }
 
 void hvdtf_abort_after(double seconds, int status) {
-  after(seconds, [status] { process.mpi->abort(status); });
+  run_detached([=] {
+    std::this_thread::sleep_for(from_seconds(seconds));
+    process.mpi->abort(status);
+  });
 }
 
 void hvdtf_announce_after(double seconds, const char* message) {
-  uint64_t mine = ++process.announcements;
+  const uint64_t mine = ++process.announcements;
+  process.announcement_replaced.ring();
   if (!message) return;
-  after(seconds, [mine, copy = std::string(message)] {
-    if (process.announcements == mine) announce(copy);
+  run_detached([=, copy = std::string(message)] {
+    auto is_replaced = [&] { return process.announcements != mine; };
+    for (auto due = Clock::now() + from_seconds(seconds); Clock::now() < due;) {
+      if (process.announcement_replaced.wait(is_replaced, 0us, due - Clock::now())) return;
+    }
+    announce(copy);
   });
 }
 

@@ -34,16 +34,16 @@ Engine::Engine(const Channel& channel, const Gpu::Libraries& gpu, Host& host, Pe
 
 Engine::~Engine() { stop(); }
 
-void Engine::submit(const hvdtf_request& given) {
+void Engine::submit(const hvdtf_request& given, Caller caller) {
   std::unique_ptr<Request> request = pending_.blank();
   bool attends = false;
   try {
-    request->assign(given);
+    request->assign(given, caller);
     request->validate(topology_);
     request->localize(topology_);
     if (request->on_gpu) runner_.gpu.mark_ready(*request);
     // Before asking, so that our own thread is not woken.
-    attends = given.attend && !request->on_gpu &&
+    attends = given.inline_progress && !request->on_gpu && !request->calls_python &&
               request->bytes() <= kMostAttendedBytes[topology_.host_count() > 1] && take_over();
     desk_.admit(request);
   } catch (const Error& error) {
@@ -60,6 +60,7 @@ void Engine::submit(const hvdtf_request& given) {
 
 void Engine::attend(const std::function<bool()>& is_done) {
   for (auto end = Clock::now() + kPatience; !is_done() && Clock::now() < end; sched_yield()) {
+    if (pending_.calls_python()) continue;
     if (take_over()) return work_until(is_done);
   }
 }
@@ -69,8 +70,9 @@ void Engine::work_until(const std::function<bool()>& is_done) {
     ExactArithmetic exact;
     time_before_yielding = topology_.has_own_core ? kHoldOnCore : 0us;
     const auto start = Clock::now();
-    while (!is_done() && !has_ended() && Clock::now() - start < kPatience) {
-      if (!advance()) yield_after(start);
+    while (!is_done() && !has_ended() && !pending_.calls_python() &&
+           Clock::now() - start < kPatience) {
+      if (!advance(true)) yield_after(start);
     }
   }
   hand_back();
@@ -107,7 +109,7 @@ void Engine::stop() {
   thread_.join();
 }
 
-bool Engine::advance() try {
+bool Engine::advance(bool is_inline) try {
   if ((has_cancellations_ && has_cancellations_.exchange(false)) || must_retry_withdrawal_) {
     must_retry_withdrawal_ = desk_.withdraw_cancelled();
   }
@@ -115,6 +117,7 @@ bool Engine::advance() try {
   if (leader_ && !board_.has_news(position)) leader_->negotiate();
   if (!board_.has_news(position)) return false;
   Board::Batch batch = board_.next_batch(position);
+  if (is_inline && pending_.calls_python()) return false;  // the next call cuts the same batch
   log_position_ = position;
   if (!batch.matches.empty()) runner_.run(batch.matches);
   leaver_ = batch.leaver;
@@ -136,7 +139,7 @@ void Engine::run() {
     Duration sleep = 100ms;
     if (take_over()) {
       needs_thread_ = false;
-      while (!has_ended() && advance()) has_worked = true;
+      while (!has_ended() && advance(false)) has_worked = true;
       if (has_ended()) break;
       sleep = pause();
       doorbell_.attended = false;

@@ -19,7 +19,7 @@ class Engine {
   Engine(const Channel& channel, const Gpu::Libraries& gpu, Host& host, Pending& pending);
   ~Engine();
 
-  void submit(const hvdtf_request& given);
+  void submit(const hvdtf_request& given, Caller caller);
   // Lends the calling thread until is_done(), or until nothing has happened for a short while.
   void attend(const std::function<bool()>& is_done);
   void notice_cancellation();
@@ -35,7 +35,7 @@ class Engine {
   bool has_work() const;
   bool has_ended() const { return leaver_ || board_.fault.raised(); }
   // Does what can be done without waiting for a request. Returns whether it ran a batch.
-  bool advance();
+  bool advance(bool is_inline);
   Duration pause() const;
   void run();
 

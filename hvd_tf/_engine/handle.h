@@ -8,13 +8,18 @@
 
 // A request whose outcome is kept for its caller. Python would need its lock to be called back.
 struct hvdtf_handle {
-  explicit hvdtf_handle(const hvdtf_request& given) : request(given), caller(given) {
+  hvdtf_handle(const hvdtf_request& given, hvdtf_allocator allocator)
+      : request(given), allocator(allocator), caller(given.context) {
     request.context = this;
-    request.allocate = [](void* self, size_t index, int64_t rows, int64_t first, size_t bytes) {
-      const hvdtf_request& caller = static_cast<hvdtf_handle*>(self)->caller;
-      return caller.allocate(caller.context, index, rows, first, bytes);
+    request.allocate = [](void* context, size_t index, int64_t rows, int64_t first_row, size_t) {
+      auto* self = static_cast<hvdtf_handle*>(context);
+      void* output = nullptr;
+      self->allocator(self->caller, index, rows, first_row, &output);
+      return output;
     };
-    request.is_cancelled = nullptr;
+    request.is_cancelled = [](void* self) -> int {
+      return static_cast<hvdtf_handle*>(self)->is_cancelled;
+    };
     request.done = [](void* context, int status, const char* message) {
       auto* self = static_cast<hvdtf_handle*>(context);
       self->message = message;
@@ -29,7 +34,9 @@ struct hvdtf_handle {
   }
 
   hvdtf_request request;
-  const hvdtf_request caller;
+  const hvdtf_allocator allocator;
+  void* const caller;
+  std::atomic<bool> is_cancelled{false};  // see Engine::has_cancellations_
   std::string message;
   std::atomic<int> status{-1};  // publishes the message and the outputs
   std::atomic<int> owners{2};   // the caller and the engine; orders their uses before the delete

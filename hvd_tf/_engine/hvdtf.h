@@ -1,5 +1,5 @@
 /* The whole engine, as seen by Python and by the framework shims. It is private to hvd_tf:
- * hvd_tf/_core/library.py mirrors these declarations. */
+ * hvd_tf/_core/binding/library.py mirrors these declarations. */
 #ifndef HVDTF_H_
 #define HVDTF_H_
 
@@ -48,7 +48,8 @@ typedef struct {
   const int64_t* shape;
   size_t bytes; /* strings are opaque bytes, in any encoding that can be concatenated */
   const void* input;
-  void* output; /* for allreduce, and broadcast of numbers; may equal input. Others allocate */
+  void* output; /* null to have it allocated. Allreduce and broadcast of numbers need one, which
+ may equal input. Reducescatter takes one. The others always allocate */
 } hvdtf_tensor;
 
 /* Arrays and texts are copied at submission. The tensors' memory must last until done. */
@@ -72,8 +73,8 @@ typedef struct {
   const int32_t* splits; /* alltoall: the rows for each member, or null for equal blocks */
   size_t split_count;
   int32_t* answer; /* host memory. alltoall: the rows from each member. join: the last rank */
-  int32_t needs_everyone; /* allgather: fail, rather than take no rows from a joined rank */
-  int32_t attend;         /* the caller has nothing else to do, so its thread may do the work */
+  int32_t needs_everyone;  /* allgather: fail, rather than take no rows from a joined rank */
+  int32_t inline_progress; /* the caller has nothing else to do, so its thread may do the work */
 
   void* context;
   /* Memory for an output whose size depends on the peers, or null when there is none left.
@@ -143,9 +144,17 @@ const char* hvdtf_remove_set(int id);
 const char* hvdtf_set_timeline(const hvdtf_timeline* timeline);
 void hvdtf_submit(const hvdtf_request* request);
 
-/* For callers that cannot be called back cheaply. The request's done is ignored. */
+/* For Python, which cannot be called back cheaply or safely. The request's callbacks are ignored.
+ *
+ * The allocator stores its answer, since ctypes returns garbage from a callback that raised. Only
+ * the engine's own thread calls it, so that no signal handler of a script runs inside the engine.
+ */
+typedef void (*hvdtf_allocator)(void* context, size_t tensor, int64_t rows, int64_t first_row,
+                                void** output);
 typedef struct hvdtf_handle hvdtf_handle;
-hvdtf_handle* hvdtf_begin(const hvdtf_request* request);
+hvdtf_handle* hvdtf_begin(const hvdtf_request* request, hvdtf_allocator allocator);
+/* Withdraws the request, unless it is already committed. */
+void hvdtf_cancel(hvdtf_handle* handle);
 /* The status, or -1 if the request is still pending after this long. */
 int hvdtf_wait(hvdtf_handle* handle, double seconds);
 const char* hvdtf_message(const hvdtf_handle* handle);

@@ -47,9 +47,9 @@ std::vector<std::shared_ptr<Job::Membership>> Job::memberships() {
   return all;
 }
 
-void Job::submit(const hvdtf_request& request) {
-  if (request.process_set == 0) return everyone_->engine.submit(request);
-  if (auto subset = membership(request.process_set)) return subset->engine.submit(request);
+void Job::submit(const hvdtf_request& request, Caller caller) {
+  if (request.process_set == 0) return everyone_->engine.submit(request, caller);
+  if (auto subset = membership(request.process_set)) return subset->engine.submit(request, caller);
   std::string message =
       text(kind_name(static_cast<hvdtf_kind>(request.kind)), " ",
            quote({request.key, request.key_bytes}), ": process set ", request.process_set,

@@ -31,7 +31,7 @@ class Job {
   void remove_set(int id);
   std::shared_ptr<Membership> membership(int id);
 
-  void submit(const hvdtf_request& request);
+  void submit(const hvdtf_request& request, Caller caller);
   void attend(int set_id, const std::function<bool()>& is_done);
   void notice_cancellation();
   void stop();

@@ -1,117 +1,68 @@
-"""Collectives on NumPy arrays, straight on the engine's C interface, with no framework."""
+"""Collectives on NumPy arrays, through the binding that PyTorch uses, with no framework."""
 
 import ctypes
-import functools
-import itertools
-from concurrent.futures import Future
 
 import numpy as np
 
-from hvd_tf._core.binding import library
+from hvd_tf._core.binding import calls, library
+from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.reductions import Sum
 
 # NumPy has no bfloat16, so its bits go in a dtype of their own.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
-_calls = {}
-_ids = itertools.count(1)
 
 
-@functools.lru_cache(maxsize=None)
-def _code(dtype):
-    return library.engine().hvdtf_dtype((dtype.names or [dtype.name])[0].encode())
-
-
-class EngineError(Exception):
-    def __init__(self, status, message):
-        super().__init__(message)
-        self.status = status
-
-
-class Call(Future):
-    """A future list of arrays. Subclasses keep the arrays elsewhere than in host memory."""
+class Call(calls.Call):
+    """Gives a list of arrays. Subclasses keep the arrays elsewhere than in host memory."""
 
     def __init__(self, kind, arrays, name="", op=Sum, root=0, pre=1, post=1, wire="", **fields):
-        super().__init__()
-        self.is_abandoned = False
-        self.inputs = list(arrays)
+        inputs = self.inputs = list(arrays)
         in_place = fields.pop("in_place", False)
-        self.outputs = [
-            None if kind >= library.ALLGATHER else x if in_place else self.empty(x.shape, x.dtype)
-            for x in self.inputs
+        empty, address = self.empty, self.address
+        keeps_shape = kind in (library.ALLREDUCE, library.BROADCAST)
+        outputs = self._outputs = [
+            None if not keeps_shape else x if in_place else empty(x.shape, x.dtype) for x in inputs
         ]
         if kind == library.ALLTOALL:
             splits = fields["splits"]
             self.received = fields["answer"] = (ctypes.c_int32 * len(splits))()
             fields.update(splits=type(self.received)(*splits), split_count=len(splits))
-        engine = library.engine()
-        tensors = [
-            library.Tensor(
-                _code(x.dtype),
-                len(x.shape),
-                (ctypes.c_int64 * len(x.shape))(*x.shape),
-                x.nbytes,
-                self.address(x),
-                None if y is None else self.address(y),
-            )
-            for x, y in zip(self.inputs, self.outputs)
-        ]
-        context = next(_ids)
-        _calls[context] = self
-        request = library.Request(
-            key=name.encode(),
-            key_bytes=len(name.encode()),
-            origin=b"",
-            kind=kind,
-            reduction=op,
-            root=root,
-            wire=engine.hvdtf_dtype(wire.encode()),
-            prescale=pre,
-            postscale=post,
-            tensors=(library.Tensor * len(tensors))(*tensors),
-            tensor_count=len(tensors),
-            context=context,
-            allocate=_allocate,
-            is_cancelled=_is_cancelled,
-            done=_done,
-            **fields,
-        )
-        engine.hvdtf_submit(request)
 
-    def empty(self, shape, dtype):
+        def allocate(index, rows, first_row):
+            outputs[index] = empty((rows, *inputs[index].shape[1:]), inputs[index].dtype)
+            return address(outputs[index])
+
+        buffers = [
+            (_code(x.dtype), x.shape, x.nbytes, address(x), None if y is None else address(y))
+            for x, y in zip(inputs, outputs)
+        ]
+        options = dict(wire=calls.dtype_code(wire), prescale=pre, postscale=post, **fields)
+        super().__init__(
+            kind, name, "", buffers, None, allocate, reduction=op, root=root, **options
+        )
+
+    @staticmethod
+    def empty(shape, dtype):
         return np.empty(shape, dtype)
 
-    def address(self, array):
+    @staticmethod
+    def address(array):
         assert array.flags.c_contiguous
         return array.ctypes.data
 
-    def abandon(self):
-        self.is_abandoned = True
-        library.engine().hvdtf_notice_cancellation()
+    def result(self):
+        self.wait()
+        return self._outputs
+
+    def exception(self):
+        try:
+            self.result()
+        except HorovodInternalError as error:
+            return error
 
 
-@library.Allocate
-def _allocate(context, index, rows, first_row, size):
-    call = _calls[context]
-    like = call.inputs[index]
-    try:
-        call.outputs[index] = call.empty((rows, *like.shape[1:]), like.dtype)
-    except MemoryError:
-        return None
-    return call.address(call.outputs[index])
-
-
-@library.IsCancelled
-def _is_cancelled(context):
-    return _calls[context].is_abandoned
-
-
-@library.Done
-def _done(context, status, message):
-    call = _calls.pop(context)
-    if status == library.OK:
-        call.set_result(call.outputs)
-    else:
-        call.set_exception(EngineError(status, message.decode()))
+def _code(dtype):
+    return calls.dtype_code((dtype.names or [dtype.name])[0])
 
 
 def start_allreduce(value, name="", **options):

@@ -90,14 +90,17 @@ class DeviceCall(Call):
     def __init__(self, kind, arrays, name="", **options):
         super().__init__(kind, arrays, name, on_gpu=True, stream=device().stream, **options)
 
-    def empty(self, shape, dtype):
+    @staticmethod
+    def empty(shape, dtype):
         return DeviceArray(shape, dtype).poison()
 
-    def address(self, array):
+    @staticmethod
+    def address(array):
         return array.pointer
 
-    def set_result(self, outputs):
+    def result(self):
+        outputs = super().result()
         for array in self.inputs:  # the framework reuses an input's memory at once
             if array not in outputs:
                 array.poison()
-        super().set_result(outputs)
+        return outputs

@@ -26,6 +26,13 @@ def is_last():
     return hvd.rank() == hvd.size() - 1
 
 
+def refusal():
+    try:
+        start_allreduce(1)
+    except hvd.HorovodInternalError as error:
+        return str(error)
+
+
 def own_mpi_barrier():
     from mpi4py import MPI
 
@@ -95,7 +102,7 @@ def forks():
         sys.stdout.flush()
         child = os.fork()
         if child == 0:
-            say("child:", start_allreduce(1).exception())
+            say("child:", refusal())
             leave()
         say("child status", os.WEXITSTATUS(os.waitpid(child, 0)[1]))
         assert allreduce(1) == hvd.size()
@@ -106,7 +113,7 @@ def restarts():
         hvd.shutdown()
         hvd.shutdown()
         assert not hvd.is_initialized()
-        assert start_allreduce(1).exception().status == library.NOT_RUNNING
+        assert "has not been initialized" in refusal()
         hvd.init()
         hvd.init()
         assert allreduce(1) == hvd.size()
@@ -137,9 +144,8 @@ def asks_too_much():
         calls = [start_allreduce(1, str(i)) for i in range(65_537)]
         say(calls.pop().exception())
         for call in calls:
-            call.is_abandoned = True
-        calls[0].abandon()
-        assert all(call.exception().status == library.CANCELLED for call in calls)
+            call.cancel()
+        assert all(call.exception() and call.status() == library.CANCELLED for call in calls)
     own_mpi_barrier()
     say("then", allreduce(1))
 

@@ -71,7 +71,7 @@ def overlaps():
     DeviceCall(ALLREDUCE, [ones(1)]).result()
     device().stall(1500)
     waiting = DeviceCall(ALLREDUCE, [ones(1)])
-    say("sum", allreduce(1), "while waiting:", not waiting.done())
+    say("sum", allreduce(1), "while waiting:", not waiting.is_done())
     waiting.result()
 
 

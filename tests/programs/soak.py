@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from harness import reference
-from harness.arrays import Call, EngineError
+from harness.arrays import Call
 
 import hvd_tf as hvd
 from hvd_tf._core.binding import library
@@ -62,7 +62,7 @@ class Case:
 
     def check(self):
         if self.is_mismatched:
-            assert self.call.exception().status == library.MISMATCH, self.seed
+            assert self.call.exception() and self.call.status() == library.MISMATCH, self.seed
             return
         is_quotient = self.kind in (library.ALLREDUCE, library.REDUCESCATTER)
         is_quotient &= self.options["op"] == hvd.Average
@@ -86,10 +86,8 @@ class Case:
 def abandon_one(name):
     """A request that no peer will make can always be withdrawn."""
     call = Call(library.ALLREDUCE, [np.ones(3)], name)
-    call.abandon()
-    assert (
-        isinstance(call.exception(), EngineError) and call.exception().status == library.CANCELLED
-    )
+    call.cancel()
+    assert call.exception() and call.status() == library.CANCELLED
 
 
 def work(seed, count, make_case=Case):

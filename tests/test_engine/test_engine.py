@@ -15,6 +15,8 @@ import hvd_tf as hvd
 from hvd_tf._core import job
 from hvd_tf._core.binding import library
 
+pytestmark = pytest.mark.legs("tf1.15", "latest")
+
 
 @pytest.mark.parametrize("layout", [1, 7, "2+1", "1+3+2", "1+1+1+1+1"])
 def test_a_random_mix_of_collectives(layout):
@@ -51,7 +53,7 @@ def test_a_request_is_withdrawn_or_committed_but_never_both():
         if hvd.rank() == 0:
             first = start_allreduce(100, "racing")
             time.sleep(random.uniform(0, 0.002))
-            first.abandon()
+            first.cancel()
             was_withdrawn = first.exception() is not None
             total = allreduce(1, "racing") if was_withdrawn else first.result()[0]
             assert total == (1 if was_withdrawn else 100), step
@@ -130,8 +132,6 @@ def test_a_job_of_some_ranks(comm):
     program = f"""
 from mpi4py import MPI
 import hvd_tf as hvd, harness.arrays
-
-pytestmark = pytest.mark.legs("tf1.15", "latest")
 me = MPI.COMM_WORLD.rank
 hvd.init({comm})
 facts = hvd.rank(), hvd.size(), harness.arrays.allreduce(me)

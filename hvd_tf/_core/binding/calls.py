@@ -1,9 +1,14 @@
 """Collectives on raw memory, for Python objects and for frameworks that need no compiled shim."""
 
+import collections
+import contextlib
 import ctypes
 import functools
 import itertools
-from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+import math
+import operator
+import time
+from typing import Any, Callable, Optional, Sequence, Tuple
 
 from hvd_tf._core.binding import library
 from hvd_tf._core.errors import HorovodInternalError
@@ -13,9 +18,10 @@ Buffer = Tuple[int, Sequence[int], int, int, Optional[int]]
 # Makes the output of this index with this many rows, of which this rank's start there.
 Allocator = Callable[[int, int, int], int]
 
-# Keeps a call's memory alive even if its caller is interrupted.
-_unfinished: Dict[int, "Call"] = {}
+# Keeps a call's memory alive even if its caller is interrupted, or never waits.
+_unfinished: "collections.OrderedDict[int, Call]" = collections.OrderedDict()
 _numbers = itertools.count(1)
+_INT32 = range(-(2**31), 2**31)
 
 
 @functools.lru_cache(maxsize=None)
@@ -25,6 +31,8 @@ def dtype_code(name: str) -> int:
 
 class Call:
     """One request in flight. ``fields`` are those of ``library.Request``."""
+
+    _handle: Optional[int] = None
 
     def __init__(
         self,
@@ -39,7 +47,13 @@ class Call:
         postscale: float = 1.0,
         **fields: Any,
     ) -> None:
+        # ctypes would wrap these silently.
+        for field, argument in ("root", "root_rank"), ("reduction", "op"), ("process_set",) * 2:
+            if field in fields and operator.index(fields[field]) not in _INT32:
+                raise ValueError(f"{argument} is {fields[field]}, which is out of range.")
+        _release_finished()
         self._engine = library.engine()
+        self._allocation_error: Optional[BaseException] = None
         self._memory, self._allocate = memory, (allocate, fields.get("answer"))
         self._outcome: Optional[Tuple[int, str]] = None
         self._number = next(_numbers)
@@ -62,22 +76,23 @@ class Call:
             tensors=tensors,
             tensor_count=len(buffers),
             context=self._number,
-            allocate=_allocate,
             **fields,
         )
         _unfinished[self._number] = self
-        self._handle = self._engine.hvdtf_begin(request)
+        self._handle = self._engine.hvdtf_begin(request, _allocate)
         if not self._handle:
+            del _unfinished[self._number]
             raise MemoryError(f"No memory to start the collective {name!r}.")
         # What this rank alone can tell is wrong fails at the call.
-        if self.is_done() and self._status() in (library.INVALID, library.NOT_RUNNING):
+        if self.status() in (library.INVALID, library.NOT_RUNNING):
             self.wait()
 
     def __del__(self) -> None:
-        if getattr(self, "_handle", None):
+        if self._handle:
             self._engine.hvdtf_release(self._handle)
 
-    def _status(self, seconds: float = 0) -> int:
+    def status(self, seconds: float = 0) -> int:
+        """The engine's status, or -1 if the request is still pending after this long."""
         if self._outcome is None:
             status = self._engine.hvdtf_wait(self._handle, seconds)
             if status < 0:
@@ -88,20 +103,42 @@ class Call:
         return self._outcome[0]
 
     def is_done(self) -> bool:
-        return self._status() >= 0
+        return self.status() >= 0
 
-    def wait(self) -> None:
+    def cancel(self) -> None:
+        """Withdraws the request, unless every rank has asked for it. ``wait`` tells which."""
+        self._engine.hvdtf_cancel(self._handle)
+
+    def wait(self, timeout: Optional[float] = None) -> bool:
+        """Raises if the request failed. Returns False if it is still pending at the timeout."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         while self._outcome is None:
-            self._status(0.1)  # in slices, so that Python can handle Ctrl-C
+            left = deadline - time.monotonic()
+            # In slices, so that Python can handle Ctrl-C.
+            if self.status(min(0.1, max(0, left))) < 0 and left <= 0:
+                return False
         status, message = self._outcome
         if status != library.OK:
-            raise (ValueError if status == library.INVALID else HorovodInternalError)(message)
+            kind = ValueError if status == library.INVALID else HorovodInternalError
+            raise kind(message) from self._allocation_error
+        return True
 
 
-@library.Allocate
-def _allocate(number: int, index: int, rows: int, first_row: int, size: int) -> Optional[int]:
-    allocate: Any = _unfinished[number]._allocate[0]
+def _release_finished() -> None:
+    """Polls the calls in turn, up to the first that is pending, which keeps each call cheap."""
+    # Another thread may empty or change the table at any point.
+    with contextlib.suppress(StopIteration, KeyError, RuntimeError):
+        while _unfinished:
+            number, call = next(iter(_unfinished.items()))
+            if not (call._handle and call.is_done()):
+                return _unfinished.move_to_end(number)
+            _unfinished.pop(number, None)
+
+
+@library.Allocator
+def _allocate(number: int, index: int, rows: int, first_row: int, output: Any) -> None:
+    call: Any = _unfinished[number]
     try:
-        return allocate(index, rows, first_row)
-    except (MemoryError, RuntimeError):  # the engine reports it
-        return None
+        output[0] = call._allocate[0](index, rows, first_row)
+    except BaseException as error:  # the engine reports the missing output
+        call._allocation_error = error

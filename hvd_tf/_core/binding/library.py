@@ -9,9 +9,7 @@ from typing import Any, Dict, Optional, Tuple
 OK, INVALID, MISMATCH, NOT_RUNNING, ENDED, CANCELLED, EXHAUSTED = range(7)
 ALLREDUCE, BROADCAST, ALLGATHER, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(7)
 
-Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_int64, c_int64, c_size_t)
-IsCancelled = ctypes.CFUNCTYPE(c_int, c_void_p)
-Done = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
+Allocator = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_int64, c_int64, POINTER(c_void_p))
 
 
 class Tensor(ctypes.Structure):
@@ -47,11 +45,11 @@ class Request(ctypes.Structure):
         ("split_count", c_size_t),
         ("answer", POINTER(c_int32)),
         ("needs_everyone", c_int32),
-        ("attend", c_int32),
+        ("inline_progress", c_int32),
         ("context", c_void_p),
-        ("allocate", Allocate),
-        ("is_cancelled", IsCancelled),
-        ("done", Done),
+        ("allocate", c_void_p),
+        ("is_cancelled", c_void_p),
+        ("done", c_void_p),
     ]
 
 
@@ -115,7 +113,8 @@ _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "add_set": (c_char_p, POINTER(Set)),
     "remove_set": (c_char_p, c_int),
     "set_timeline": (c_char_p, POINTER(Timeline)),
-    "begin": (c_void_p, POINTER(Request)),
+    "begin": (c_void_p, POINTER(Request), Allocator),
+    "cancel": (None, c_void_p),
     "wait": (c_int, c_void_p, c_double),
     "message": (c_char_p, c_void_p),
     "release": (None, c_void_p),
@@ -125,6 +124,7 @@ _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "close": (c_char_p,),
     "abort_after": (None, c_double, c_int),
     "announce_after": (None, c_double, c_char_p),
+    "query": (c_int, c_char_p, c_int),
     "dtype": (c_int, c_char_p),
     "check_reduction": (c_char_p, c_int, c_int),
     "vector_instructions": (c_char_p,),

@@ -112,6 +112,7 @@ void Gpu::move(const Batch& batch, Direct* direct, const std::function<Staged&()
       (direct && direct->can_reduce(reduction.formula) ? over_nccl : others).push_back(reduction);
     }
   }
+  for (const Request* request : batch.scatters) follow_allocation(*request);
   if (!others.empty()) staged().allreduce(others);
   if (!over_nccl.empty()) direct->allreduce(std::move(over_nccl));
   for (const Reduction& each : plan_reductions(batch.adasums, topology)) staged().adasum(each);
@@ -129,7 +130,8 @@ void Gpu::move(const Batch& batch, Direct* direct, const std::function<Staged&()
 }
 
 void Gpu::follow_allocation(const Request& request) {
-  if (request.rows_may_differ() && request.allocate) device_->follow(device_->mark(request.stream));
+  if (request.kind != HVDTF_BROADCAST && request.allocate)
+    device_->follow(device_->mark(request.stream));
 }
 
 Staged& Gpu::staged() { return staged_ ? *staged_ : staged_.emplace(&*device_, pipeline_); }

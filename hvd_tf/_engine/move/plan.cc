@@ -5,8 +5,8 @@ namespace hvdtf {
 std::vector<Reduction> plan_reductions(const Requests& requests, const Topology& topology) {
   std::vector<Reduction> reductions;
   reductions.reserve(requests.size());
-  for (const Request* request : requests) {
-    for (const Tensor& tensor : request->tensors) {
+  for (Request* request : requests) {
+    for (Tensor& tensor : request->tensors) {
       const size_t size = kDtypes[tensor.dtype].size;
       Formula formula{request->wire_of(tensor), request->reduction, request->prescale,
                       request->postscale, request->reduction == HVDTF_AVERAGE ? topology.size : 1};
@@ -14,6 +14,10 @@ std::vector<Reduction> plan_reductions(const Requests& requests, const Topology&
         reductions.push_back(
             {tensor.dtype, formula, tensor.input, tensor.output, tensor.bytes / size});
         continue;
+      }
+      if (Share own(tensor.shape[0], topology.rank, topology.size); !tensor.output) {
+        tensor.output = request->allocate_output(&tensor - request->tensors.data(), own.count,
+                                                 own.first, own.count * tensor.row_bytes());
       }
       for (int rank = 0; rank < topology.size; ++rank) {
         Share share(tensor.shape[0], rank, topology.size);

@@ -28,6 +28,7 @@ Request& Pending::add(std::unique_ptr<Request>& request) {
   }
   place->second = std::move(request);
   ++count_;
+  if (place->second->calls_python) ++python_count_;
   return *place->second;
 }
 
@@ -36,10 +37,16 @@ Request& Pending::at(const Key& key) {
   return *requests_.at(key);
 }
 
+std::unique_ptr<Request> Pending::extract(const Key& key) {
+  std::unique_ptr<Request> request = std::move(requests_.extract(key).mapped());
+  --count_;
+  if (request->calls_python) --python_count_;
+  return request;
+}
+
 std::unique_ptr<Request> Pending::remove(const Key& key) {
   std::lock_guard<std::mutex> lock(mutex_);
-  --count_;
-  return std::move(requests_.extract(key).mapped());
+  return extract(key);
 }
 
 void Pending::finish(Request& request) {
@@ -53,10 +60,9 @@ void Pending::finish(Request& request) {
   request.ready.reset();
   {
     std::lock_guard<std::mutex> lock(mutex_);
-    auto node = requests_.extract(request.key);
-    --count_;
+    std::unique_ptr<Request> owned = extract(request.key);
     bool is_small = request.tensors.size() <= 2 && request.labels.size() <= 2;
-    if (is_small && spares_.size() < 4096) spares_.push_back(std::move(node.mapped()));
+    if (is_small && spares_.size() < 4096) spares_.push_back(std::move(owned));
   }
   done(context, HVDTF_OK, "");
 }
@@ -72,7 +78,7 @@ void Pending::fail_all(hvdtf_status status, const std::string& message) {
   {
     std::lock_guard<std::mutex> lock(mutex_);
     failed.swap(requests_);
-    count_ = 0;
+    count_ = python_count_ = 0;
   }
   for (auto& [key, request] : failed) request->done(request->context, status, message.c_str());
 }

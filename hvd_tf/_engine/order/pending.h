@@ -36,12 +36,17 @@ class Pending {
   }
 
   bool empty() const { return count_ == 0; }
+  bool calls_python() const { return python_count_ > 0; }
 
   Recorder& recorder;
 
  private:
+  std::unique_ptr<Request> extract(const Key& key);  // under the lock
+
   const std::atomic<double>& clock_;
   std::atomic<size_t> count_{0};  // a hint for callers that wait; it orders nothing
+  // Raised before a request is asked for, so whoever cuts a batch that holds it sees the count.
+  std::atomic<size_t> python_count_{0};
   std::mutex mutex_;
   std::unordered_map<Key, std::unique_ptr<Request>, KeyHash> requests_;
   std::vector<std::unique_ptr<Request>> spares_;

@@ -39,7 +39,7 @@ const char* kind_name(hvdtf_kind kind) {
   return kNames[kind];
 }
 
-void Request::assign(const hvdtf_request& given) {
+void Request::assign(const hvdtf_request& given, Caller caller) {
   name.assign(given.key, given.key_bytes);
   origin = given.origin;
   kind = static_cast<hvdtf_kind>(given.kind);
@@ -63,6 +63,7 @@ void Request::assign(const hvdtf_request& given) {
   done = given.done;
   ticket = missing_memory = 0;
   called = started = {};
+  calls_python = false;
   tensors.resize(given.tensor_count);
   for (size_t i = 0; i < given.tensor_count; ++i) {
     const hvdtf_tensor& from = given.tensors[i];
@@ -72,6 +73,7 @@ void Request::assign(const hvdtf_request& given) {
     tensor.bytes = from.bytes;
     tensor.input = static_cast<const char*>(from.input);
     tensor.output = static_cast<char*>(from.output);
+    calls_python |= caller == Caller::kPython && (rows_may_differ() || !tensor.output);
   }
 }
 
@@ -96,11 +98,6 @@ void Request::localize(const Topology& topology) {
   if (kind == HVDTF_JOIN) called = Clock::now();
   if (kind == HVDTF_ALLTOALL && !splits) {
     splits.emplace(topology.size, tensors[0].shape[0] / topology.size);
-  }
-  for (size_t i = 0; i < tensors.size() && kind == HVDTF_REDUCESCATTER; ++i) {
-    Share share(tensors[i].shape[0], topology.rank, topology.size);
-    tensors[i].output =
-        allocate_output(i, share.count, share.first, share.count * tensors[i].row_bytes());
   }
 }
 

@@ -23,10 +23,12 @@ struct Tensor {
   char* output;
 };
 
+enum class Caller { kNative, kPython };
+
 // One rank's part of one collective.
 struct Request {
   // Overwrites a new or a finished request, reusing its memory.
-  void assign(const hvdtf_request& given);
+  void assign(const hvdtf_request& given, Caller caller);
 
   // Throws if this rank alone can tell that the request is wrong.
   void validate(const Topology& topology) const;
@@ -65,6 +67,7 @@ struct Request {
   std::optional<std::vector<int32_t>> splits;
   int32_t* answer;
   bool needs_everyone;
+  bool calls_python;  // to allocate an output, which only the engine's own thread may do
 
   void* context;
   decltype(hvdtf_request::allocate) allocate;

@@ -65,7 +65,7 @@ class Call {
 
     call->done_ = std::move(done);
     call->cancellation_.watch(context->cancellation_manager());
-    request.attend |= call->visit_.begin(habit);
+    request.inline_progress |= call->visit_.begin(habit);
     request.tensors = tensors.data();
     request.tensor_count = tensors.size();
     request.context = call.release();  // finish() takes it back

@@ -14,10 +14,15 @@ from hvd_tf._torch.ops.reduction import Reduction
 
 
 def start(
-    tensors: Tensors, name: Optional[str], process_set: Any, attend: bool = False
+    tensors: Tensors, name: Optional[str], process_set: Any, inline_progress: bool = False
 ) -> Operation:
     return Operation(
-        library.ALLGATHER, list(tensors), name, process_set, needs_everyone=True, attend=attend
+        library.ALLGATHER,
+        list(tensors),
+        name,
+        process_set,
+        needs_everyone=True,
+        inline_progress=inline_progress,
     )
 
 

@@ -64,7 +64,7 @@ def _forms(in_place: bool, blocks: bool, suffix: str) -> Any:
         how = Reduction(
             name, reductions.choose(op, average), prescale_factor, postscale_factor, process_set
         )
-        return finish(how.start([tensor], in_place=in_place, attend=blocks).then(only))
+        return finish(how.start([tensor], in_place=in_place, inline_progress=blocks).then(only))
 
     def grouped(
         tensors: Sequence[torch.Tensor],
@@ -78,7 +78,9 @@ def _forms(in_place: bool, blocks: bool, suffix: str) -> Any:
         how = Reduction(
             name, reductions.choose(op, average), prescale_factor, postscale_factor, process_set
         )
-        return finish(how.start(list(tensors), in_place=in_place, attend=blocks).then(tuple))
+        return finish(
+            how.start(list(tensors), in_place=in_place, inline_progress=blocks).then(tuple)
+        )
 
     single.__name__ = single.__qualname__ = f"allreduce{suffix}"
     grouped.__name__ = grouped.__qualname__ = f"grouped_allreduce{suffix}"

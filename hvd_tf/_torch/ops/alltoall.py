@@ -33,9 +33,14 @@ class Swap:
                 splits=(ctypes.c_int32 * len(counts))(*counts), split_count=len(counts)
             )
 
-    def start(self, tensors: Tensors, attend: bool = False) -> Operation:
+    def start(self, tensors: Tensors, inline_progress: bool = False) -> Operation:
         return Operation(
-            library.ALLTOALL, tensors, self._name, self._process_set, attend=attend, **self._fields
+            library.ALLTOALL,
+            tensors,
+            self._name,
+            self._process_set,
+            inline_progress=inline_progress,
+            **self._fields,
         )
 
     def with_splits(self, results: List[torch.Tensor]) -> Any:

@@ -9,7 +9,7 @@ from hvd_tf._torch.ops.operation import Operation
 
 
 def barrier(process_set: Any = global_process_set) -> None:
-    Operation(library.BARRIER, [], "<barrier>", process_set, attend=True).result()
+    Operation(library.BARRIER, [], "<barrier>", process_set, inline_progress=True).result()
 
 
 def join(device: int = -1) -> int:
@@ -18,5 +18,7 @@ def join(device: int = -1) -> int:
     A joined rank needs no memory, so ``device`` changes nothing.
     """
     last = (ctypes.c_int32 * 1)()
-    Operation(library.JOIN, [], None, global_process_set, answer=last, attend=True).result()
+    Operation(
+        library.JOIN, [], None, global_process_set, answer=last, inline_progress=True
+    ).result()
     return last[0]

@@ -31,7 +31,7 @@ def broadcast(
         return means if job.rank() == root_rank else list(map(torch.zeros_like, means))
 
     return autograd.run(
-        lambda xs: start(xs, root_rank, name, process_set, attend=True), backward, [tensor]
+        lambda xs: start(xs, root_rank, name, process_set, inline_progress=True), backward, [tensor]
     )[0]
 
 
@@ -41,7 +41,9 @@ def broadcast_(
     name: Optional[str] = None,
     process_set: Any = global_process_set,
 ) -> torch.Tensor:
-    return start([tensor], root_rank, name, process_set, in_place=True, attend=True).result()[0]
+    return start(
+        [tensor], root_rank, name, process_set, in_place=True, inline_progress=True
+    ).result()[0]
 
 
 def broadcast_async(

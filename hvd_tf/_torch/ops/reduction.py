@@ -50,7 +50,9 @@ class Reduction(NamedTuple):
         backward = how._allreduce_backward if kind == library.ALLREDUCE else how._scatter_backward
         is_linear = self.op in (Sum, Average, Adasum)
         return restore(
-            autograd.run(lambda xs: how.start(xs, kind, attend=True), backward, sent, not is_linear)
+            autograd.run(
+                lambda xs: how.start(xs, kind, inline_progress=True), backward, sent, not is_linear
+            )
         )
 
     def _allreduce_backward(

@@ -154,7 +154,9 @@ class GradientExchange:
         how = Reduction(
             f"{self._key(live[0])} and the rest", reductions.Max, 1, 1, self._how.process_set
         )
-        for parameter, layout in zip(live, how.start([mine], attend=True).result()[0].tolist()):
+        for parameter, layout in zip(
+            live, how.start([mine], inline_progress=True).result()[0].tolist()
+        ):
             layout = layout or self._layouts.get(id(parameter), _DENSE + expects_sparse)
             self._layouts[id(parameter)] = layout
             if parameter.grad is None:
