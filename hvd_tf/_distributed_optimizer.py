@@ -4,11 +4,10 @@ from typing import Any, Optional
 
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
-from hvd_tf._core.training import grouping
+from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.training import optimizer as v1_optimizers
-from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 
 def DistributedOptimizer(
@@ -32,35 +31,18 @@ def DistributedOptimizer(
 
     Clipping or loss scaling before ``apply_gradients`` therefore sees the reduced values.
     """
-    options = dict(locals())
+    arguments = dict(locals())
     if not isinstance(optimizer, v1.train.Optimizer):
         if not hasattr(optimizer, "get_config"):
             raise TypeError(f"Expected a Keras or tf.compat.v1.train.Optimizer, not {optimizer!r}.")
         from hvd_tf._keras import optimizer as keras_optimizers  # importing Keras takes seconds
 
-        del options["use_locking"]
-        return keras_optimizers.DistributedOptimizer(**options)
+        del arguments["use_locking"]
+        return keras_optimizers.DistributedOptimizer(**arguments)
 
-    passes, mean = grouping.passes(backward_passes_per_step), average_aggregated_gradients
-    if passes > 1 and tf.executing_eagerly():
-        raise ValueError(f"backward_passes_per_step={passes} needs graph mode.")
-    exchange = GradientExchange(
-        device_dense,
-        device_sparse,
-        compression,
-        sparse_as_dense,
-        op,
-        gradient_predivide_factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-    )
-    name = name or f"Distributed{type(optimizer).__name__}"
-    if op != reductions.Adasum:
-        return v1_optimizers.DistributedOptimizer(
-            optimizer, name, use_locking, exchange, passes, mean
-        )
-    if mean:
-        raise ValueError("op=Adasum cannot go with average_aggregated_gradients=True.")
-    return v1_optimizers.AdasumOptimizer(optimizer, name, use_locking, exchange, passes)
+    options = ReductionOptions.from_arguments(arguments)
+    if options.passes > 1 and tf.executing_eagerly():
+        raise ValueError(f"backward_passes_per_step={options.passes} needs graph mode.")
+    if options.op == reductions.Adasum:
+        return v1_optimizers.AdasumOptimizer(optimizer, name, use_locking, options)
+    return v1_optimizers.DistributedOptimizer(optimizer, name, use_locking, options)

@@ -122,7 +122,9 @@ class CheckReplicasCallback(keras.callbacks.Callback):  # type: ignore[name-defi
         if self._check is None:
             state = distributed.state_of(compat.innermost(self.model.optimizer))
             shared = without_local([self.model.trainable_weights], self.model, [])
-            self._check = check_replicas(shared, *([state.exchange.process_set] if state else []))
+            self._check = check_replicas(
+                shared, *([state.exchange.options.process_set] if state else [])
+            )
         if self._check is not None:
             compat.run(self._check)
 

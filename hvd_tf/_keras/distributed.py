@@ -14,10 +14,6 @@ from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 
 class _Accumulator(Accumulator):
-    def is_last_pass(self, grads: Sequence[Any]) -> Any:
-        with tf.control_dependencies([grad for grad in grads if grad is not None]):
-            return tf.equal(self._counter.read_value(), 0)
-
     def _meanwhile(self, grad: Any) -> Any:
         return tf.zeros_like(grad)  # the same on all ranks, for a loss scaler to judge
 
@@ -28,9 +24,9 @@ class _Accumulator(Accumulator):
 class State:
     """Kept apart from the optimizer, which would put its variables into checkpoints."""
 
-    def __init__(self, exchange: GradientExchange, name: str, passes: int, mean: bool) -> None:
+    def __init__(self, exchange: GradientExchange, name: str) -> None:
         self.exchange, self.name = exchange, name
-        self.accumulator = _Accumulator(exchange, passes, mean) if passes > 1 else None
+        self.accumulator = _Accumulator(exchange.options) if exchange.options.passes > 1 else None
         self._is_prepared = False
 
     def may_communicate(self) -> bool:
@@ -67,7 +63,7 @@ class State:
         with tf.name_scope(self.name):
             if self.accumulator is None:
                 return reduce(grads, sources)
-            return self.accumulator.add(grads, sources, reduce)[0]
+            return self.accumulator.add(grads, sources, reduce)
 
 
 def state_of(optimizer: Any) -> Optional[State]:
@@ -82,8 +78,8 @@ def distribute(optimizer: Any, state: State) -> None:
     for each in (inner, optimizer):
         vars(each).update(
             register_local_var=state.exchange.keep_local,
-            process_set=state.exchange.process_set,
-            scale_local_gradients=state.exchange.scale_local,
+            process_set=state.exchange.options.process_set,
+            scale_local_gradients=state.exchange.options.scale_local_gradients,
         )
     if compat.IS_KERAS_3:
         compat.teach_keras_3(state_of)

@@ -4,7 +4,7 @@ from typing import Any, Optional
 
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
-from hvd_tf._core.training import grouping
+from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._keras import compat, distributed
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.training import variables
@@ -34,24 +34,11 @@ def DistributedOptimizer(
         raise ValueError(
             f"A Keras optimizer takes Average or Sum, not {reductions.NAMES.get(op, op)}."
         )
-    factor = gradient_predivide_factor if op == reductions.Average else 1.0
-    exchange = GradientExchange(
-        device_dense,
-        device_sparse,
-        compression,
-        sparse_as_dense,
-        op,
-        factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-    )
+    options = ReductionOptions.from_arguments(locals(), drops_unused_factor=True)
+    exchange = GradientExchange(options, name)
     name = name or f"Distributed{type(optimizer).__name__}"
     result = type(optimizer).from_config(optimizer.get_config())
-    state = distributed.State(
-        exchange, name, grouping.passes(backward_passes_per_step), average_aggregated_gradients
-    )
+    state = distributed.State(exchange, name)
     distributed.distribute(result, state)
     vars(result)["_name"] = name
     return result
@@ -114,7 +101,7 @@ def load_model(
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None:
         name = f"Distributed{type(optimizer).__name__}"
-        state = distributed.State(GradientExchange(compression=compression), name, 1, False)
+        state = distributed.State(GradientExchange(ReductionOptions(compression=compression)), name)
         distributed.distribute(optimizer, state)
         model.train_function = None  # loading may have built one that does not reduce
         if compat.IS_KERAS_3 and state.may_communicate():

@@ -65,6 +65,14 @@ def function_name(graph: Any) -> Optional[str]:
     return graph.name if isinstance(graph, func_graph.FuncGraph) else None
 
 
+def data_inputs(op: Any) -> List[Any]:
+    """The ops whose outputs this one reads, also where a function captures them from outside."""
+    if op.type != "Placeholder" or not isinstance(op.graph, func_graph.FuncGraph):
+        return [tensor.op for tensor in op.inputs]
+    captured = [outer for outer, inner in op.graph.captures if inner.op is op]
+    return [outer.op for outer in captured if not isinstance(outer, ops.EagerTensor)]
+
+
 def loop_counters(graph: Any, iteration_op: Callable[[], Any]) -> List[Any]:
     """The counters of the enclosing while loops, except the one that a kernel can see itself."""
     counters = []

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from typing import Iterator, Optional, Sequence
+from typing import Any, Iterator, Optional, Sequence
 
 import numpy as np
 
@@ -25,13 +25,22 @@ class Schedule:
         return next(self._steps) % self._period == 0
 
 
+def outvoted(sums: Any, voters: Any, xp: Any = np) -> Any:
+    """Marks the checksums that differ from their column's majority, or else from its first.
+
+    ``sums`` has a row for each of the ``voters`` ranks. ``xp`` gives NumPy's functions, or ops of
+    the same names, so that a graph can hold the vote.
+    """
+    median = xp.sort(sums, axis=0)[voters // 2]  # any majority includes the median
+    holders = xp.count_nonzero(xp.equal(sums, median), axis=0)
+    return xp.not_equal(sums, xp.where(2 * holders > voters, median, sums[0]))
+
+
 def describe(sums: np.ndarray, ranks: Sequence[int], names: Sequence[str]) -> Optional[str]:
-    """Takes a row for each rank. Names those that differ from the majority, or else the first."""
-    median = np.sort(sums, axis=0)[len(ranks) // 2]
-    differs = sums != np.where(2 * (sums == median).sum(axis=0) > len(ranks), median, sums[0])
+    """Names the variables that differ, and the ranks that were outvoted. None if all agree."""
     lines = [
         f"{name} on rank {', '.join(map(str, itertools.compress(ranks, column)))}"
-        for name, column in zip(names, differs.T)
+        for name, column in zip(names, outvoted(sums, len(ranks)).T)
         if column.any()
     ]
     return MESSAGE.format(len(lines), "; ".join(lines[:SHOWN])) if lines else None

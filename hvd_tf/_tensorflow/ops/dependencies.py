@@ -6,7 +6,7 @@ from typing import Any, Dict, Iterable, Optional, Sequence
 from hvd_tf._tensorflow.ops import raw
 
 _REDUCTIONS = ("HvdTfAllreduce", "HvdTfAllgather", "HvdTfReducescatter")
-_GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
+GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 
 
 def first_collective(op: Any) -> Optional[str]:
@@ -30,7 +30,7 @@ def are_unreduced(grads: Sequence[Any]) -> bool:
         op = stack.pop()
         if op.type in _REDUCTIONS:
             return False
-        if _GRADIENT_SCOPE.search(op.name):  # beyond it is the forward pass, which may reduce too
+        if GRADIENT_SCOPE.search(op.name):  # beyond it is the forward pass, which may reduce too
             is_traced = True
             continue
         if any(v.func.name for v in op.node_def.attr.values()) and first_collective(op):

@@ -6,12 +6,13 @@ TensorFlow's op names will not do: they shift when one rank builds an extra summ
 import collections
 import re
 import weakref
-from typing import Any, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set
 
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 
 _counts: "weakref.WeakKeyDictionary[Any, collections.Counter]" = weakref.WeakKeyDictionary()
+_model_names: "weakref.WeakKeyDictionary[Any, Dict[int, Set[str]]]" = weakref.WeakKeyDictionary()
 
 
 def base(kind: str, name: Optional[str], tensors: Sequence[Any], ignore_name_scope: bool) -> str:
@@ -44,6 +45,29 @@ def numbered(base: str, set_id: int) -> str:
     # A base that looks numbered gets a number too, so that no two bases give one key.
     is_plain = count == 1 and not re.search(r" [#@]\d+$| in iteration \d+$", base)
     return base if is_plain else f"{base} #{count}"
+
+
+def name_model(name: Optional[str], set_id: int) -> str:
+    """The prefix of an optimizer's keys. In a v1 graph, it also becomes ``model_prefix``."""
+    graph = _v1_graph()
+    if name and graph is not None:
+        _model_names.setdefault(graph, {}).setdefault(set_id, set()).add(name)
+    return f"{name}/" if name else ""
+
+
+def model_prefix(set_id: int) -> str:
+    """The prefix for collectives on a model's variables, which take no name of their own.
+
+    It is the name of this v1 graph's optimizer, so that one name separates a whole model.
+    """
+    graph = _v1_graph()
+    names = None if graph is None else _model_names.get(graph, {}).get(set_id)
+    return f"{min(names)}/" if names else ""
+
+
+def _v1_graph() -> Any:
+    graph = None if tf.executing_eagerly() else compat.outermost_graph(v1.get_default_graph())
+    return None if compat.function_name(graph) else graph
 
 
 class VariableKey(NamedTuple):

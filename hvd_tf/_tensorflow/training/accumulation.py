@@ -1,50 +1,76 @@
 """Sums gradients over several backward passes, and exchanges them on the last."""
 
-from typing import Any, Callable, Dict, List, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Sequence
 
+from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.training.exchange import GradientExchange
+from hvd_tf._tensorflow.training.exchange import densified
 
 Reduce = Callable[[Sequence[Any], Sequence[Any]], List[Any]]
 
 
 class Accumulator:
-    def __init__(self, exchange: GradientExchange, passes: int, mean: bool) -> None:
-        self._exchange, self._passes, self._mean = exchange, passes, mean
+    """One count of passes, and a sum for each variable."""
+
+    def __init__(self, options: ReductionOptions) -> None:
+        self._options = options
         self._counter = self._zeros("pass", [], tf.int64)
         self._sums: Dict[int, Any] = {}  # by the id of a variable
 
-    def add(
-        self, grads: Sequence[Any], sources: Sequence[Any], reduce: Reduce
-    ) -> Tuple[List[Any], Any]:
-        """Returns the gradients, and a tensor that is true on the passes that should apply them."""
-        dense = {i: self._exchange.densified(g) for i, g in enumerate(grads) if g is not None}
+    def add(self, grads: Sequence[Any], sources: Sequence[Any], reduce: Reduce) -> List[Any]:
+        """Counts a pass. The last pass of a step gives the reduced sums.
+
+        Nothing is stored until every gradient has been computed and reduced, so a run that fails
+        before then, as at the end of the data, is no pass.
+        """
+        passes, is_mean = self._options.passes, self._options.average_aggregated_gradients
+        dense = {i: densified(g, self._options) for i, g in enumerate(grads) if g is not None}
+        if not dense:
+            return list(grads)
         stores = {i: self._store(sources[i], grad) for i, grad in dense.items()}
-        is_last = tf.equal(self._counter.assign((self._counter + 1) % self._passes), 0)
-        totals = {i: stores[i] + grad for i, grad in dense.items()}
+        with after(list(dense.values())):
+            count = self._counter.read_value() + 1
+            totals = {i: stores[i].read_value() + grad for i, grad in dense.items()}
+
+        def commit(results: List[Any], sums: List[Any]) -> List[Any]:
+            with after(results):
+                writes = [stores[i].assign(x, read_value=False) for i, x in zip(dense, sums)]
+                writes.append(self._counter.assign(count % passes, read_value=False))
+            with after(writes):
+                return [tf.identity(result) for result in results]
 
         def last_pass() -> List[Any]:
-            scaled = {i: x / self._passes if self._mean else x for i, x in totals.items()}
+            scaled = {i: x / passes if is_mean else x for i, x in totals.items()}
             reduced = reduce([scaled.get(i) for i in range(len(grads))], sources)
-            return [_after_storing(reduced[i], stores[i], tf.zeros_like(totals[i])) for i in dense]
+            return commit([reduced[i] for i in dense], [tf.zeros_like(totals[i]) for i in dense])
 
         def other_pass() -> List[Any]:
-            return [_after_storing(self._meanwhile(dense[i]), stores[i], totals[i]) for i in dense]
+            return commit([self._meanwhile(grad) for grad in dense.values()], list(totals.values()))
 
-        results = compat.cond(is_last, last_pass, other_pass) if dense else []
-        by_index = dict(zip(dense, results))
-        return [by_index.get(i) for i in range(len(grads))], is_last
+        by_index = dict(zip(dense, compat.cond(tf.equal(count, passes), last_pass, other_pass)))
+        return [by_index.get(i) for i in range(len(grads))]
+
+    def is_last_pass(self, grads: Sequence[Any]) -> Any:
+        """Whether the pass that gave these gradients completed a step."""
+        with after([grad for grad in grads if grad is not None]):
+            return tf.equal(self._counter.read_value(), 0)
 
     def _meanwhile(self, grad: Any) -> Any:
-        """What stands for a gradient on the other passes."""
-        return grad
+        """What ``add`` gives on the other passes: this rank's gradient, without any overflow.
+
+        A loss scaler that saw one rank's overflow would change that rank's scale alone. The sum
+        keeps the overflow, so every rank sees it on the last pass.
+        """
+        if grad.dtype not in (tf.float16, tf.float32, tf.float64):
+            return grad
+        return v1.where_v2(tf.math.is_finite(grad), grad, tf.zeros([], grad.dtype))
 
     def _store(self, source: Any, grad: Any) -> Any:
         if isinstance(grad, tf.IndexedSlices):
             raise ValueError(
                 f"The gradient of {compat.variable_path(source)!r} is sparse, so "
-                f"backward_passes_per_step={self._passes} needs sparse_as_dense=True."
+                f"backward_passes_per_step={self._options.passes} needs sparse_as_dense=True."
             )
         if id(source) not in self._sums:
             self._sums[id(source)] = self._zeros("sum", source.shape, grad.dtype)
@@ -61,8 +87,6 @@ class Accumulator:
             )
 
 
-def _after_storing(result: Any, store: Any, value: Any) -> Any:
-    with tf.control_dependencies([result]):
-        stored = store.assign(value, read_value=False)
-    with tf.control_dependencies([stored]):
-        return tf.identity(result)
+def after(earlier: List[Any]) -> Any:
+    """Control dependencies through one op, since n ops that each wait for n others cost n * n."""
+    return tf.control_dependencies([] if tf.executing_eagerly() else [tf.group(earlier)])

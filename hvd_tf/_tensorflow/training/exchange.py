@@ -1,41 +1,35 @@
 """Reduces a model's gradients. The optimizers and tapes share it."""
 
 import copy
-from typing import Any, Dict, List, Sequence
+from typing import Any, Dict, List, Optional, Sequence
 
-from hvd_tf._core import reductions
-from hvd_tf._core.process_sets import global_process_set, has_peers, id_of
+from hvd_tf._core.process_sets import has_peers, id_of
 from hvd_tf._core.training import grouping
+from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.ops import keys, raw
 from hvd_tf._tensorflow.ops.reducer import Reducer
 from hvd_tf._tensorflow.training import variables
 
 
 class GradientExchange:
-    def __init__(
-        self,
-        device_dense: str = "",
-        device_sparse: str = "",
-        compression: Any = Compression.none,
-        sparse_as_dense: bool = False,
-        op: int = reductions.Average,
-        gradient_predivide_factor: float = 1.0,
-        num_groups: int = 0,
-        groups: Any = None,
-        process_set: Any = global_process_set,
-        scale_local_gradients: bool = True,
-    ) -> None:
-        op = reductions.choose(op)
-        factors = reductions.predivided(op, gradient_predivide_factor)
-        id_of(process_set)
-        self.process_set = process_set
-        self.scale_local = scale_local_gradients
-        self._reducer = Reducer(op, *factors, compression, device_dense, device_sparse)
-        self._sparse_as_dense = sparse_as_dense
-        self._groups = grouping.choose(groups, num_groups)
+    """``name``, if the user gave one, keeps these gradients apart from other models'."""
+
+    def __init__(self, options: ReductionOptions, name: Optional[str] = None) -> None:
+        if not isinstance(name, (str, type(None))):
+            raise TypeError(f"name must be a string, not {name!r}.")
+        self.options = options
+        self._name = name
+        self._reducer = Reducer(
+            options.op,
+            options.prescale,
+            options.postscale,
+            options.compression,
+            options.device_dense,
+            options.device_sparse,
+        )
+        self._groups = options.groups
         if isinstance(self._groups, (list, tuple)):
             self._groups = [variables.flatten(listed) for listed in self._groups]
         self._is_active = True
@@ -48,7 +42,7 @@ class GradientExchange:
         return result
 
     def has_peers(self) -> bool:
-        return self._is_active and has_peers(self.process_set)
+        return self._is_active and has_peers(self.options.process_set)
 
     def keep_local(self, variable: Any) -> None:
         parts = map(compat.backing, variables.flatten([variable]))
@@ -57,17 +51,14 @@ class GradientExchange:
     def is_local(self, source: Any) -> bool:
         return id(compat.backing(source)) in self._local
 
-    def densified(self, grad: Any) -> Any:
-        is_converted = self._sparse_as_dense and isinstance(grad, tf.IndexedSlices)
-        return tf.convert_to_tensor(grad) if is_converted else grad
-
     def reduce(
         self, grads: Sequence[Any], sources: Sequence[Any], by_position: bool = False
     ) -> List[Any]:
         if not self.has_peers():
             return list(grads)
-        set_id = id_of(self.process_set)
-        grads = [self.densified(grad) for grad in grads]
+        set_id = id_of(self.options.process_set)
+        prefix = keys.name_model(self._name, set_id)
+        grads = [densified(grad, self.options) for grad in grads]
         names = keys.of_positions(len(sources)) if by_position else keys.of_variables(sources)
         present = [i for i, grad in enumerate(grads) if grad is not None]
         shared = [i for i in present if not self.is_local(sources[i])]
@@ -77,16 +68,21 @@ class GradientExchange:
             group.sort(key=names.__getitem__)
             reduced = self._reducer.reduce(
                 [_with_distinct_rows(grads[i]) for i in group],
-                f"gradient of {names[group[0]].base}",
+                f"{prefix}gradient of {names[group[0]].base}",
                 set_id,
                 [names[i].path for i in group],
             )
             for i, grad in zip(group, reduced):
                 grads[i] = grad
         for i in present:
-            if self.scale_local and self.is_local(sources[i]):
+            if self.options.scale_local_gradients and self.is_local(sources[i]):
                 grads[i] = _divided(grads[i], raw.query("size", set_id))
         return grads
+
+
+def densified(grad: Any, options: ReductionOptions) -> Any:
+    is_converted = options.sparse_as_dense and isinstance(grad, tf.IndexedSlices)
+    return tf.convert_to_tensor(grad) if is_converted else grad
 
 
 def _with_distinct_rows(grad: Any) -> Any:

@@ -1,32 +1,28 @@
 """The wrapper that makes a v1 optimizer data-parallel."""
 
+import functools
 import warnings
-from typing import Any, Dict, Iterable, List, Optional, Tuple
+from typing import Any, Iterable, List, Optional, Tuple
 
 from hvd_tf._core import job
+from hvd_tf._core.training import adasum
+from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import call_site, dependencies, reducer
-from hvd_tf._tensorflow.training.accumulation import Accumulator
+from hvd_tf._tensorflow.training import pass_tracking
+from hvd_tf._tensorflow.training.accumulation import Accumulator, after
 from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 
 class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
     def __init__(
-        self,
-        optimizer: Any,
-        name: str,
-        use_locking: bool,
-        exchange: GradientExchange,
-        passes: int,
-        mean: bool,
+        self, optimizer: Any, name: Optional[str], use_locking: bool, options: ReductionOptions
     ) -> None:
-        super().__init__(use_locking=use_locking, name=name)
+        self._exchange = GradientExchange(options, name)
+        super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._optimizer = optimizer
-        self._exchange = exchange
-        self._passes = passes
-        self._mean = mean
-        self._is_last_pass: Dict[int, Any] = {}  # by the id of a variable
+        self._options = options
         self._has_warned = False
 
     def register_local_var(self, var: Any) -> None:
@@ -38,16 +34,12 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         pairs = self._optimizer.compute_gradients(*args, **kwargs)
         grads, sources = [grad for grad, _ in pairs], [source for _, source in pairs]
         with v1.name_scope(self.get_name()):
-            if self._passes == 1:
+            if self._options.passes == 1:
                 grads = self._exchange.reduce(grads, sources)
             else:
-                accumulator = Accumulator(self._exchange, self._passes, self._mean)
-                grads, is_last = accumulator.add(grads, sources, self._exchange.reduce)
-                self._is_last_pass.update(
-                    (id(source), is_last)
-                    for grad, source in zip(grads, sources)
-                    if grad is not None
-                )
+                accumulator = Accumulator(self._options)
+                grads = accumulator.add(grads, sources, self._exchange.reduce)
+                pass_tracking.record(accumulator, self, grads, sources)
         return list(zip(grads, sources))
 
     @compat.entry_point
@@ -59,8 +51,7 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         **kwargs: Any,
     ) -> Any:
         pairs = list(grads_and_vars)
-        flags = [self._is_last_pass.get(id(source)) for grad, source in pairs if grad is not None]
-        is_last = next((flag for flag in flags if flag is not None), None)
+        is_last = pass_tracking.is_last_pass(self, pairs)
         if is_last is None:
             self._warn_if_unreduced(pairs)
             return self._apply(pairs, global_step, name, **kwargs)
@@ -69,11 +60,7 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
             return tf.group(self._apply(pairs, global_step, **kwargs))
 
         def skip() -> Any:
-            # The sums grow only if the gradients are computed.
-            with tf.control_dependencies([grad for grad, _ in pairs if grad is not None]):
-                return (
-                    tf.no_op() if global_step is None else tf.group(v1.assign_add(global_step, 1))
-                )
+            return tf.no_op() if global_step is None else tf.group(v1.assign_add(global_step, 1))
 
         step = tf.group(compat.cond(is_last, apply, skip), name=name or self.get_name())
         v1.add_to_collection(v1.GraphKeys.TRAIN_OP, step)
@@ -119,24 +106,26 @@ class AdasumOptimizer(DistributedOptimizer):
     """Each rank takes its own step, and the ranks combine the changes of their weights."""
 
     def __init__(
-        self, optimizer: Any, name: str, use_locking: bool, exchange: GradientExchange, passes: int
+        self, optimizer: Any, name: Optional[str], use_locking: bool, options: ReductionOptions
     ) -> None:
-        super().__init__(optimizer, name, use_locking, exchange.inactive(), passes, mean=False)
-        self._merge = exchange
+        super().__init__(optimizer, name, use_locking, options)
+        self._merge, self._exchange = self._exchange, self._exchange.inactive()
 
     def register_local_var(self, var: Any) -> None:
         self._merge.keep_local(var)
 
     def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
         shared = [var for grad, var in pairs if grad is not None and not self._merge.is_local(var)]
-        with tf.control_dependencies([_values(grad) for grad, _ in pairs if grad is not None]):
-            before = [tf.raw_ops.DeepCopy(x=var.read_value()) for var in shared]
-        with tf.control_dependencies(before):
-            step = super()._apply(pairs, *args, **kwargs)
-        with tf.control_dependencies([] if tf.executing_eagerly() else [step]):
-            changes = [var.read_value() - start for var, start in zip(shared, before)]
-            merged = self._merge.reduce(changes, shared)
-            return tf.group([var.assign(x + dx) for var, x, dx in zip(shared, before, merged)])
+        with after([_values(grad) for grad, _ in pairs if grad is not None]):
+            step, assignments = adasum.step(
+                shared,
+                local_step=functools.partial(super()._apply, pairs, *args, **kwargs),
+                combine=lambda changes: self._merge.reduce(changes, shared),
+                copy=lambda var: tf.raw_ops.DeepCopy(x=var.read_value()),
+                assign=lambda var, value: var.assign(value),
+                after=after,
+            )
+        return None if tf.executing_eagerly() else tf.group(step, assignments)
 
 
 def _values(grad: Any) -> Any:

@@ -1,5 +1,6 @@
 """Checks that every rank still holds the same model."""
 
+import types
 from typing import Any, Iterable, List, Optional
 
 from hvd_tf._core.process_sets import global_process_set, id_of
@@ -8,6 +9,14 @@ from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import keys, raw
 from hvd_tf._tensorflow.training.variables import flatten
+
+_NUMPY_AS_OPS = types.SimpleNamespace(
+    sort=tf.sort,
+    count_nonzero=tf.math.count_nonzero,
+    equal=tf.equal,
+    not_equal=tf.not_equal,
+    where=v1.where_v2,
+)
 
 
 @compat.entry_point
@@ -26,7 +35,9 @@ def check_replicas(
     names = [k.path if k.base == k.path else f"{k.path} ({k.base})" for k, _ in members]
     with tf.device("/cpu:0"), v1.name_scope("check_replicas"):
         mine = [[[_checksum(variable) for _, variable in members]], [raw.query("rank")]]
-        sums, ranks = raw.allgather(mine, "check_replicas", set_id, names)
+        sums, ranks = raw.allgather(
+            mine, f"{keys.model_prefix(set_id)}check_replicas", set_id, names
+        )
         is_same = tf.reduce_all(tf.equal(sums, sums[:1]))
         verdict = compat.cond(
             is_same,
@@ -45,9 +56,7 @@ def _checksum(variable: Any) -> Any:
 
 def _describe(sums: Any, ranks: Any, names: List[str]) -> Any:
     """As ``replicas.describe``, in ops."""
-    median = tf.sort(sums, axis=0)[tf.size(ranks) // 2]
-    holders = tf.math.count_nonzero(tf.equal(sums, median), axis=0, dtype=tf.int32)
-    differs = tf.not_equal(sums, v1.where(2 * holders > tf.size(ranks), median, sums[0]))
+    differs = replicas.outvoted(sums, tf.size(ranks, out_type=tf.int64), _NUMPY_AS_OPS)
     words = v1.where_v2(differs, tf.as_string(ranks)[:, None] + " ", "")
     odd_ranks = tf.strings.strip(tf.strings.reduce_join(words, axis=0))
     lines = tf.constant(names) + " on rank " + tf.strings.regex_replace(odd_ranks, " ", ", ")

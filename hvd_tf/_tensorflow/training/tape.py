@@ -5,6 +5,7 @@ from typing import Any, List, Tuple
 
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
@@ -33,18 +34,7 @@ def DistributedGradientTape(
         raise TypeError(f"Expected a tf.GradientTape, not {gradtape!r}.")
     tape = object.__new__(_subclass(gradtape.__class__))
     tape.__dict__ = gradtape.__dict__
-    tape._exchange = GradientExchange(
-        device_dense,
-        device_sparse,
-        compression,
-        sparse_as_dense,
-        op,
-        gradient_predivide_factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-    )
+    tape._exchange = GradientExchange(ReductionOptions.from_arguments(locals()))
     return tape
 
 

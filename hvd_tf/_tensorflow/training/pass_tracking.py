@@ -1,0 +1,73 @@
+"""Finds which accumulator counts the passes of the gradients that an optimizer is to apply.
+
+Each ``compute_gradients`` has an accumulator of its own, and several may serve one variable.
+Scripts clip and scale gradients before applying them, so the way back leads through the graph.
+"""
+
+from typing import Any, List, NamedTuple, Sequence, Set, Tuple
+
+from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow.ops import dependencies
+from hvd_tf._tensorflow.training.accumulation import Accumulator, after
+
+_OUT_OF_STEP = (
+    "apply_gradients got gradients from several calls of compute_gradients that have run a "
+    "different number of passes, so only some are reduced. Give each loss an optimizer of its own, "
+    "and apply its gradients with that one."
+)
+
+
+class _Call(NamedTuple):
+    """One ``compute_gradients``."""
+
+    accumulator: Accumulator
+    optimizer: Any
+    output_ops: Set[Any]
+    variable_ids: Set[int]
+
+
+def record(
+    accumulator: Accumulator, optimizer: Any, grads: Sequence[Any], sources: Sequence[Any]
+) -> None:
+    pairs = [(grad, source) for grad, source in zip(grads, sources) if grad is not None]
+    ops, ids = {grad.op for grad, _ in pairs}, {id(source) for _, source in pairs}
+    _calls().append(_Call(accumulator, optimizer, ops, ids))
+
+
+def is_last_pass(optimizer: Any, pairs: Sequence[Tuple[Any, Any]]) -> Any:
+    """A tensor that says whether to apply these gradients, or None if they are not accumulated."""
+    if tf.executing_eagerly() or not _calls():
+        return None
+    pairs = [(grad, source) for grad, source in pairs if grad is not None]
+    grads = [tf.convert_to_tensor(getattr(grad, "values", grad)) for grad, _ in pairs]
+    origins, is_computed_here = _trace(grads)
+    if not (origins or is_computed_here):  # fed, so computed in an earlier run
+        ids = {id(source) for _, source in pairs}
+        origins = [c for c in _calls() if c.optimizer is optimizer and c.variable_ids & ids]
+    flags = [call.accumulator.is_last_pass(grads) for call in origins]
+    if len(flags) < 2:
+        return flags[0] if flags else None
+    with after([tf.Assert(tf.reduce_all(tf.equal(flags, flags[0])), [_OUT_OF_STEP])]):
+        return tf.identity(flags[0])
+
+
+def _trace(grads: Sequence[Any]) -> Tuple[List[_Call], bool]:
+    """The calls that the gradients come from, and whether any other backward pass feeds them."""
+    ends = {op for call in _calls() for op in call.output_ops}
+    seen = {grad.op for grad in grads}
+    stack = list(seen - ends)
+    while stack:
+        earlier = set(compat.data_inputs(stack.pop())) - seen
+        seen |= earlier
+        stack += earlier - ends
+    origins = [call for call in _calls() if call.output_ops & seen]
+    return origins, any(dependencies.GRADIENT_SCOPE.search(op.name) for op in seen)
+
+
+def _calls() -> List[_Call]:
+    """Kept on the graph: a weak table would never let go of a graph that its values refer to."""
+    graph = compat.outermost_graph(v1.get_default_graph())
+    if not hasattr(graph, "_hvd_tf_accumulating_calls"):
+        graph._hvd_tf_accumulating_calls = []
+    return graph._hvd_tf_accumulating_calls
