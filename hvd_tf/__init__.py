@@ -21,7 +21,8 @@ _NAMES = {
     "_tensorflow.ops.alltoall": "alltoall",
     "_tensorflow.ops.broadcast": "broadcast grouped_broadcast",
     "_tensorflow.ops.reducescatter": "reducescatter grouped_reducescatter",
-    "_tensorflow.ops.barrier": "barrier join",
+    "_tensorflow.ops.barrier": "barrier",
+    "_tensorflow.ops.join": "join",
     "_tensorflow.compression": "Compression",
     "_tensorflow.ops.queries": "rank_op size_op local_rank_op local_size_op "
     "process_set_included_op",

@@ -30,6 +30,31 @@ def DistributedOptimizer(
     """Wraps an optimizer so that ``compute_gradients`` reduces.
 
     Clipping or loss scaling before ``apply_gradients`` therefore sees the reduced values.
+
+    Args:
+        optimizer: A ``tf.compat.v1.train.Optimizer`` or a Keras optimizer.
+        name: The same on every rank. It keeps apart models that train at the same time.
+        use_locking: As for any v1 optimizer.
+        device_dense, device_sparse, compression: As for ``allreduce``.
+        sparse_as_dense: Turns ``tf.IndexedSlices`` into dense tensors first.
+        backward_passes_per_step: How many passes to sum before reducing and applying.
+        op: As for ``allreduce``. With ``Adasum``, each rank steps and the changes are merged.
+        gradient_predivide_factor: Divides before the sum, and multiplies after it.
+        average_aggregated_gradients: Divides the sum of the passes by their number.
+        num_groups: Deprecated; use ``groups``.
+        groups: A number of groups, or lists of variables. Each group is one op.
+        process_set: The ranks that take part.
+        scale_local_gradients: Divides the gradients of ``register_local_var``'s variables by the
+            number of ranks.
+
+    Raises:
+        TypeError: ``optimizer`` is no optimizer.
+        ValueError: An option is invalid, or does not go with another.
+
+    Example::
+
+        optimizer = hvd.DistributedOptimizer(tf.compat.v1.train.AdamOptimizer(1e-3))
+        train_op = optimizer.minimize(loss)
     """
     arguments = dict(locals())
     if not isinstance(optimizer, v1.train.Optimizer):

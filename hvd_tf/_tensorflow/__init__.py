@@ -1,4 +1,13 @@
 """The TensorFlow interface. ``hvd_tf`` lists the public names."""
 
 # Importing any part registers the ops and their gradients, which saved graphs need too.
-from hvd_tf._tensorflow.ops import gradients  # noqa: F401
+from hvd_tf._tensorflow.ops import (  # noqa: F401
+    allgather,
+    allreduce,
+    alltoall,
+    barrier,
+    broadcast,
+    join,
+    queries,
+    reducescatter,
+)

@@ -73,6 +73,16 @@ def data_inputs(op: Any) -> List[Any]:
     return [outer.op for outer in captured if not isinstance(outer, ops.EagerTensor)]
 
 
+def dynamic_loss_scale(loss: Any) -> Any:
+    """The factor that a v1 ``MixedPrecisionLossScaleOptimizer`` put on this loss, or None."""
+    if not tf.is_tensor(loss) or loss.op.type != "Mul":
+        return None
+    scale = source = loss.op.inputs[1]
+    while source.op.type in ("Cast", "Identity", "ReadVariableOp"):
+        source = source.op.inputs[0]
+    return scale if "current_loss_scale" in source.op.name else None
+
+
 def loop_counters(graph: Any, iteration_op: Callable[[], Any]) -> List[Any]:
     """The counters of the enclosing while loops, except the one that a kernel can see itself."""
     counters = []
@@ -99,7 +109,7 @@ def _v2_loop_counters(graph: Any) -> List[Any]:
 
 @contextlib.contextmanager
 def _inside(graph: Any, control_flow_context: Any) -> Iterator[None]:
-    with graph.control_dependencies(None):  # restores the context afterwards
+    with graph.control_dependencies(None):  # restores the control flow context on exit
         graph._set_control_flow_context(control_flow_context)
         yield
 

@@ -7,7 +7,7 @@ from hvd_tf._tensorflow.compat import tf
 
 
 class FP16Compressor(Compressor):
-    """Collectives do not call these methods: the engine casts while it copies."""
+    """Sends floats as float16. Collectives skip these methods: the engine casts as it copies."""
 
     @staticmethod
     def compress(tensor: Any) -> Tuple[Any, Any]:
@@ -20,7 +20,15 @@ class FP16Compressor(Compressor):
 
 
 class Compression:
-    """Values for ``compression=``. Any object with the same two methods will do as well."""
+    """Values for ``compression=``: ``none``, or ``fp16`` to send floats as float16.
+
+    Any object with ``compress(tensor) -> (tensor, context)`` and ``decompress(tensor, context)``
+    will do as well.
+
+    Example::
+
+        hvd.DistributedOptimizer(optimizer, compression=hvd.Compression.fp16)
+    """
 
     none = NoneCompressor
     fp16 = FP16Compressor

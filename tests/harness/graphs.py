@@ -10,6 +10,8 @@ import hvd_tf as hvd
 from harness import reference
 from harness.arrays import BFLOAT16
 
+SEVERAL = (2, 3, "2+1")
+
 v1 = tf.compat.v1
 v1.logging.set_verbosity(v1.logging.ERROR)
 # Tests make their own graphs, so that one job can run both kinds on every TensorFlow.
@@ -54,3 +56,16 @@ def to_array(value):
 
 def rank_sum():
     return sum(range(hvd.size()))
+
+
+def everyones(seed, shape, dtype="float32"):
+    return [reference.values(seed, rank, shape, dtype) for rank in range(hvd.size())]
+
+
+def weighted_gradient(function, value):
+    """Of the sum of ``function(value)``, times one more than the rank."""
+    value = tf.constant(value)
+    with tf.GradientTape() as tape:
+        tape.watch(value)
+        loss = tf.reduce_sum(function(value) * (hvd.rank() + 1.0))
+    return tape.gradient(loss, value)

@@ -132,6 +132,8 @@ def test_a_name_that_is_still_pending_is_refused():
 INVALID = tf.errors.InvalidArgumentError
 REFUSALS = {
     "root": (lambda: hvd.broadcast(1, 7), INVALID, "root_rank is 7, but the ranks are 0 to"),
+    "root beyond int32": (lambda: hvd.broadcast(1, 2**32), (INVALID, ValueError), "4294967296"),
+    "set beyond int32": (lambda: hvd.size_op(2**32), (INVALID, ValueError), "4294967296"),
     "long name": (
         lambda: hvd.allreduce(1, name="n" * 5000),
         INVALID,

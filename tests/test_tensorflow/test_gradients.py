@@ -93,3 +93,29 @@ def test_gradient_through_nested_loops(version):
         x = tf.constant(1.0 + hvd.rank())
         y = repeat(2, lambda x: repeat(3, lambda x: hvd.allreduce(x, op=hvd.Sum), x), x)
         assert s.run([y, *tf.gradients(y, x)]) == [3 * 2**5, 2**6]
+
+
+OTHER_DTYPE_CASES = {
+    **{name: collective for name, (collective, _, _) in CASES.items()},
+    "alltoall": hvd.alltoall,
+    "alltoall with splits": lambda x: hvd.alltoall(x, [1, 2])[0],
+    "reducescatter": lambda x: hvd.reducescatter(x, op=hvd.Sum, **SCALED),
+}
+
+
+@on(2)
+@pytest.mark.parametrize("dtype, other", [("float64", "float32"), ("float32", "float64")])
+def test_grad_ys_of_another_dtype(dtype, other):
+    """Even ranks pass the other dtype. The result is as if all had passed the output's."""
+    with session() as s:
+        x, results = tf.cast(inputs()[hvd.rank()], dtype), {}
+        for name, collective in OTHER_DTYPE_CASES.items():
+            y = collective(x)
+            results[name] = [
+                tf.gradients(y, x, tf.cast(y + hvd.rank(), each))[0]
+                for each in (dtype if hvd.rank() % 2 else other, dtype)
+            ]
+        for name, (actual, expected) in s.run(results).items():
+            assert actual.dtype == dtype, name
+            assert expected.any() or (name, hvd.rank()) == ("broadcast", 0), name
+            assert_allclose(actual, expected, err_msg=name)

@@ -7,13 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness.graphs import control_flow, rank_sum, session, v1
+from harness.graphs import SEVERAL, control_flow, rank_sum, session, v1
 from harness.ranks import on
 from numpy.testing import assert_array_equal
 
 import hvd_tf as hvd
-
-SEVERAL = (2, 3, "2+1")
 
 
 def total(value, name=None, **options):

@@ -184,6 +184,13 @@ def test_eager_variables_that_share_a_name(wrap):
         ({"backward_passes_per_step": 0}, "not 0"),
         ({"backward_passes_per_step": 2}, "'table' is sparse.*sparse_as_dense=True"),
         ({"op": 1, "gradient_predivide_factor": 2}, "needs op=Average, not Sum"),
+        ({"gradient_predivide_factor": 0}, "must be positive, not 0"),
+        ({"gradient_predivide_factor": "2"}, "must be positive, not '2'"),
+        ({"backward_passes_per_step": 1.5}, "not 1.5"),
+        ({"op": 9}, "not 9"),
+        ({"op": 2, "average_aggregated_gradients": True}, "Adasum cannot go with"),
+        ({"compression": "fp16"}, "but is 'fp16'"),
+        ({"process_set": [0]}, r"not \[0\]"),
     ],
 )
 def test_bad_options(options, message):

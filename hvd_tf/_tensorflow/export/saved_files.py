@@ -52,7 +52,7 @@ def _strip_model(source: Path, target: Path) -> int:
         _check(source / names[0], graph)
     _check_variables(source / "variables")
     count = sum(map(rewrite, model.meta_graphs))
-    # The fingerprint is the old graph's.
+    # The fingerprint is left out, since it describes the graph before the change.
     shutil.copytree(source, target, ignore=shutil.ignore_patterns("fingerprint.pb", *names))
     _write(target / names[0], model)
     return count
@@ -81,7 +81,7 @@ def _write(path: Path, proto: Any) -> None:
 
 
 def _check(path: Path, graph: Any) -> None:
-    """Many a cut or foreign file parses without complaint."""
+    """Refuses a truncated or foreign file, which protobuf often parses without complaint."""
     names = {node.name for node in graph.node if node.op}
     if not names:
         raise ValueError(f"{path} is damaged, or holds no graph.")

@@ -11,7 +11,19 @@ _OUTPUT_NAMES = {"Cast": "y", "Mul": "z"}
 
 
 def strip_collectives(graph_def: Any) -> Any:
-    """A copy of a ``GraphDef`` or ``MetaGraphDef`` that TensorFlow alone can load."""
+    """Returns a copy of a graph that TensorFlow alone can load, as if the job had one rank.
+
+    Args:
+        graph_def: A ``GraphDef`` or ``MetaGraphDef``.
+
+    Raises:
+        TypeError: It is neither.
+        ValueError: It holds a damaged op, or one from a newer hvd_tf.
+
+    Example::
+
+        plain = hvd.strip_collectives(graph.as_graph_def())
+    """
     if not isinstance(graph_def, (v1.GraphDef, v1.MetaGraphDef)):
         raise TypeError(
             f"Expected a GraphDef, such as graph.as_graph_def(), not {graph_def!r:.200}."
@@ -44,7 +56,7 @@ def _value(value: Any) -> Any:
     return v1.AttrValue(tensor=value)
 
 
-def _become(node: Any, op: str, inputs: Sequence[str], **attributes: Any) -> None:
+def _replace_op(node: Any, op: str, inputs: Sequence[str], **attributes: Any) -> None:
     """Keeps the node's name, device and control inputs, so that all who use it still can."""
     node.op = op
     node.input[:] = [*inputs, *(name for name in node.input if name.startswith("^"))]
@@ -71,9 +83,9 @@ class _Body:
         for node in ours:
             self._node, kind = node, node.op[len(PREFIX) :]
             if kind in ("Allreduce", "Reducescatter", "Broadcast", "Allgather", "Alltoall"):
-                self._pass_on(kind)
+                self._to_identity(kind)
             elif kind in ("Barrier", "Join", "Query", "Iteration"):
-                self._answer(kind)
+                self._to_constant(kind)
             else:
                 raise ValueError(f"{node.name!r} is a {node.op}, which needs a newer hvd_tf.")
         if self._is_function:
@@ -82,18 +94,20 @@ class _Body:
             results.update({key: self._renamed.get(name, name) for key, name in results.items()})
         return len(ours)
 
-    def _answer(self, kind: str) -> None:
+    def _to_constant(self, kind: str) -> None:
         node = self._node
         waits = [_after(name) for name in node.input if not name.startswith("^")]
         if kind == "Barrier":
-            return _become(node, "NoOp", waits)
+            return _replace_op(node, "NoOp", waits)
         is_one = kind == "Query" and node.attr["what"].s in (b"size", b"local_size", b"included")
         dtype = tf.int64 if kind == "Iteration" else tf.int32
-        _become(node, "Const", waits, dtype=dtype, value=v1.make_tensor_proto(int(is_one), dtype))
+        _replace_op(
+            node, "Const", waits, dtype=dtype, value=v1.make_tensor_proto(int(is_one), dtype)
+        )
         for output in ("last_rank", "value", "iteration"):
             self._renamed[f"{node.name}:{output}:0"] = f"{node.name}:output:0"
 
-    def _pass_on(self, kind: str) -> None:
+    def _to_identity(self, kind: str) -> None:
         node = self._node
         inputs = [name for name in node.input if not name.startswith("^")]
         types = [tf.as_dtype(code) for code in node.attr["T"].list.type]
@@ -107,8 +121,8 @@ class _Body:
         elif kind == "Allgather":
             outputs, types = [*outputs, self._constant([0] * count, tf.int64)], [*types, tf.int64]
         elif kind == "Alltoall":
-            outputs, types = self._swapped(inputs[0], types[0], inputs[-1]), [*types, tf.int32]
-        _become(node, "IdentityN", outputs, T=types)
+            outputs, types = self._alltoall(inputs[0], types[0], inputs[-1]), [*types, tf.int32]
+        _replace_op(node, "IdentityN", outputs, T=types)
         old = [f"outputs:{i}" for i in range(count)]
         old.append("first_rows:0" if kind == "Allgather" else "received_splits:0")
         for index, name in enumerate(old):
@@ -133,7 +147,7 @@ class _Body:
             tensor = self._cast(tensor, working, sent)
         return self._cast(tensor, sent, dtype)
 
-    def _swapped(self, tensor: str, dtype: Any, splits: str) -> List[str]:
+    def _alltoall(self, tensor: str, dtype: Any, splits: str) -> List[str]:
         def head(of: str, end: str, dtype: Any) -> str:
             return self._add("StridedSlice", [of, zero, end, one], T=dtype, Index=tf.int32)
 
@@ -147,7 +161,7 @@ class _Body:
         return tensor if source == target else self._add("Cast", [tensor], SrcT=source, DstT=target)
 
     def _constant(self, value: Any, dtype: Any) -> str:
-        # A v1 loop or branch needs it to depend on something inside, other than a Switch.
+        # A v1 loop or branch needs a constant to depend on an op inside it, other than a Switch.
         if not self._anchor:
             self._anchor = self._add("Identity", [self._first[0]], T=self._first[1])
         tensor = v1.make_tensor_proto(value, dtype)
@@ -161,5 +175,5 @@ class _Body:
         # The op's control inputs may order the read of a reference variable.
         waits = [each for each in self._node.input if each.startswith("^")]
         node = self._nodes.add(name=name, device=self._node.device, input=waits)
-        _become(node, op, inputs, **attributes)
+        _replace_op(node, op, inputs, **attributes)
         return f"{name}:{_OUTPUT_NAMES.get(op, 'output')}:0" if self._is_function else name

@@ -23,13 +23,18 @@ _HEADER = Path(__file__).parents[2] / "_engine" / "hvdtf.h"
 def ops() -> Any:
     """The module of raw ops."""
     library.engine()  # the shim links to it
-    return tf.load_op_library(str(_built_shim()))
+    return tf.load_op_library(shim_path())
+
+
+@functools.lru_cache(maxsize=None)
+def shim_path() -> str:
+    return str(_built_shim())
 
 
 def _built_shim() -> Path:
     flags = ["-shared", "-fPIC", "-O2", "-DNDEBUG", *compat.compile_flags()]
     flags += tf.sysconfig.get_link_flags()
-    # Not the paths: two installs of one TensorFlow can share a build.
+    # The digest leaves out the paths, so that two installs of one TensorFlow share a build.
     facts = [tf.version.GIT_VERSION, platform.machine(), platform.libc_ver(), tf.version.VERSION]
     facts += [flag for flag in flags if not flag.startswith(("-I", "-L"))]
     digest = hashlib.sha256(repr(facts).encode())
@@ -60,7 +65,7 @@ def _cache_folder() -> Path:
 
 def _compile(flags: List[str], target: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    # Named by host, since some network file systems lock only within one.
+    # The draft is named by host, since some network file systems lock only within one.
     draft = target.with_suffix(f".{platform.node()}.tmp")
     command = [*compiler, str(_SHIM / "ops.cc"), f"-I{_HEADER.parent}", "-o", str(draft), *flags]
     print(f"hvd_tf: compiling ops for TensorFlow {tf.version.VERSION}, once.", file=sys.stderr)

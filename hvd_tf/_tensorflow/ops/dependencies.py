@@ -30,7 +30,7 @@ def are_unreduced(grads: Sequence[Any]) -> bool:
         op = stack.pop()
         if op.type in _REDUCTIONS:
             return False
-        if GRADIENT_SCOPE.search(op.name):  # beyond it is the forward pass, which may reduce too
+        if GRADIENT_SCOPE.search(op.name):  # stop here: the forward pass may reduce too
             is_traced = True
             continue
         if any(v.func.name for v in op.node_def.attr.values()) and first_collective(op):
@@ -44,7 +44,7 @@ def are_unreduced(grads: Sequence[Any]) -> bool:
 
 def _search(nodes: Iterable[Any], functions: Dict[str, Any]) -> Optional[str]:
     for node in nodes:
-        if node.op in raw.OP_TYPES:
+        if raw.is_collective(node.op):
             return node.attr["key"].s.decode()
         callees = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
         for name in (node.op, *callees):

@@ -49,7 +49,7 @@ def numbered(base: str, set_id: int) -> str:
 
 def name_model(name: Optional[str], set_id: int) -> str:
     """The prefix of an optimizer's keys. In a v1 graph, it also becomes ``model_prefix``."""
-    graph = _v1_graph()
+    graph = v1_graph()
     if name and graph is not None:
         _model_names.setdefault(graph, {}).setdefault(set_id, set()).add(name)
     return f"{name}/" if name else ""
@@ -60,12 +60,13 @@ def model_prefix(set_id: int) -> str:
 
     It is the name of this v1 graph's optimizer, so that one name separates a whole model.
     """
-    graph = _v1_graph()
+    graph = v1_graph()
     names = None if graph is None else _model_names.get(graph, {}).get(set_id)
     return f"{min(names)}/" if names else ""
 
 
-def _v1_graph() -> Any:
+def v1_graph() -> Any:
+    """The v1 graph being built, or None in an eager program and its functions."""
     graph = None if tf.executing_eagerly() else compat.outermost_graph(v1.get_default_graph())
     return None if compat.function_name(graph) else graph
 

@@ -8,7 +8,7 @@ from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.ops import raw
 
-has_been_used = False
+has_been_used = False  # whether this process has reduced anything, for the optimizer's warning
 
 
 def placed_on(device: str) -> ContextManager[Any]:
@@ -34,14 +34,12 @@ class Reducer(NamedTuple):
         # A lone sparse tensor keeps the plain key, so that meeting a dense one is an error.
         sparse_base = f"{base}/sparse" if dense and base else base
         sparse_results = iter(slices and self._gather(slices, sparse_base, set_id, labels))
-        dense_results = iter(
-            dense and self.reduce_dense(raw.allreduce, dense, base, set_id, labels)
-        )
+        dense_results = iter(dense and self.reduce_dense("allreduce", dense, base, set_id, labels))
         return [next(sparse_results if sparse else dense_results) for sparse in is_sparse]
 
     def reduce_dense(
         self,
-        collective: Any,
+        kind: str,
         tensors: Sequence[Any],
         base: str,
         set_id: int,
@@ -52,8 +50,9 @@ class Reducer(NamedTuple):
         with placed_on(self.device_dense):
             compressed, contexts = zip(*map(compression.compress, tensors))
             wire = "float16" if is_fp16 else ""
-            results = collective(
-                compressed, base, set_id, self.op, self.prescale, self.postscale, wire, labels
+            options = dict(prescale=self.prescale, postscale=self.postscale, wire=wire)
+            results = raw.run(
+                kind, base, set_id, labels, tensors=compressed, reduction=self.op, **options
             )
             return list(map(compression.decompress, results, contexts))
 
@@ -71,9 +70,8 @@ class Reducer(NamedTuple):
             )
         with placed_on(self.device_sparse):
             parts = [part for each in slices for part in (each.values, each.indices)]
-            gathered = raw.allgather(
-                parts, base, set_id, [*labels, f"op {reductions.NAMES[self.op]}"]
-            )
+            labels = [*labels, f"op {reductions.NAMES[self.op]}"]
+            gathered = raw.run("allgather", base, set_id, labels, tensors=parts).outputs
             values, indices = gathered[::2], gathered[1::2]
             if self.op == reductions.Average:
                 size = raw.query("size", set_id)

@@ -12,9 +12,19 @@ from hvd_tf._tensorflow.compat import v1
 
 
 def session_config(config: Optional[Any] = None) -> Any:
-    """A copy of the ``ConfigProto`` for this rank. What the user has set stays as it is.
+    """Returns a ``ConfigProto`` with this rank's GPU and its share of the cores.
 
-    TensorFlow fixes its GPUs and threads at the first session, so pass this to that one.
+    TensorFlow fixes its GPUs and threads at the first session, so pass the result to that one.
+
+    Args:
+        config: A ``ConfigProto`` to copy. The fields that it sets are kept.
+
+    Raises:
+        ValueError: ``init`` has not been called.
+
+    Example::
+
+        session = tf.compat.v1.Session(config=hvd.session_config())
     """
     topology = job.current()
     result = v1.ConfigProto()
@@ -26,7 +36,7 @@ def session_config(config: Optional[Any] = None) -> Any:
         if not result.intra_op_parallelism_threads and "TF_NUM_INTRAOP_THREADS" not in os.environ:
             result.intra_op_parallelism_threads = topology.core_share
         if not result.inter_op_parallelism_threads and "TF_NUM_INTEROP_THREADS" not in os.environ:
-            # With one, a blocking input op would hold up everything else.
+            # At least two: with one thread, a blocking input op would hold up everything else.
             result.inter_op_parallelism_threads = max(2, topology.core_share)
     return result
 

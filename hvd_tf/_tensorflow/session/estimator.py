@@ -10,9 +10,20 @@ from hvd_tf._tensorflow.session.config import session_config
 
 
 def run_config(*args: Any, root_rank: int = 0, **kwargs: Any) -> Any:
-    """A ``tf.estimator.RunConfig`` with the GPU pinned, under which only the root writes.
+    """Returns a ``tf.estimator.RunConfig`` with the GPU pinned, under which only the root writes.
 
-    Pass ``BroadcastGlobalVariablesHook(root_rank)`` to ``train`` as well.
+    Args:
+        *args, **kwargs: Those of ``RunConfig``, the same on every rank.
+        root_rank: The rank that restores and writes.
+
+    Raises:
+        ValueError: ``root_rank`` is out of range, or ``init`` has not been called.
+        ImportError: This TensorFlow has no Estimator.
+
+    Example::
+
+        estimator = tf.estimator.Estimator(model_fn, config=hvd.run_config(model_dir="out"))
+        estimator.train(input_fn, hooks=[hvd.BroadcastGlobalVariablesHook(0)])
     """
     job.check_root(root_rank)
     create = compat.estimator_module().RunConfig
@@ -23,7 +34,7 @@ def run_config(*args: Any, root_rank: int = 0, **kwargs: Any) -> Any:
     config = create(**given)
     if job.rank() == root_rank:
         return config
-    # They keep model_dir, to see from it that training has already reached max_steps.
+    # The other ranks keep model_dir, to see from it that training has already reached max_steps.
     return config.replace(
         save_checkpoints_steps=None,
         save_checkpoints_secs=None,

@@ -13,7 +13,20 @@ _WRITERS = (v1.train.CheckpointSaverHook, v1.train.SummarySaverHook)
 
 
 class BroadcastGlobalVariablesHook(v1.train.SessionRunHook):  # type: ignore[name-defined]
-    """Gives every rank the root's variables, once they are initialized or restored."""
+    """Gives every rank the root's variables, once they are initialized or restored.
+
+    Args:
+        root_rank: The rank whose values are kept.
+        device: A ``tf.device`` for the broadcast.
+
+    Raises:
+        tf.errors.FailedPreconditionError: On every rank, if the ranks disagree on the variables.
+
+    Example::
+
+        hooks = [hvd.BroadcastGlobalVariablesHook(0)]
+        session = tf.compat.v1.train.MonitoredTrainingSession(hooks=hooks)
+    """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         super().__init__()
@@ -31,9 +44,23 @@ class BroadcastGlobalVariablesHook(v1.train.SessionRunHook):  # type: ignore[nam
 
 
 def MonitoredTrainingSession(*args: Any, root_rank: int = 0, **kwargs: Any) -> Any:
-    """TensorFlow's, with the same arguments on every rank.
+    """TensorFlow's ``MonitoredTrainingSession``, for a job of several ranks.
 
     The root restores, saves and writes summaries. The others start from its variables.
+
+    Args:
+        *args, **kwargs: Those of TensorFlow's function, the same on every rank.
+        root_rank: The rank that restores and writes.
+
+    Raises:
+        ValueError: ``root_rank`` is out of range, or ``init`` has not been called.
+        tf.errors.FailedPreconditionError: On every rank, if the ranks disagree on the variables.
+
+    Example::
+
+        with hvd.MonitoredTrainingSession(checkpoint_dir="out") as session:
+            while not session.should_stop():
+                session.run(train_op)
     """
     job.check_root(root_rank)
     create = v1.train.MonitoredTrainingSession

@@ -12,10 +12,22 @@ from hvd_tf._tensorflow.training.variables import broadcast_global_variables
 
 
 class Supervisor(compat.Supervisor):
-    """TensorFlow's, with the same arguments on every rank.
+    """TensorFlow's ``Supervisor``, for a job of several ranks.
 
-    The root is the chief: it restores, saves and writes summaries. The others initialize afresh
-    and then take its variables.
+    The root is the chief: it restores, saves and writes summaries. The others initialize afresh and
+    then take its variables.
+
+    Args:
+        *args, **kwargs: Those of TensorFlow's class, the same on every rank.
+        root_rank: The rank that restores and writes.
+
+    Raises:
+        ValueError: ``root_rank`` is out of range, or a summary depends on a collective.
+
+    Example::
+
+        with hvd.Supervisor(logdir="out").managed_session() as session:
+            session.run(train_op)
     """
 
     def __init__(self, *args: Any, root_rank: int = 0, **kwargs: Any) -> None:
@@ -27,14 +39,14 @@ class Supervisor(compat.Supervisor):
         with graph.as_default():  # now, because TensorFlow's constructor finalizes the graph
             broadcast = broadcast_global_variables(root_rank)
             # A script that only ever restores has no init_op, but the other ranks need one.
-            stand_in = v1.global_variables_initializer() if given["init_op"] is None else None
+            fallback_init = v1.global_variables_initializer() if given["init_op"] is None else None
         super().__init__(**given)
 
         has_writer = given["summary_writer"] is not None
         if job.size() > 1 and given["logdir"] and given["save_summaries_secs"] and has_writer:
             _refuse_collective_summaries(self.summary_op)
         fresh_start = dict(
-            init_op=stand_in or self.init_op,
+            init_op=fallback_init or self.init_op,
             init_feed_dict=self.init_feed_dict,
             init_fn=given["init_fn"],
         )

@@ -7,11 +7,12 @@
 
 #include "cancellation.h"
 #include "compat.h"
-#include "habit.h"
+#include "inline_progress.h"
 
 namespace hvdtf_shim {
 
-// TensorFlow's own allocator maps large buffers afresh in every step.
+// Recycles large outputs. TensorFlow's own allocator maps them afresh in every step, and the page
+// faults cost more than the sum.
 class PoolAllocator : public tf::Allocator {
  public:
   static constexpr size_t kSmallestBytes = 128 << 10;
@@ -47,25 +48,30 @@ inline void decode_strings(const char* encoded, tf::Tensor& tensor) {
   }
 }
 
+// Where one run's outputs come from. By default each has the shape of its input.
+struct Outputs {
+  bool have_other_rows = false;  // dimension 0 depends on the peers, so the engine asks for memory
+  bool are_the_inputs = false;   // nothing is written, as on the root of a broadcast
+  Int64* first_rows = nullptr;   // if set, receives where this rank's rows start in each output
+};
+
 class Call {
  public:
   // `request` holds everything but the tensors and the callbacks.
   static void start(tf::OpKernelContext* context, hvdtf_request request,
-                    const std::vector<int>& dtypes, bool shares_input, Habit& habit,
-                    tf::AsyncOpKernel::DoneCallback done) {
+                    const std::vector<int>& dtypes, Outputs outputs, bool is_eager,
+                    InlineProgress& history, tf::AsyncOpKernel::DoneCallback done) {
     auto call = std::make_unique<Call>();
     call->context_ = context;
     call->on_gpu_ = request.on_gpu;
-    call->kind_ = request.kind;
-    call->shares_input_ = shares_input;
+    call->outputs_ = outputs;
     Tensors tensors(dtypes.size());
     Dimensions dimensions;
     OP_REQUIRES_OK_ASYNC(context, call->describe(dtypes, tensors, dimensions), done);
-    OP_REQUIRES_OK_ASYNC(context, call->allocate_answer(request, dtypes.size()), done);
 
     call->done_ = std::move(done);
     call->cancellation_.watch(context->cancellation_manager());
-    request.inline_progress |= call->visit_.begin(habit);
+    request.inline_progress = call->run_.begin(history) || is_eager;
     request.tensors = tensors.data();
     request.tensor_count = tensors.size();
     request.context = call.release();  // finish() takes it back
@@ -93,20 +99,6 @@ class Call {
     return const_cast<char*>(tensor.tensor_data().data());
   }
 
-  bool changes_rows() const { return kind_ != HVDTF_ALLREDUCE && kind_ != HVDTF_BROADCAST; }
-
-  // The output that follows the tensors.
-  Status allocate_answer(hvdtf_request& request, int index) {
-    if (index == context_->num_outputs()) return Status();
-    tf::TensorShape shape;
-    if (kind_ == HVDTF_ALLGATHER) shape.AddDim(index);
-    if (kind_ == HVDTF_ALLTOALL)
-      shape.AddDim(std::max(0, hvdtf_query("size", request.process_set)));
-    TF_RETURN_IF_ERROR(context_->allocate_output(index, shape, &answer_));
-    if (kind_ != HVDTF_ALLGATHER) request.answer = answer_->flat<int32_t>().data();
-    return Status();
-  }
-
   Status describe(const std::vector<int>& dtypes, Tensors& tensors, Dimensions& dimensions) {
     const int count = tensors.size();
     for (int i = 0; i < count; ++i) {
@@ -124,9 +116,9 @@ class Call {
       }
       tensor.input = data(input);
       tensor.bytes = input.tensor_data().size();
-      if (changes_rows()) continue;
+      if (outputs_.have_other_rows) continue;
       tf::Tensor* output;
-      if (shares_input_) {
+      if (outputs_.are_the_inputs) {
         context_->set_output(i, input);
         output = context_->mutable_output(i);
       } else if (!context_->forward_input_to_output_with_shape(i, i, input.shape(), &output)) {
@@ -163,8 +155,8 @@ class Call {
 
   void* allocate_ragged(int index, int64_t rows, int64_t first_row, size_t bytes) try {
     tf::TensorShape shape = context_->input(index).shape();
-    if (changes_rows()) shape.set_dim(0, rows);
-    if (kind_ == HVDTF_ALLGATHER) answer_->flat<Int64>()(index) = first_row;
+    if (outputs_.have_other_rows) shape.set_dim(0, rows);
+    if (outputs_.first_rows) outputs_.first_rows[index] = first_row;
     tf::Tensor* output;
     if (!allocate(index, shape, &output).ok()) return nullptr;
     if (output->dtype() != tf::DT_STRING) return data(*output);
@@ -177,7 +169,7 @@ class Call {
   void finish(int status, const char* message) {
     std::unique_ptr<Call> self(this);
     cancellation_.stop_watching();
-    visit_.end();
+    run_.end();
     if (status != HVDTF_OK) context_->SetStatus(to_status(status, message));
     for (size_t i = 0; i < strings_.size() && status == HVDTF_OK; ++i) {
       if (strings_[i].output.empty()) continue;
@@ -190,10 +182,8 @@ class Call {
   tf::AsyncOpKernel::DoneCallback done_;
   Cancellation cancellation_;
   bool on_gpu_;
-  bool shares_input_;
-  int kind_;
-  Habit::Visit visit_;
-  tf::Tensor* answer_ = nullptr;
+  Outputs outputs_;
+  InlineProgress::Run run_;
   std::vector<Strings> strings_;
 };
 

@@ -1,4 +1,5 @@
-// When another op fails, TensorFlow cancels the step but still waits for asynchronous kernels.
+// Withdraws the requests of a cancelled step. When another op fails, TensorFlow cancels the step
+// but still waits for asynchronous kernels, so Session.run would otherwise never return.
 #pragma once
 
 #include <algorithm>
@@ -44,7 +45,7 @@ class Cancellation {
     tf::CancellationManager* manager;
     tf::CancellationToken token;
     int calls = 0;
-    // Set before the engine is told to look at it.
+    // Stored before hvdtf_notice_cancellation, which makes the engine read it.
     std::atomic<bool> cancelled{false};
   };
   struct Steps {

@@ -26,10 +26,10 @@ namespace hvdtf_shim {
 
 namespace tf = tensorflow;
 
-// Its namespace and the name of its success value have both changed.
+// TensorFlow's status type. Its namespace and the name of its success value differ by version.
 using Status = std::decay_t<decltype(std::declval<tf::OpKernelContext>().status())>;
 
-// It was long long in 1.15.
+// The element type of DT_INT64, which is long long in 1.15 and int64_t later.
 using Int64 = tf::EnumToDataType<tf::DT_INT64>::Type;
 
 // MonitoredSession retries on Aborted and Unavailable, and takes OutOfRange for the end of the

@@ -18,11 +18,14 @@ class Accumulator:
         self._counter = self._zeros("pass", [], tf.int64)
         self._sums: Dict[int, Any] = {}  # by the id of a variable
 
-    def add(self, grads: Sequence[Any], sources: Sequence[Any], reduce: Reduce) -> List[Any]:
+    def add(
+        self, grads: Sequence[Any], sources: Sequence[Any], reduce: Reduce, loss_scale: Any = None
+    ) -> List[Any]:
         """Counts a pass. The last pass of a step gives the reduced sums.
 
         Nothing is stored until every gradient has been computed and reduced, so a run that fails
-        before then, as at the end of the data, is no pass.
+        before then, as at the end of the data, is no pass. ``loss_scale`` is a factor in the
+        gradients that may change between passes; the sums are stored without it.
         """
         passes, is_mean = self._options.passes, self._options.average_aggregated_gradients
         dense = {i: densified(g, self._options) for i, g in enumerate(grads) if g is not None}
@@ -31,7 +34,9 @@ class Accumulator:
         stores = {i: self._store(sources[i], grad) for i, grad in dense.items()}
         with after(list(dense.values())):
             count = self._counter.read_value() + 1
-            totals = {i: stores[i].read_value() + grad for i, grad in dense.items()}
+            totals = {
+                i: _times(stores[i].read_value(), loss_scale) + grad for i, grad in dense.items()
+            }
 
         def commit(results: List[Any], sums: List[Any]) -> List[Any]:
             with after(results):
@@ -46,7 +51,9 @@ class Accumulator:
             return commit([reduced[i] for i in dense], [tf.zeros_like(totals[i]) for i in dense])
 
         def other_pass() -> List[Any]:
-            return commit([self._meanwhile(grad) for grad in dense.values()], list(totals.values()))
+            inverse = None if loss_scale is None else 1 / loss_scale
+            sums = [_times(total, inverse) for total in totals.values()]
+            return commit([self._meanwhile(grad) for grad in dense.values()], sums)
 
         by_index = dict(zip(dense, compat.cond(tf.equal(count, passes), last_pass, other_pass)))
         return [by_index.get(i) for i in range(len(grads))]
@@ -85,6 +92,10 @@ class Accumulator:
                 name=f"accumulated_{name}",
                 use_resource=True,
             )
+
+
+def _times(tensor: Any, factor: Any) -> Any:
+    return tensor if factor is None else tensor * tf.cast(factor, tensor.dtype)
 
 
 def after(earlier: List[Any]) -> Any:

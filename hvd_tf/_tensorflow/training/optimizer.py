@@ -16,6 +16,8 @@ from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 
 class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
+    """What ``hvd.DistributedOptimizer`` returns for a v1 optimizer."""
+
     def __init__(
         self, optimizer: Any, name: Optional[str], use_locking: bool, options: ReductionOptions
     ) -> None:
@@ -30,15 +32,17 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         self._exchange.keep_local(var)
 
     @compat.entry_point
-    def compute_gradients(self, *args: Any, **kwargs: Any) -> List[Tuple[Any, Any]]:
-        pairs = self._optimizer.compute_gradients(*args, **kwargs)
+    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> List[Tuple[Any, Any]]:
+        """The wrapped optimizer's, with the gradients reduced. Each call counts its own passes."""
+        pairs = self._optimizer.compute_gradients(loss, *args, **kwargs)
         grads, sources = [grad for grad, _ in pairs], [source for _, source in pairs]
         with v1.name_scope(self.get_name()):
             if self._options.passes == 1:
                 grads = self._exchange.reduce(grads, sources)
             else:
                 accumulator = Accumulator(self._options)
-                grads = accumulator.add(grads, sources, self._exchange.reduce)
+                scale = compat.dynamic_loss_scale(loss)
+                grads = accumulator.add(grads, sources, self._exchange.reduce, scale)
                 pass_tracking.record(accumulator, self, grads, sources)
         return list(zip(grads, sources))
 
@@ -50,6 +54,7 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         name: Optional[str] = None,
         **kwargs: Any,
     ) -> Any:
+        """The wrapped optimizer's. Accumulated gradients are applied on their last pass only."""
         pairs = list(grads_and_vars)
         is_last = pass_tracking.is_last_pass(self, pairs)
         if is_last is None:

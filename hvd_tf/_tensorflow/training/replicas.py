@@ -7,7 +7,7 @@ from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._core.training import replicas
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.ops import keys, raw
+from hvd_tf._tensorflow.ops import allgather, keys, raw
 from hvd_tf._tensorflow.training.variables import flatten
 
 _NUMPY_AS_OPS = types.SimpleNamespace(
@@ -23,9 +23,21 @@ _NUMPY_AS_OPS = types.SimpleNamespace(
 def check_replicas(
     variables: Optional[Iterable[Any]] = None, process_set: Any = global_process_set
 ) -> Any:
-    """An op that raises ``InvalidArgumentError`` on every rank if any of the variables differ.
+    """Checks that all ranks hold the same values: at once when eager, else when the op runs.
 
-    By default they are the graph's trainable ones. Eight bytes travel for each.
+    Eight bytes travel for each variable.
+
+    Args:
+        variables: By default, the graph's trainable ones.
+        process_set: The ranks that take part.
+
+    Raises:
+        ValueError: There are no variables.
+        tf.errors.InvalidArgumentError: On every rank, naming the variables that differ.
+
+    Example::
+
+        session.run(hvd.check_replicas())
     """
     set_id = id_of(process_set)
     chosen = flatten(v1.trainable_variables() if variables is None else variables)
@@ -35,7 +47,7 @@ def check_replicas(
     names = [k.path if k.base == k.path else f"{k.path} ({k.base})" for k, _ in members]
     with tf.device("/cpu:0"), v1.name_scope("check_replicas"):
         mine = [[[_checksum(variable) for _, variable in members]], [raw.query("rank")]]
-        sums, ranks = raw.allgather(
+        sums, ranks = allgather.by_key(
             mine, f"{keys.model_prefix(set_id)}check_replicas", set_id, names
         )
         is_same = tf.reduce_all(tf.equal(sums, sums[:1]))
@@ -67,7 +79,20 @@ def _describe(sums: Any, ranks: Any, names: List[str]) -> Any:
 
 
 class CheckReplicasHook(v1.train.SessionRunHook):  # type: ignore[name-defined]
-    """Runs ``check_replicas`` after the first step, and every so many steps from there."""
+    """Runs ``check_replicas`` after the first step, and every so many steps from there.
+
+    Args:
+        every_n_steps: The period.
+        variables: By default, the graph's trainable ones.
+
+    Raises:
+        ValueError: The period is not a positive integer.
+        tf.errors.InvalidArgumentError: On every rank, naming the variables that differ.
+
+    Example::
+
+        hvd.MonitoredTrainingSession(hooks=[hvd.CheckReplicasHook(1000)])
+    """
 
     def __init__(self, every_n_steps: int, variables: Optional[Iterable[Any]] = None) -> None:
         super().__init__()
@@ -78,6 +103,6 @@ class CheckReplicasHook(v1.train.SessionRunHook):  # type: ignore[name-defined]
         self._check = check_replicas(self._variables)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        # In a run of its own, since the step's updates would race with it.
+        # The check gets a run of its own, since the step's updates would race with it.
         if self._schedule.is_due():
             run_context.session.run(self._check)

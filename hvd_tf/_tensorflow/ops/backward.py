@@ -34,13 +34,16 @@ class Backward(collective_gradients.Backward):
     def allreduce(self, tensors: Sequence[Any], op: int, as_forward: bool = False) -> List[Any]:
         names = ("prescale", "postscale", "wire") if as_forward else ()
         options = {name: self._op.get_attr(name) for name in names}
-        return raw.allreduce(tensors, self._base, self._set_id, op, **options) if tensors else []
+        return self._run("allreduce", tensors, reduction=op, **options) if tensors else []
 
     def allgather(self, tensors: Sequence[Any]) -> List[Any]:
-        return raw.allgather(tensors, self._base, self._set_id) if tensors else []
+        return self._run("allgather", tensors).outputs if tensors else []
 
     def alltoall(self, tensor: Any, splits: Any) -> Any:
-        return raw.alltoall(tensor, self._base, self._set_id, splits)[0]
+        return self._run("alltoall", [tensor], splits=splits, equal=False).outputs[0]
+
+    def _run(self, kind: str, tensors: Sequence[Any], **arguments: Any) -> Any:
+        return raw.run(kind, self._base, self._set_id, tensors=tensors, **arguments)
 
     def size(self) -> Any:
         return tf.cast(raw.query("size", self._set_id), tf.float64)
@@ -73,51 +76,3 @@ def _as_output(grad: Any, output: Any) -> Any:
     if grad is None:
         return tf.zeros_like(output)
     return tf.cast(tf.convert_to_tensor(grad), output.dtype)
-
-
-@tf.RegisterGradient("HvdTfAllreduce")
-def _allreduce(op: Any, *grads: Any) -> List[Any]:
-    backward = Backward(op, grads)
-    reduction, prescale = op.get_attr("reduction"), op.get_attr("prescale")
-    return backward.result(
-        collective_gradients.allreduce(
-            backward, backward.grads, backward.inputs, reduction, prescale
-        )
-    )
-
-
-@tf.RegisterGradient("HvdTfBroadcast")
-def _broadcast(op: Any, *grads: Any) -> List[Any]:
-    backward = Backward(op, grads)
-    is_root = tf.equal(raw.query("rank"), op.get_attr("root_rank"))
-    return backward.result(collective_gradients.broadcast(backward, backward.grads, is_root))
-
-
-@tf.RegisterGradient("HvdTfAllgather")
-def _allgather(op: Any, *grads: Any) -> List[Any]:
-    backward = Backward(op, grads)
-    first_rows = [op.outputs[-1][i] for i in backward.members]
-    return backward.result(
-        collective_gradients.allgather(backward, backward.grads, backward.inputs, first_rows)
-    )
-
-
-@tf.RegisterGradient("HvdTfAlltoall")
-def _alltoall(op: Any, *grads: Any) -> List[Any]:
-    backward = Backward(op, grads)
-    return backward.result(
-        collective_gradients.alltoall(backward, backward.grads, backward.inputs, op.outputs[1])
-    )
-
-
-@tf.RegisterGradient("HvdTfReducescatter")
-def _reducescatter(op: Any, *grads: Any) -> List[Any]:
-    backward = Backward(op, grads)
-    reduction, scale = op.get_attr("reduction"), op.get_attr("prescale") * op.get_attr("postscale")
-    return backward.result(
-        collective_gradients.reducescatter(backward, backward.grads, reduction, scale)
-    )
-
-
-for _name in ("Query", "Iteration", "Barrier", "Join"):
-    tf.no_gradient(f"HvdTf{_name}")

@@ -1,20 +1,16 @@
-"""The values that the TensorFlow ops give, against NumPy."""
+"""allreduce, against NumPy."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness import reference
-from harness.graphs import rank_sum, session, to_array, to_tensor, v1
+from harness.graphs import everyones, session, to_array, to_tensor
 from harness.ranks import EVERYWHERE, on
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hvd_tf as hvd
 
 SHAPES = [(), (0,), (3, 0, 2), (1,), (17, 5), (70_001,)]
-
-
-def everyones(seed, shape, dtype):
-    return [reference.values(seed, rank, shape, dtype) for rank in range(hvd.size())]
 
 
 @on(*EVERYWHERE)
@@ -31,56 +27,6 @@ def test_allreduce(dtype):
         for result, arrays, (op, _) in zip(s.run(outputs), inputs, cases):
             expected = reference.reduced(arrays, op)
             reference.assert_matches(to_array(result), expected, op == hvd.Average)
-
-
-@on(*EVERYWHERE)
-@pytest.mark.parametrize("dtype", reference.DTYPES)
-def test_broadcast_and_ragged_allgather(dtype):
-    root = hvd.size() - 1
-    with session() as s:
-        for seed, shape in enumerate(SHAPES):
-            arrays = everyones(seed, shape, dtype)
-            result = s.run(hvd.broadcast(to_tensor(arrays[hvd.rank()]), root))
-            reference.assert_matches(to_array(result), arrays[root])
-            ragged = [reference.values(seed, r, (r % 3, *shape), dtype) for r in range(hvd.size())]
-            gathered = hvd.allgather(to_tensor(ragged[hvd.rank()]))
-            assert gathered.shape.as_list() == [None, *shape]
-            reference.assert_matches(to_array(s.run(gathered)), np.concatenate(ragged))
-
-
-@on(*EVERYWHERE)
-def test_strings():
-    def rows(rank):
-        return [[b"\0\xff" * rank, b""], [b"x" * 300_000 * rank, "é".encode()]][: rank + 1]
-
-    mine = tf.constant(rows(hvd.rank()))
-    assert hvd.allgather(mine).numpy().tolist() == sum(map(rows, range(hvd.size())), [])
-    root = hvd.size() - 1
-    assert hvd.broadcast(tf.constant("r" * hvd.rank()), root).numpy() == b"r" * root
-    assert hvd.allgather(tf.zeros([0, 2], tf.string)).shape == (0, 2)
-
-
-@on(*EVERYWHERE)
-def test_groups_mix_dtypes():
-    dtypes = ["float32", "int8", "complex128", "float16", "int64"]
-    inputs = [everyones(i, (3 + 9001 * i,), dtype) for i, dtype in enumerate(dtypes)]
-    with session() as s:
-        mine = [to_tensor(arrays[hvd.rank()]) for arrays in inputs]
-        sums, copies, rows = s.run(
-            [
-                hvd.grouped_allreduce(mine, op=hvd.Sum),
-                hvd.grouped_broadcast([*mine, str(hvd.rank())], 0),
-                hvd.grouped_allgather(mine),
-            ]
-        )
-    assert copies[-1] == b"0"
-    for i, arrays in enumerate(inputs):
-        reference.assert_matches(sums[i], reference.reduced(arrays, hvd.Sum))
-        reference.assert_matches(copies[i], arrays[0])
-        reference.assert_matches(rows[i], np.concatenate(arrays))
-    assert (
-        hvd.grouped_allreduce([]) == hvd.grouped_allgather([]) == hvd.grouped_broadcast([], 0) == []
-    )
 
 
 @on(*EVERYWHERE)
@@ -157,48 +103,3 @@ def test_indexed_slices_beside_dense_tensors():
         assert_array_equal(s.run(tf.convert_to_tensor(seven)), total)
         assert_array_equal(s.run(tf.convert_to_tensor(five)), total[:5])
         assert_allclose(s.run(tf.convert_to_tensor(mean)), total[:5] / hvd.size(), 1e-6)
-
-
-@on(2, "2+1")
-def test_inputs_are_left_alone():
-    with session() as s:
-        fed, array = v1.placeholder(tf.float32), np.full(100_000, hvd.rank(), np.float32)
-        variables = [v1.Variable(array, use_resource=resource) for resource in (False, True)]
-        s.run(v1.global_variables_initializer())
-        shared = fed + 0.5
-        outputs = [hvd.allreduce(x, op=hvd.Sum) for x in [fed, *variables]]
-        *sums, _, after = s.run([*outputs, hvd.broadcast(shared, 0), shared], {fed: array})
-        assert_array_equal(sums, rank_sum())
-        assert_array_equal([array, after - 0.5, *s.run(variables)], hvd.rank())
-
-
-@on(2)
-@pytest.mark.legs("tf1.15")
-def test_tensors_over_2_gib():
-    count = 2**31 + 64
-    with session() as s:
-        # Placeholders keep Grappler from folding gigabytes of constants.
-        value, last = v1.placeholder(tf.float16, []), v1.placeholder(tf.float16, [1])
-        big = tf.concat([tf.fill([count // 2 - 1], value), last], 0)
-        feeds = {value: hvd.rank() + 1, last: [10 * (hvd.rank() + 1)]}
-        for output, first, final in [
-            (hvd.allreduce(big, op=hvd.Sum), 3, 30),
-            (hvd.broadcast(big, 1), 2, 20),
-            (hvd.allgather(big[: count // 2 * hvd.rank()]), 2, 20),
-        ]:
-            result = s.run(output, feeds)
-            bits = result.view(np.uint16)
-            assert (result.nbytes, result[0], result[-1]) == (count, first, final)
-            assert bits[:-1].min() == bits[:-1].max()
-            del result, bits
-
-
-@on(*EVERYWHERE)
-def test_rank_and_size_as_ops():
-    ops = [hvd.rank_op(), hvd.size_op(), hvd.local_rank_op(), hvd.local_size_op()]
-    assert [op.numpy() for op in ops] == [
-        hvd.rank(),
-        hvd.size(),
-        hvd.local_rank(),
-        hvd.local_size(),
-    ]
