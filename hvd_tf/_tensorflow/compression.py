@@ -6,21 +6,31 @@ from hvd_tf._core.compression import Compressor, NoneCompressor
 from hvd_tf._tensorflow.compat import tf
 
 
-class FP16Compressor(Compressor):
-    """Sends floats as float16. Collectives skip these methods: the engine casts as it copies."""
+class CastingCompressor(Compressor):
+    """Sends floats as ``wire``. Collectives skip these methods: the engine casts as it copies."""
 
-    @staticmethod
-    def compress(tensor: Any) -> Tuple[Any, Any]:
+    wire: str
+
+    @classmethod
+    def compress(cls, tensor: Any) -> Tuple[Any, Any]:
         dtype = tensor.dtype.base_dtype
-        return (tf.cast(tensor, tf.float16) if dtype.is_floating else tensor), dtype
+        return (tf.cast(tensor, cls.wire) if dtype.is_floating else tensor), dtype
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
         return tf.cast(tensor, ctx) if ctx.is_floating else tensor
 
 
+class FP16Compressor(CastingCompressor):
+    wire = "float16"
+
+
+class BF16Compressor(CastingCompressor):
+    wire = "bfloat16"
+
+
 class Compression:
-    """Values for ``compression=``: ``none``, or ``fp16`` to send floats as float16.
+    """Values for ``compression=``: ``none``, or ``fp16`` or ``bf16`` to send floats in 16 bits.
 
     Any object with ``compress(tensor) -> (tensor, context)`` and ``decompress(tensor, context)``
     will do as well.
@@ -32,3 +42,4 @@ class Compression:
 
     none = NoneCompressor
     fp16 = FP16Compressor
+    bf16 = BF16Compressor

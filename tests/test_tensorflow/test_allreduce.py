@@ -103,3 +103,18 @@ def test_indexed_slices_beside_dense_tensors():
         assert_array_equal(s.run(tf.convert_to_tensor(seven)), total)
         assert_array_equal(s.run(tf.convert_to_tensor(five)), total[:5])
         assert_allclose(s.run(tf.convert_to_tensor(mean)), total[:5] / hvd.size(), 1e-6)
+
+
+@on(2)
+@pytest.mark.parametrize("count", [5, 200_000])
+def test_bf16_compression_keeps_the_range_of_float32(count):
+    def rounded(array):
+        return reference.widened(reference.narrowed(array, "bfloat16"))
+
+    inputs = [np.random.RandomState(r).uniform(1e6, 2e6, count).astype("float32") for r in (0, 1)]
+    options = dict(op=hvd.Sum, compression=hvd.Compression.bf16)
+    result, whole = hvd.grouped_allreduce([inputs[hvd.rank()], 1001], **options)
+    assert (result.dtype, whole.numpy()) == (tf.float32, 2002)
+    assert_allclose(result, sum(inputs), rtol=2**-7)
+    assert not np.allclose(result, sum(inputs), rtol=1e-5), "nothing was compressed"
+    assert_array_equal(rounded(result.numpy()), rounded(sum(map(rounded, inputs))))

@@ -45,11 +45,11 @@ class Reducer(NamedTuple):
         set_id: int,
         labels: Sequence[str] = (),
     ) -> List[Any]:
-        is_fp16 = self.compression is Compression.fp16
-        compression = Compression.none if is_fp16 else self.compression
+        engine_casts = self.compression in (Compression.fp16, Compression.bf16)
+        compression = Compression.none if engine_casts else self.compression
         with placed_on(self.device_dense):
             compressed, contexts = zip(*map(compression.compress, tensors))
-            wire = "float16" if is_fp16 else ""
+            wire = self.compression.wire if engine_casts else ""
             options = dict(prescale=self.prescale, postscale=self.postscale, wire=wire)
             results = raw.run(
                 kind, base, set_id, labels, tensors=compressed, reduction=self.op, **options
