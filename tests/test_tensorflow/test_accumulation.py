@@ -67,6 +67,18 @@ def test_gradients_of_two_losses_in_one_step():
 
 
 @on(2)
+def test_two_optimizers_that_share_one_count_of_passes():
+    with session() as s:
+        a, b = v1.Variable(0.0), v1.Variable(0.0)
+        first, second = two_passes().compute_gradients((a + 10 * b) * one_on_average())
+        steps = [two_passes().apply_gradients([first])]
+        with pytest.warns(UserWarning, match=r"test_accumulation.py:\d+ share their count"):
+            steps.append(two_passes().apply_gradients([second]))
+        initialize(s)
+        assert [(s.run(steps), s.run([a, b]))[1] for _ in range(2)] == [[0, 0], [2, 20]]
+
+
+@on(2)
 def test_gradients_from_elsewhere_are_applied_on_every_run():
     with session() as s:
         weight, optimizer = v1.Variable(0.0), two_passes()

@@ -4,17 +4,23 @@ Each ``compute_gradients`` has an accumulator of its own, and several may serve 
 Scripts clip and scale gradients before applying them, so the way back leads through the graph.
 """
 
+import warnings
 from typing import Any, List, NamedTuple, Sequence, Set, Tuple
 
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.ops import dependencies
+from hvd_tf._tensorflow.ops import call_site, dependencies
 from hvd_tf._tensorflow.training.accumulation import Accumulator, after
 
 _OUT_OF_STEP = (
     "apply_gradients got gradients from several calls of compute_gradients that have run a "
     "different number of passes, so only some are reduced. Give each loss an optimizer of its own, "
     "and apply its gradients with that one."
+)
+_SHARED_COUNT = (
+    "The gradients given to apply_gradients at {} share their count of passes with those of an "
+    "earlier apply_gradients. Always run the two ops together, or updates are lost. To run them "
+    "apart, call compute_gradients once for each."
 )
 
 
@@ -25,6 +31,7 @@ class _Call(NamedTuple):
     optimizer: Any
     output_ops: Set[Any]
     variable_ids: Set[int]
+    applied: List[Set[int]]  # the ids of the variables of each ``apply_gradients`` so far
 
 
 def record(
@@ -32,7 +39,7 @@ def record(
 ) -> None:
     pairs = [(grad, source) for grad, source in zip(grads, sources) if grad is not None]
     ops, ids = {grad.op for grad, _ in pairs}, {id(source) for _, source in pairs}
-    _calls().append(_Call(accumulator, optimizer, ops, ids))
+    _calls().append(_Call(accumulator, optimizer, ops, ids, []))
 
 
 def is_last_pass(optimizer: Any, pairs: Sequence[Tuple[Any, Any]]) -> Any:
@@ -41,10 +48,14 @@ def is_last_pass(optimizer: Any, pairs: Sequence[Tuple[Any, Any]]) -> Any:
         return None
     pairs = [(grad, source) for grad, source in pairs if grad is not None]
     grads = [tf.convert_to_tensor(getattr(grad, "values", grad)) for grad, _ in pairs]
+    ids = {id(source) for _, source in pairs}
     origins, is_computed_here = _trace(grads)
     if not (origins or is_computed_here):  # fed, so computed in an earlier run
-        ids = {id(source) for _, source in pairs}
         origins = [c for c in _calls() if c.optimizer is optimizer and c.variable_ids & ids]
+    for call in origins:
+        if any(ids.isdisjoint(earlier) for earlier in call.applied):
+            warnings.warn(_SHARED_COUNT.format(call_site.here()), stacklevel=3)
+        call.applied.append(ids)
     flags = [call.accumulator.is_last_pass(grads) for call in origins]
     if len(flags) < 2:
         return flags[0] if flags else None
