@@ -1,7 +1,7 @@
 """The reduction ops, numbered as in Horovod and in the engine's header."""
 
 import warnings
-from typing import Optional, Tuple
+from typing import Optional
 
 Average = 0
 Sum = 1
@@ -18,15 +18,6 @@ NAMES = {
     Max: "Max",
     Product: "Product",
 }
-
-
-def predivided(op: int, factor: float) -> Tuple[float, float]:
-    """The prescale and postscale factors that an optimizer's predivide factor stands for."""
-    if not factor > 0:
-        raise ValueError(f"gradient_predivide_factor must be positive, not {factor!r}.")
-    if factor != 1 and op != Average:
-        raise ValueError(f"gradient_predivide_factor={factor} needs op=Average, not {NAMES[op]}.")
-    return 1 / factor, factor
 
 
 def choose(op: Optional[int], average: Optional[bool] = None) -> int:

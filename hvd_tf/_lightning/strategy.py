@@ -22,7 +22,21 @@ _OPS = {"mean": hvd.Average, "avg": hvd.Average, "sum": hvd.Sum, "min": hvd.Min,
 
 
 class HorovodRayStrategy(ParallelStrategy):
-    """Runs ``fit``, ``validate``, ``test`` and ``predict`` on Ray workers that last one call."""
+    """Runs ``fit``, ``validate``, ``test`` and ``predict`` on Ray workers that last one call.
+
+    It starts Ray if need be, and multiplies the learning rates by the number of workers.
+
+    Args:
+        num_workers: The number of ranks.
+        num_cpus_per_worker: What each reserves from Ray.
+        use_gpu: Whether each gets a GPU.
+
+    Raises:
+        ValueError: A count is not positive.
+
+    Example:
+        >>> lightning.Trainer(strategy=HorovodRayStrategy(num_workers=4)).fit(model)
+    """
 
     strategy_name = "horovod_ray"
     is_distributed = True
@@ -39,7 +53,7 @@ class HorovodRayStrategy(ParallelStrategy):
         self._demand = demand
         self._is_worker = self._is_in_trial = False
         self._device = torch.device("cpu")
-        self._checkpoints: Dict[str, bytes] = {}  # the driver's files
+        self._checkpoints: Dict[str, bytes] = {}  # the driver's checkpoint files, by path
         self._is_synchronized = False
         if not ray.is_initialized():
             ray.init()
@@ -55,7 +69,7 @@ class HorovodRayStrategy(ParallelStrategy):
             warnings.warn(
                 "use_gpu=True, but PyTorch sees no GPU here. Using the CPU.", stacklevel=1
             )
-        # The trainer chose these for the driver's machine.
+        # The trainer chose the accelerator for the driver's machine, which may differ from this.
         self.accelerator = CUDAAccelerator() if self._device.type == "cuda" else CPUAccelerator()
         self.parallel_devices = [self._device] * hvd.local_size()
         if hasattr(self.precision_plugin, "device"):
@@ -92,7 +106,8 @@ class HorovodRayStrategy(ParallelStrategy):
         self.model.to(self._device)
 
     def setup(self, trainer: Any) -> None:
-        # For torchmetrics and sync_batchnorm. Any earlier, prepare_data would want a Gloo group.
+        # torchmetrics and sync_batchnorm need a default group. It is made only now, because
+        # Lightning's prepare_data would try to add a Gloo group to it.
         dist.init_process_group("hvd_tf")
         if self._layer_sync and trainer.state.fn == TrainerFn.FITTING:
             self.model = self._layer_sync.apply(trainer.model)
@@ -175,12 +190,26 @@ class HorovodRayStrategy(ParallelStrategy):
         if contents is None:
             options = {} if weights_only is None else {"weights_only": weights_only}
             return super().load_checkpoint(checkpoint_path, **options)
-        # As Lightning does for a local file.
+        # weights_only=None means False, as when Lightning loads a local file.
         return torch.load(io.BytesIO(contents), "cpu", weights_only=bool(weights_only))
 
 
 class HorovodRayPlugin(HorovodRayStrategy):
-    """The same, with ``num_slots`` workers on each of ``num_hosts``. Pass it as ``strategy=``."""
+    """``HorovodRayStrategy``, with the same number of workers on each host.
+
+    Args:
+        num_hosts: The number of hosts.
+        num_slots: The workers on each.
+        use_gpu: Whether each worker gets a GPU.
+        num_workers: A total, to be placed anywhere, instead of the first two arguments.
+        num_cpus_per_worker: What each worker reserves from Ray.
+
+    Raises:
+        ValueError: A count is not positive.
+
+    Example:
+        >>> lightning.Trainer(strategy=HorovodRayPlugin(num_hosts=2, num_slots=4)).fit(model)
+    """
 
     def __init__(
         self,

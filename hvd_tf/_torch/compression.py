@@ -11,7 +11,7 @@ __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
 
 class FP16Compressor(Compressor):
-    """Collectives do not call these methods: the engine casts while it copies."""
+    """Casts floats to float16 and back. Collectives have the engine do so, while it copies."""
 
     @staticmethod
     def compress(tensor: Any) -> Tuple[Any, Any]:
@@ -23,7 +23,13 @@ class FP16Compressor(Compressor):
 
 
 class Compression:
-    """Values for ``compression=``. Any object with the same two methods will do as well."""
+    """Values for ``compression=``: ``none``, and ``fp16``, which sends floats in half precision.
+
+    Any object with ``compress(tensor) -> (tensor, ctx)`` and ``decompress(tensor, ctx)`` will do.
+
+    Example:
+        >>> optimizer = hvd.DistributedOptimizer(optimizer, compression=hvd.Compression.fp16)
+    """
 
     none = NoneCompressor
     fp16 = FP16Compressor

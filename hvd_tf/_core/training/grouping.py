@@ -1,27 +1,9 @@
-"""The options by which optimizers bundle gradients: into groups, and over passes."""
+"""How an optimizer's ``groups`` option bundles its gradients."""
 
 import numbers
-import warnings
 from typing import Any, List, Sequence
 
 import numpy as np
-
-
-def passes(count: Any) -> int:
-    if count != int(count) or count < 1:
-        raise ValueError(f"backward_passes_per_step must be 1, 2, 3 and so on, not {count!r}.")
-    return int(count)
-
-
-def choose(groups: Any, num_groups: int) -> Any:
-    """None, a number of groups, or a list of lists."""
-    if num_groups:
-        warnings.warn("num_groups is deprecated; use groups.", DeprecationWarning, stacklevel=4)
-        groups = num_groups if groups is None else groups
-    is_count = isinstance(groups, numbers.Integral) and int(groups) > 0
-    if not (groups is None or is_count or isinstance(groups, (list, tuple))):
-        raise ValueError(f"groups must be a positive number or lists of variables: {groups!r}.")
-    return groups
 
 
 def cut(indices: List[int], sources: Sequence[Any], groups: Any) -> List[List[int]]:

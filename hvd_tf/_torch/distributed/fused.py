@@ -17,6 +17,11 @@ class _Stepper:
         self._optimizer = make([self._alias])
         self._is_ordinary = isinstance(self._optimizer, torch.optim.Optimizer)
 
+    def __setstate__(self, state: Dict[str, Any]) -> None:
+        """``pickle`` gives the alias memory of its own."""
+        vars(self).update(state)
+        self._alias.data = self.parameter.data
+
     @property
     def options(self) -> Dict[str, Any]:
         return self._optimizer.param_groups[0] if self._is_ordinary else self._optimizer.defaults
@@ -52,7 +57,19 @@ class _Stepper:
 
 
 class OptimizerHookState:
-    """An optimizer class, ordinary or functional, and its arguments less the parameters."""
+    """The optimizer that ``hook_then_optimizer`` runs, with its state for each parameter.
+
+    Args:
+        optimizer_class: A class of ``torch.optim``, or one of PyTorch's functional optimizers.
+        *args: That class's arguments, less the parameters.
+        **kwargs: Likewise.
+
+    Raises:
+        ValueError: The class cannot update one parameter at a time, as LBFGS cannot.
+
+    Example:
+        >>> state = ddp.OptimizerHookState(torch.optim.AdamW, lr=0.01, weight_decay=0.1)
+    """
 
     def __init__(self, optimizer_class: Any, *args: Any, **kwargs: Any) -> None:
         step = getattr(optimizer_class, "step", None)
@@ -66,6 +83,11 @@ class OptimizerHookState:
         self._unclaimed: List[Dict[str, Any]] = []  # loaded for parameters that are yet to come
         self._lr = _Stepper(torch.zeros(1, 1), self._make).options["lr"]  # checks the arguments
 
+    def __setstate__(self, state: Dict[str, Any]) -> None:
+        """In a copy or a pickle, the parameters have new ids."""
+        vars(self).update(state)
+        self._steppers = {id(stepper.parameter): stepper for stepper in self._steppers.values()}
+
     @property
     def lr(self) -> float:
         """The learning rate. Assign to it between steps."""
@@ -78,7 +100,15 @@ class OptimizerHookState:
             stepper.options["lr"] = rate
 
     def state_dict(self, parameters: Optional[Iterable[torch.Tensor]] = None) -> Dict[str, Any]:
-        """Pass ``model.parameters()``, here and on loading, if DDP's options may change."""
+        """Returns the rate and each parameter's state, for ``torch.save``.
+
+        Args:
+            parameters: ``model.parameters()``, to save in their order. Without it, the order is
+                that of DDP's buckets, which depends on DDP's options.
+
+        Example:
+            >>> torch.save(state.state_dict(model.parameters()), path)
+        """
         if parameters is None:
             states = [stepper.save() for stepper in self._steppers.values()] + self._unclaimed
         else:
@@ -88,6 +118,18 @@ class OptimizerHookState:
     def load_state_dict(
         self, saved: Dict[str, Any], parameters: Optional[Iterable[torch.Tensor]] = None
     ) -> None:
+        """Restores what ``state_dict`` returned.
+
+        Args:
+            saved: The result of ``state_dict``.
+            parameters: ``model.parameters()``, if ``state_dict`` was given them.
+
+        Raises:
+            ValueError: The state does not fit the parameters, or only one call was given them.
+
+        Example:
+            >>> state.load_state_dict(torch.load(path), model.parameters())
+        """
         if saved["by_model"] != (parameters is not None):
             raise ValueError("Pass parameters to both state_dict and load_state_dict, or neither.")
         self._unclaimed = []
@@ -116,7 +158,17 @@ class OptimizerHookState:
 
 
 def hook_then_optimizer(hook: Callable[..., Any], state: OptimizerHookState) -> Callable[..., Any]:
-    """A hook that runs ``hook``, and then the optimizer. Do not call ``optimizer.step()`` too."""
+    """Returns a DDP hook that reduces a bucket, and then updates its parameters.
+
+    The script calls no ``optimizer.step()``. Errors of either part come out of ``backward``.
+
+    Args:
+        hook: A communication hook, ours or PyTorch's.
+        state: The optimizer.
+
+    Example:
+        >>> model.register_comm_hook(None, ddp.hook_then_optimizer(ddp.allreduce_hook, state))
+    """
 
     def fused(hook_state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer, steppers = bucket.buffer(), [state._stepper(p) for p in bucket.parameters()]

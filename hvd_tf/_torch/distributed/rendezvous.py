@@ -1,14 +1,20 @@
 """Lets ``init_process_group("hvd_tf")`` take its ranks from MPI, with no address or port."""
 
-import sys
-from typing import Any, Iterator, NoReturn
+import contextvars
+import functools
+import os
+import urllib.parse
+from typing import Any, Dict, Iterator, NoReturn, Optional
 
 import torch.distributed as dist
-from torch.distributed.rendezvous import _rendezvous_handlers
 
 from hvd_tf._core import job
 from hvd_tf._core.bootstrap import startup
+from hvd_tf._torch import compat
 from hvd_tf._torch.distributed import backend
+
+# What init_process_group was asked for. PyTorch does not pass that on to a rendezvous handler.
+_backend: "contextvars.ContextVar[Optional[str]]" = contextvars.ContextVar("backend", default=None)
 
 
 class _NoStore(dist.Store):
@@ -16,8 +22,8 @@ class _NoStore(dist.Store):
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise RuntimeError(
-            f'init_process_group("{backend.NAME}") makes no store. For groups of another back end, '
-            'also pass init_method="tcp://HOST:PORT", rank and world_size.'
+            f'Only the "{backend.NAME}" back end works without a store. For groups of another, '
+            'give init_process_group an init_method="tcp://HOST:PORT", a rank and a world_size.'
         )
 
     set = get = add = wait = check = compare_set = _refuse  # type: ignore[assignment]
@@ -28,20 +34,39 @@ _store = _NoStore()  # PyTorch keeps no reference to its Python side
 
 def register() -> None:
     dist.Backend.register_backend(backend.NAME, backend.Group, True, ["cpu", "cuda"])
-    usual = _rendezvous_handlers["env"]
+    handlers = compat.rendezvous_handlers()
+    usual_handler, usual_init = handlers["env"], dist.init_process_group
 
     def handler(url: str, **options: Any) -> Iterator[Any]:
-        if not _is_for_our_backend():
-            return usual(url, **options)
+        stated = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
+        if not _is_for_our_backend(stated):
+            return usual_handler(url, **options)
         startup.init()
+        backend.require_place(
+            int(stated.get("rank", job.rank())),
+            int(stated.get("world_size", job.size())),
+            job.rank(),
+            job.size(),
+        )
         return iter([(_store, job.rank(), job.size())])
 
-    _rendezvous_handlers["env"] = handler
+    @functools.wraps(usual_init)
+    def init_process_group(backend: Optional[str] = None, *args: Any, **kwargs: Any) -> None:
+        token = _backend.set(str(backend).lower())
+        try:
+            usual_init(backend, *args, **kwargs)
+        finally:
+            _backend.reset(token)
+
+    handlers["env"] = handler
+    dist.init_process_group = init_process_group  # type: ignore[assignment]
 
 
-def _is_for_our_backend() -> bool:
-    """PyTorch does not tell a handler which back end it is for."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_name != "init_process_group":
-        frame = frame.f_back
-    return frame is not None and backend.NAME in str(frame.f_locals.get("backend"))
+def _is_for_our_backend(stated: Dict[str, str]) -> bool:
+    asked = _backend.get()
+    if asked is not None:
+        return backend.NAME in asked
+    # The script imported init_process_group by name before this module. PyTorch's handler then
+    # gets whatever it is able to serve, and our back end works with its store too.
+    variables = {name.upper() for name in stated} | {k for k, v in os.environ.items() if v}
+    return not {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} <= variables

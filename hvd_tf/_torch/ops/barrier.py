@@ -1,24 +1,23 @@
-"""The collectives that carry no tensor."""
-
-import ctypes
-from typing import Any
+"""Waiting for the other ranks."""
 
 from hvd_tf._core.binding import library
-from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._torch.ops.operation import Operation
 
 
-def barrier(process_set: Any = global_process_set) -> None:
-    Operation(library.BARRIER, [], "<barrier>", process_set, inline_progress=True).result()
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Returns once every member has called it.
 
+    Args:
+        process_set: The ranks that take part.
 
-def join(device: int = -1) -> int:
-    """Says that this rank has no more data, and waits until all have. Returns the last to join.
+    Raises:
+        ValueError: This rank is not a member.
+        HorovodInternalError: A rank has left.
 
-    A joined rank needs no memory, so ``device`` changes nothing.
+    Example:
+        >>> if hvd.rank() == 0:
+        ...     prepare_data()
+        >>> hvd.barrier()
     """
-    last = (ctypes.c_int32 * 1)()
-    Operation(
-        library.JOIN, [], None, global_process_set, answer=last, inline_progress=True
-    ).result()
-    return last[0]
+    Operation(library.BARRIER, [], "<barrier>", process_set, inline_progress=True).result()

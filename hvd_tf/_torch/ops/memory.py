@@ -1,22 +1,17 @@
 """Tensors as the engine needs them: contiguous, and on the CPU or on this rank's one GPU."""
 
-import ctypes
 import math
-import weakref
 from typing import Any, Optional, Sequence
 
 import torch
 
-from hvd_tf._core.binding import library
-
-# From here on, malloc tends to map fresh pages, and faulting them in costs more than the sum.
-_POOLED_BYTES = 4 << 20
+from hvd_tf._torch.ops import pool
 
 _gpu: Optional[torch.device] = None
 
 
 def usable(tensor: Any) -> torch.Tensor:
-    """The tensor itself, or else a copy."""
+    """The tensor itself if the engine can read it where it is, or else a copy."""
     global _gpu
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"Expected a tensor, not {tensor!r:.200}.")
@@ -37,13 +32,6 @@ def usable(tensor: Any) -> torch.Tensor:
 
 def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     size = math.prod(shape) * like.element_size()
-    if like.is_cuda or size < _POOLED_BYTES:
+    if like.is_cuda or size < pool.MIN_BYTES:
         return like.new_empty(shape)
-    engine = library.engine()
-    address = engine.hvdtf_pool_take(size)
-    if not address:
-        raise MemoryError(f"No memory for an output of {size} bytes.")
-    block = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(block, engine.hvdtf_pool_return, address).atexit = False  # type: ignore[misc]
-    storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
-    return like.new_empty(0).set_(storage, 0, tuple(shape))  # type: ignore[call-overload]
+    return like.new_empty(0).set_(pool.take(size), 0, tuple(shape))  # type: ignore[call-overload]

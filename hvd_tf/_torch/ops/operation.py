@@ -1,10 +1,10 @@
-"""One collective on tensors, and the integer handles that stand for such."""
+"""One collective in flight, and the integer handles by which scripts refer to one."""
 
 import contextlib
 import functools
 import itertools
 import os
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
 
 import torch
 
@@ -14,8 +14,13 @@ from hvd_tf._core.process_sets import id_of
 from hvd_tf._torch.ops import memory
 
 _NOT_THE_USERS = (call_site.OUR_FOLDER, os.path.dirname(torch.__file__) + os.sep)
-# The same name may be in flight for different kinds.
-_PREFIXES = ("", "broadcast of ", "allgather of ", "alltoall of ", "reducescatter of ", "", "")
+# Keys have a prefix, since one name may be in flight for different kinds of collective.
+_PREFIXES = {
+    library.BROADCAST: "broadcast of ",
+    library.ALLGATHER: "allgather of ",
+    library.ALLTOALL: "alltoall of ",
+    library.REDUCESCATTER: "reducescatter of ",
+}
 _NOTHING = contextlib.nullcontext()
 
 _by_handle: Dict[int, "Operation"] = {}
@@ -31,8 +36,18 @@ def _code(dtype: torch.dtype) -> int:
     return calls.dtype_code(name)
 
 
+@contextlib.contextmanager
+def _context(stream: Any, is_inference: bool) -> Iterator[None]:
+    """Lets another thread make and fill outputs as the caller's thread would."""
+    with torch.inference_mode(is_inference), torch.cuda.stream(stream) if stream else _NOTHING:
+        yield
+
+
 class Operation:
-    """Starts at once. ``fields`` are those of ``library.Request``."""
+    """Starts at once. ``fields`` are those of ``library.Request``.
+
+    ``output_rows`` gives an output's rows from its input's, where the peers have no say in that.
+    """
 
     def __init__(
         self,
@@ -42,17 +57,20 @@ class Operation:
         process_set: Any,
         in_place: bool = False,
         labels: Sequence[str] = (),
+        output_rows: Optional[Callable[[int], int]] = None,
         **fields: Any,
     ) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string, not {name!r}.")
-        self._given, self._in_place = tensors, in_place
+        self.name, self._given, self._in_place = name, tensors, in_place
         self._finish: Optional[Callable[[Any], Any]] = None
         inputs = [memory.usable(tensor) for tensor in tensors]
         outputs: List[Any] = [None] * len(inputs)
         first_rows = [0] * len(inputs)
         if kind in (library.ALLREDUCE, library.BROADCAST):
             outputs = inputs if in_place else [memory.empty(x.shape, x) for x in inputs]
+        elif output_rows:
+            outputs = [memory.empty((output_rows(len(x)), *x.shape[1:]), x) for x in inputs]
         self._outputs, self.first_rows = outputs, first_rows
 
         stream = None
@@ -69,12 +87,13 @@ class Operation:
             fields.update(
                 labels=(library.c_char_p * len(labels))(*encoded), label_count=len(labels)
             )
-        is_inference = torch.is_inference_mode_enabled()
+        self.context = context = functools.partial(
+            _context, stream, torch.is_inference_mode_enabled()
+        )
 
         def allocate(index: int, rows: int, first_row: int) -> int:
             like, first_rows[index] = inputs[index], first_row
-            on_stream = torch.cuda.stream(stream) if stream else _NOTHING
-            with torch.inference_mode(is_inference), on_stream:
+            with context():
                 outputs[index] = memory.empty((rows, *like.shape[1:]), like)
             return outputs[index].data_ptr()
 
@@ -82,7 +101,7 @@ class Operation:
             (_code(x.dtype), x.shape, x.nbytes, x.data_ptr(), None if y is None else y.data_ptr())
             for x, y in zip(inputs, outputs)
         ]
-        key = _PREFIXES[kind] + name if name else ""
+        key = _PREFIXES.get(kind, "") + name if name else ""
         where = call_site.here(_NOT_THE_USERS)
         with torch.cuda.device(stream.device) if stream else _NOTHING:
             self._call = calls.Call(
@@ -105,8 +124,24 @@ class Operation:
     def is_done(self) -> bool:
         return self._call.is_done()
 
+    def wait(self, seconds: Optional[float] = None) -> bool:
+        """Returns whether it ended in time. If it failed, only ``result`` raises the error."""
+        try:
+            return self._call.wait(seconds)
+        except (ValueError, HorovodInternalError):
+            if self.is_done():
+                return True
+            raise  # from a signal handler
+
+    def cancel(self) -> bool:
+        """Withdraws it and returns True, unless every rank has started it: then it waits."""
+        if not self.is_done():
+            self._call.cancel()
+            self.wait()
+        return self._call.status() == library.CANCELLED
+
     def result(self) -> Any:
-        """Waits. Call it once."""
+        """Waits, and returns the outputs. Call it once."""
         self._call.wait()
         results = []
         for given, output in zip(self._given, self._outputs):
@@ -131,13 +166,35 @@ def only(results: Sequence[Any]) -> Any:
 
 
 def poll(handle: int) -> bool:
-    """Whether ``synchronize`` would return at once."""
+    """Returns whether ``synchronize`` would return at once.
+
+    Args:
+        handle: What an ``_async`` function returned.
+
+    Raises:
+        ValueError: The handle is unknown, or was synchronized already.
+
+    Example:
+        >>> handle = hvd.allreduce_async(loss)
+        >>> while not hvd.poll(handle):
+        ...     prefetch()
+    """
     if handle not in _by_handle:
         raise ValueError(f"The handle {handle!r} is unknown, or was synchronized already.")
     return _by_handle[handle].is_done()
 
 
 def synchronize(handle: int) -> Any:
-    """Waits, and returns the result. For a handle that is unknown or used up, returns None."""
+    """Waits for a collective, and returns its result.
+
+    Args:
+        handle: What an ``_async`` function returned. One that is unknown or used up gives None.
+
+    Raises:
+        HorovodInternalError: The ranks disagree, or one has left.
+
+    Example:
+        >>> mean_loss = hvd.synchronize(hvd.allreduce_async(loss))
+    """
     operation = _by_handle.pop(handle, None)
     return operation and operation.result()

@@ -1,198 +1,313 @@
-"""Reduces an optimizer's gradients while the backward pass is still making the others."""
+"""Reduces an optimizer's gradients while the backward pass is still making the others.
+
+A hook cannot know that a gradient is final: the script may drop it, or backward may add to it.
+So the hook starts an *early* allreduce into a separate buffer, and ``grad`` stays this rank's own
+until ``finish``. There the ranks vote. For each group of parameters, one of these holds:
+
+    no rank started early      those that have a gradient on any rank are reduced now
+    some did, none is stale    the other ranks join that allreduce, and its result is used
+    one is stale               they join it with zeros, all discard it, and all reduce again
+
+A group has at most one early allreduce between two votes, so they always pair up.
+"""
 
 import collections
-import functools
+import contextlib
+import warnings
 import weakref
-from typing import Any, Counter, Dict, List, Sequence, Tuple
+from typing import Any, Counter, Dict, List, NamedTuple, Sequence, Set, Tuple
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from hvd_tf._core import reductions
 from hvd_tf._core.training import grouping
-from hvd_tf._torch import compression
-from hvd_tf._torch.ops import allreduce
+from hvd_tf._core.training.options import ReductionOptions
+from hvd_tf._torch import compat, compression
+from hvd_tf._torch.ops import allreduce, join
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
+from hvd_tf._torch.training import layouts, parameters
+from hvd_tf._torch.training.identity import Identity
 
 Parameters = Sequence[torch.Tensor]
+ParamGroups = Sequence[Dict[str, Any]]
 
-# Tells apart optimizers whose parameters have the same names.
-_name_counts: Counter[Tuple[int, str]] = collections.Counter()
-# Each parameter's hook and its owner. A new optimizer takes over from one that is out of use.
-_hooks = WeakTensorKeyDictionary()
-_NO_GRADIENT, _DENSE = 0, 1  # more means sparse, with one less than that many sparse dimensions
+# What a rank says of a parameter's early allreduce. The highest wins.
+_NOT_STARTED, _CURRENT, _STALE = range(3)
+
+
+class _Early(NamedTuple):
+    operation: Operation
+    group: Parameters
+    versions: List[parameters.GradientVersion]
+    accumulations: List[int]
 
 
 class GradientExchange:
     def __init__(
-        self,
-        how: Reduction,
-        names: Dict[int, str],
-        compressor: Any,
-        passes: int,
-        groups: Any,
-        sparse_as_dense: bool,
+        self, options: ReductionOptions, names: Dict[int, str], param_groups: ParamGroups
     ) -> None:
-        self.passes = passes
-        self._how, self._given_names, self._compressor = how, names, compressor
-        self._grouping, self._sparse_as_dense = groups, sparse_as_dense
+        self.options = options
+        self._given_names = names
+        self._summed_over = options.process_set.size() if options.op == reductions.Sum else 1
+        self._parameters: List[torch.Tensor] = []
+        self._trainable: List[Tuple[int, bool]] = []  # as of the last regrouping
         # These go by the id of a parameter.
         self._names: Dict[int, str] = {}
+        self._states: Dict[int, parameters.ParameterState] = {}
         self._group_of: Dict[int, Parameters] = {}
-        self._counts: Counter[int] = collections.Counter()
-        self._layouts: Dict[int, int] = {}
-        self._sent: Dict[int, torch.Tensor] = {}
-        # Held until their successors come. If zero_grad freed them all at once, malloc would
-        # return their pages, and faulting those in again costs more than the reduction.
-        self._last_on_cpu: Dict[int, Any] = {}
-        self._operations: List[Operation] = []
-        self._parameters: List[torch.Tensor] = []  # keeps those ids taken
-
-    @property
-    def is_busy(self) -> bool:
-        return any(count >= self.passes for count in self._counts.values())
+        self._counts: Counter[int] = collections.Counter()  # of accumulations since the last vote
+        self._last_counts: Dict[int, int] = {}
+        self._new: Set[int] = set()  # accumulated since the last vote or zero_grad
+        self._early: Dict[int, _Early] = {}  # by the first of the group
+        self._catch_up(param_groups)
+        first = self._parameters[0] if self._parameters else torch.empty(0)
+        self.identity = Identity(
+            self._names.get(id(first), "parameter 0"),
+            parameters.state_of(first),
+            options.process_set,
+        )
+        self._regroup()
+        _exchanges.add(self)
+        weakref.finalize(self, _orphans.append, self._early)
 
     @property
     def has_new_gradients(self) -> bool:
-        return bool(self._counts)
+        return bool(self._new)
 
-    def watch(self, param_groups: Sequence[Dict[str, Any]]) -> None:
-        """Catches up with parameters that were added, frozen or unfrozen. Call it between steps."""
-        live = self._live(param_groups)
-        if list(self._group_of) == list(map(id, live)):
+    def _catch_up(self, param_groups: ParamGroups) -> None:
+        """Follows ``add_param_group``."""
+        current = [p for group in param_groups for p in group["params"]]
+        if list(map(id, current)) != list(map(id, self._parameters)):
+            self._parameters = current
+            self._states = {id(p): parameters.state_of(p) for p in current}
+            self._names = {
+                id(p): self._given_names.get(id(p), f"parameter {i}") for i, p in enumerate(current)
+            }
+
+    def _regroup(self) -> None:
+        """Follows freezing and unfreezing. No early allreduce may be in flight."""
+        trainable = [p for p in self._parameters if p.requires_grad]
+        form = [(id(p), p.is_cuda) for p in trainable]
+        if form == self._trainable:
             return
-        self._last_on_cpu.clear()
-        self._group_of = dict.fromkeys(map(id, live), ())
-        for indices in grouping.cut(list(range(len(live))), live, self._grouping):
-            group = [live[i] for i in indices]
-            self._group_of.update((id(p), group) for p in group)
-        for parameter in live:
-            self._hook(parameter)
-
-    def _live(self, param_groups: Sequence[Dict[str, Any]]) -> Parameters:
-        """The trainable parameters. It names any that are new."""
-        self._parameters = [p for group in param_groups for p in group["params"]]
-        for position, parameter in enumerate(self._parameters):
-            if id(parameter) not in self._names:
-                name = self._given_names.get(id(parameter), f"parameter {position}")
-                _name_counts[self._how.process_set.process_set_id, name] += 1
-                count = _name_counts[self._how.process_set.process_set_id, name]
-                self._names[id(parameter)] = name if count == 1 else f"{name} #{count}"
-        return [p for p in self._parameters if p.requires_grad]
-
-    def _hook(self, parameter: torch.Tensor) -> None:
-        if parameter in _hooks:
-            _hooks[parameter].remove()
-        method = weakref.WeakMethod(self._on_gradient)
-
-        def hook(parameter: torch.Tensor) -> None:
-            on_gradient = method()
-            if on_gradient:
-                on_gradient(parameter)
-
-        hook.__torch_unserializable__ = True  # type: ignore[attr-defined]
-        _hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+        self._trainable, self._group_of = form, {}
+        for indices in grouping.cut(list(range(len(trainable))), trainable, self.options.groups):
+            for group in _by_device([trainable[i] for i in indices]):
+                self._group_of.update((id(p), group) for p in group)
+        for parameter in trainable:
+            self._states[id(parameter)].listen(parameter, self._on_gradient)
+            if self._summed_over > 1:
+                self._states[id(parameter)].expect_sums(parameter)
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
-        if self._counts[id(parameter)] >= self.passes:
-            raise AssertionError(
-                f"The gradient of {self._names[id(parameter)]!r} was computed more than "
-                f"backward_passes_per_step={self.passes} times before step() or synchronize()."
-            )
         self._counts[id(parameter)] += 1
-        self._last_on_cpu[id(parameter)] = parameter.grad if parameter.is_cpu else None
-        group = self._group_of.get(id(parameter), ())
-        if group and all(self._counts[id(p)] == self.passes for p in group):
-            self._send(group)
+        self._new.add(id(parameter))
+        group = self._group_of.get(id(parameter))
+        if (
+            group
+            and self.identity.is_agreed
+            and id(group[0]) not in self._early
+            and all(map(self._seems_final, group))
+        ):
+            operation = self._start(group, [p.grad for p in group], in_place=False)
+            versions = list(map(parameters.GradientVersion, group))
+            counts = [self._states[id(p)].accumulations for p in group]
+            self._early[id(group[0])] = _Early(operation, group, versions, counts)
 
-    def _send(self, group: Parameters) -> None:
-        dense = []
-        for parameter in group:
-            grad: Any = parameter.grad
-            self._sent[id(parameter)] = parameter
-            if grad.is_sparse and not self._sparse_as_dense:
-                operation = allreduce.start_sparse(
-                    grad.coalesce(), self._key(parameter), self._how.op, self._how.process_set
-                )
-                store = functools.partial(_store, [parameter])
-                self._operations.append(operation.then(lambda grad: [grad]).then(store))
-            else:
-                dense.append(parameter)
-        for on_gpu in (False, True):
-            members = [parameter for parameter in dense if parameter.is_cuda == on_gpu]
-            if members:
-                self._send_dense(members)
+    def _seems_final(self, parameter: torch.Tensor) -> bool:
+        """Expects as many accumulations as in the last step. A wrong guess costs only time."""
+        expected = max(self.options.passes, self._last_counts.get(id(parameter), 0))
+        grad = parameter.grad
+        is_dense = grad is not None and (self.options.sparse_as_dense or not grad.is_sparse)
+        return is_dense and self._counts[id(parameter)] >= expected
 
-    def _send_dense(self, group: Parameters) -> None:
-        grads = [p.grad.to_dense() for p in group]  # type: ignore[union-attr]
-        sent, wire, restore = compression.prepare(self._compressor, grads)
-        how = self._how._replace(name=self._key(group[0]), wire=wire)
-        operation = how.start(sent, in_place=True, labels=[self._names[id(p)] for p in group[1:]])
-        self._operations.append(operation.then(lambda results: _store(group, restore(results))))
+    def _start(self, group: Parameters, grads: Sequence[Any], in_place: bool) -> Operation:
+        dense = [grad.to_dense() if in_place else grad.detach().to_dense() for grad in grads]
+        sent, wire, restore = compression.prepare(self.options.compression, dense)
+        how = Reduction.of(self.options, self._key(group[0]), wire)
+        labels = [self._names[id(p)] for p in group[1:]]
+        return allreduce.start(sent, how, in_place=in_place, labels=labels).then(restore)
 
     def _key(self, parameter: torch.Tensor) -> str:
-        return f"gradient of {self._names[id(parameter)]}"
+        return f"gradient of {self._names[id(parameter)]}{self.identity.suffix}"
 
-    def finish(self, param_groups: Sequence[Dict[str, Any]], expects_sparse: bool) -> None:
-        """Sends what is left, with zeros for what this rank did not compute, and waits."""
-        live = self._live(param_groups)
+    def drop(self) -> None:
+        """For ``zero_grad``. An early allreduce that every rank has started stays for the vote."""
+        self._new.clear()
+        for key, early in list(self._early.items()):
+            if early.operation.cancel():
+                del self._early[key]
+
+    def abandon(self) -> None:
+        """Ends and forgets the early allreduces. The vote must have every rank do the same."""
+        _cancel(self._early)
+        _cancel_orphans()
+
+    def finish(self, param_groups: ParamGroups, only_new: bool = False) -> None:
+        """Makes every ``grad`` the reduced one. What no rank has a gradient for stays ``None``."""
+        self._catch_up(param_groups)
         try:
-            if live:
-                self._fill_in(live, expects_sparse)
-            for parameter in live:
-                if id(parameter) not in self._sent:
-                    group = self._group_of.get(id(parameter), [parameter])
-                    self._send([p for p in group if p.requires_grad])
+            if self._parameters:
+                with torch.no_grad():
+                    self._reduce(*self._vote(only_new))
         finally:
-            self.reset()
-        self.watch(param_groups)
+            self.abandon()
+            self._last_counts.update(self._counts)
+            self._counts.clear()
+            self._new.clear()
+        self._regroup()
 
-    def _fill_in(self, live: Parameters, expects_sparse: bool) -> None:
-        """Only the ranks that have a gradient know whether it is sparse."""
-        mine = torch.tensor([_layout(p.grad) for p in live], dtype=torch.int8, device="cpu")
-        how = Reduction(
-            f"{self._key(live[0])} and the rest", reductions.Max, 1, 1, self._how.process_set
-        )
-        for parameter, layout in zip(
-            live, how.start([mine], inline_progress=True).result()[0].tolist()
+    def mark_stepped(self) -> None:
+        """Clipping has changed a sum alike on all ranks, so it is still one that they share."""
+        if self._summed_over > 1:
+            self._mark_reduced([p for p in self._parameters if p.grad is not None])
+
+    def _mark_reduced(self, group: Parameters) -> None:
+        for parameter in group:
+            self._states[id(parameter)].mark_reduced(parameter, self._summed_over)
+
+    def _vote(self, only_new: bool) -> Tuple[Dict[int, int], Dict[int, int]]:
+        """Each parameter's layout, and the state of its early allreduce, over all ranks."""
+        process_set, ids = self.options.process_set, list(map(id, self._parameters))
+        my_states: Dict[int, int] = {}
+        for early in self._early.values():
+            my_states.update(dict.fromkeys(map(id, early.group), self._state_of(early)))
+        parts = [
+            self.identity.ballot(),
+            [rank == process_set.rank() for rank in range(process_set.size())],
+            [self._layout_to_send(p, only_new) for p in self._parameters],
+            [my_states.get(key, _NOT_STARTED) for key in ids],
+        ]
+        mine = torch.tensor(sum(parts, []), dtype=torch.int64, device="cpu")
+        how = Reduction(self.identity.key("gradients"), reductions.Max, process_set)
+        votes = allreduce.start([mine], how, inline_progress=True).result()[0].tolist()
+        remaining = iter(votes)
+        ballot, present, agreed_layouts, states = ([next(remaining) for _ in x] for x in parts)
+        if self.identity.accept(ballot):
+            self.abandon()
+            self._regroup()
+            states = [_NOT_STARTED] * len(ids)
+        elif not all(present):  # a rank that has joined cannot say that its part is stale
+            states = [state and _STALE for state in states]
+        return dict(zip(ids, agreed_layouts)), dict(zip(ids, states))
+
+    def _layout_to_send(self, parameter: torch.Tensor, only_new: bool) -> int:
+        if id(parameter) not in self._new and (
+            only_new
+            or (not parameter.requires_grad and self._states[id(parameter)].is_reduced(parameter))
         ):
-            layout = layout or self._layouts.get(id(parameter), _DENSE + expects_sparse)
-            self._layouts[id(parameter)] = layout
+            return layouts.MISSING
+        return layouts.of(parameter.grad)
+
+    def _state_of(self, early: _Early) -> int:
+        for parameter, version, count in zip(early.group, early.versions, early.accumulations):
+            if self._states[id(parameter)].accumulations != count:
+                return _STALE
+            if not version.is_current(parameter):
+                is_local = not self._states[id(parameter)].was_reduced
+                is_dropped = parameter.grad is None or not parameter.grad.to_dense().any()
+                if is_local and not is_dropped:
+                    warnings.warn(
+                        "A gradient was changed between backward() and step(), while it was still "
+                        "this rank's own. To clip, call optimizer.synchronize() first.",
+                        stacklevel=1,
+                    )
+                return _STALE
+        return _CURRENT
+
+    def _reduce(self, layout_of: Dict[int, int], state_of: Dict[int, int]) -> None:
+        groups = {id(g[0]): g for g in (self._group_of.get(id(p), [p]) for p in self._parameters)}
+        stale = [group for key, group in groups.items() if state_of.get(key) == _STALE]
+        discarded = [
+            self._early[id(group[0])].operation
+            if id(group[0]) in self._early
+            else self._start(group, list(map(torch.zeros_like, group)), in_place=True)
+            for group in stale
+        ]
+        for operation in discarded:
+            operation.wait()
+        pending: List[Tuple[Parameters, Operation]] = []
+        with contextlib.ExitStack() as cleanup:  # after a failure too, nothing stays in flight
+            for key, group in groups.items():
+                if state_of.get(key) == _CURRENT and key in self._early:
+                    pending.append((group, self._early[key].operation))
+                    continue
+                used = [p for p in group if layout_of.get(id(p))]
+                for members, operation in self._start_late(used, layout_of):
+                    pending.append((members, operation))
+                    cleanup.callback(operation.wait)
+            for group, operation in pending:
+                for parameter, reduced in zip(group, operation.result()):
+                    self._store(parameter, layouts.convert(reduced, layout_of[id(parameter)]))
+                self._mark_reduced(group)
+
+    def _start_late(
+        self, group: Parameters, layout_of: Dict[int, int]
+    ) -> List[Tuple[Parameters, Operation]]:
+        started: List[Tuple[Parameters, Operation]] = []
+        dense = []
+        parameter: Any
+        for parameter in group:
+            layout = layout_of[id(parameter)]
             if parameter.grad is None:
-                parameter.grad = _zeros(parameter, layout)
+                parameter.grad = layouts.zeros(parameter, layout)
+            self._states[id(parameter)].divide_sum(parameter)
+            if layout == layouts.DENSE or self.options.sparse_as_dense:
+                dense.append(parameter)
+                continue
+            how = Reduction(self._key(parameter), self.options.op, self.options.process_set)
+            operation = allreduce.start_sparse(
+                layouts.convert(parameter.grad, layout).coalesce(), how
+            )
+            started.append(([parameter], operation.then(lambda grad: [grad])))
+        for members in _by_device(dense):
+            started.append((members, self._start(members, [p.grad for p in members], True)))
+        return started
 
-    def reset(self) -> None:
-        """Waits for all that is in flight, even after one has failed."""
-        operations, self._operations = self._operations, []
-        self._counts.clear()
-        self._sent.clear()
-        failures = []
-        for operation in operations:
-            try:
-                operation.result()
-            except RuntimeError as error:
-                failures.append(error)
-        if failures:
-            raise failures[0]
+    def _store(self, parameter: Any, reduced: torch.Tensor) -> None:
+        grad, state = parameter.grad, self._states[id(parameter)]
+        if grad.is_sparse or reduced.is_sparse:
+            parameter.grad = reduced
+            return
+        if grad.is_cpu:
+            state.held = grad.detach(), reduced
+        if reduced is grad:
+            return
+        # Swapping the memory saves a copy. It is safe for a gradient that backward has just
+        # made, since no flat buffer or CUDA graph can rely on where that is.
+        is_fresh = grad.is_cpu and compat.version_of(grad) == 0 and not grad.requires_grad
+        if is_fresh and (grad.dtype, grad.stride()) == (reduced.dtype, reduced.stride()):
+            grad.set_(reduced)
+        else:
+            grad.copy_(reduced)
 
 
-def _layout(grad: Any) -> int:
-    return _NO_GRADIENT if grad is None else _DENSE + (grad.sparse_dim() if grad.is_sparse else 0)
+def _by_device(group: Parameters) -> List[Parameters]:
+    """The engine takes a group that is all on the CPU, or all on the GPU."""
+    parts = [[p for p in group if p.is_cuda == on_gpu] for on_gpu in (False, True)]
+    return [part for part in parts if part]
 
 
-def _zeros(parameter: torch.Tensor, layout: int) -> torch.Tensor:
-    if layout == _DENSE:
-        return torch.zeros_like(parameter)
-    indices = parameter.new_empty((layout - _DENSE, 0), dtype=torch.int64)
-    values = parameter.new_empty((0, *parameter.shape[layout - _DENSE :]))
-    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+def _cancel(early: Dict[int, _Early]) -> None:
+    while early:
+        early.popitem()[1].operation.cancel()
 
 
-def _store(parameters: Parameters, grads: Sequence[Any]) -> None:
-    for parameter, grad in zip(parameters, grads):
-        old: Any = parameter.grad
-        if old is not None and old.is_sparse and not grad.is_sparse:
-            grad = grad.to_sparse(old.sparse_dim())
-        if grad is not old:
-            parameter.grad = grad
+def _cancel_orphans() -> None:
+    with contextlib.suppress(IndexError):  # another thread may take the last one
+        while _orphans:
+            _cancel(_orphans.pop())
+
+
+def _abandon_all() -> None:
+    for exchange in list(_exchanges):
+        exchange.abandon()
+    _cancel_orphans()
+
+
+_exchanges: "weakref.WeakSet[GradientExchange]" = weakref.WeakSet()
+# Left by optimizers that are gone. A finalizer must not wait: it may run on the engine's thread.
+_orphans: List[Dict[int, _Early]] = []
+# A rank that has joined takes no part in the votes, which would otherwise end these allreduces.
+join.before_joining.append(_abandon_all)

@@ -2,23 +2,27 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import warnings
-from typing import Any, Callable, Dict, Iterator, Optional
+from typing import Any, Callable, Dict, Iterable, Iterator, Optional, Tuple
 
 import torch
 
 from hvd_tf._core import reductions
-from hvd_tf._core.process_sets import global_process_set, has_peers
-from hvd_tf._core.training import grouping
+from hvd_tf._core.process_sets import ProcessSet, global_process_set, has_peers
+from hvd_tf._core.training import adasum
+from hvd_tf._core.training.options import ReductionOptions
+from hvd_tf._torch import compat
 from hvd_tf._torch.compression import Compression
+from hvd_tf._torch.ops import allreduce
 from hvd_tf._torch.ops.reduction import Reduction
 from hvd_tf._torch.training.exchange import GradientExchange
 
 
 def DistributedOptimizer(
-    optimizer: Any,
-    named_parameters: Any = None,
+    optimizer: torch.optim.Optimizer,
+    named_parameters: Optional[Iterable[Tuple[str, torch.Tensor]]] = None,
     compression: Any = Compression.none,
     backward_passes_per_step: int = 1,
     op: int = reductions.Average,
@@ -26,26 +30,45 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: Any = None,
     sparse_as_dense: bool = False,
-    process_set: Any = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """An optimizer of a subclass, with the same state, that reduces gradients during backward."""
+    """Returns an optimizer whose ``step`` uses the gradients of all ranks.
+
+    It belongs to a subclass of the argument's class, and shares the argument's state. It adds
+    ``synchronize``, ``skip_synchronize`` and ``set_backward_passes_per_step``.
+
+    Args:
+        optimizer: Any ``torch.optim.Optimizer``.
+        named_parameters: ``model.named_parameters()``, for errors and timelines to name.
+        compression: ``Compression.fp16`` sends floats in half precision.
+        backward_passes_per_step: How many passes add up locally before anything is sent.
+            Their sum is not divided.
+        op: How the ranks' gradients combine. ``Adasum`` combines their changes of the weights.
+        gradient_predivide_factor: The part of an average's division that precedes the sum.
+        num_groups: The deprecated form of ``groups``.
+        groups: A number of groups, or lists of parameters. A group is reduced as one request.
+        sparse_as_dense: Whether sparse gradients travel as dense ones.
+        process_set: The ranks that train together. On the others, ``step`` is local.
+
+    Raises:
+        TypeError: ``optimizer`` is not one.
+        ValueError: An option is invalid, or ``named_parameters`` lacks or repeats a parameter.
+
+    Example:
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01 * hvd.size())
+        >>> optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        >>> loss.backward()
+        >>> optimizer.step()
+    """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer, not {optimizer!r}.")
-    op = reductions.choose(op)
-    how = Reduction(None, op, *reductions.predivided(op, gradient_predivide_factor), process_set)
-    groups = _checked_groups(grouping.choose(groups, num_groups))
+    groups = _checked_groups(groups)
+    options = ReductionOptions.from_arguments(locals())
     names = _names(named_parameters, optimizer)
-    is_adasum = op == reductions.Adasum and has_peers(process_set)
-    base: Any = getattr(optimizer, "_hvd_base", type(optimizer))
-    result = object.__new__(_subclass(_Adasum if is_adasum else _Distributed, base))
-    vars(result).update(vars(optimizer), _hvd_original=optimizer, _hvd_how=how)
+    result = object.__new__(_subclass(getattr(optimizer, "_hvd_base", type(optimizer)), options))
+    vars(result).update(vars(optimizer), _hvd_original=optimizer)
     vars(result).pop("step", None)  # a scheduler's wrapper, which would step the original
-    result._hvd_is_active = has_peers(process_set) and not is_adasum
-    result._hvd_exchange = GradientExchange(how, names, compression, 1, groups, sparse_as_dense)
-    result.process_set = process_set
-    result.set_backward_passes_per_step(backward_passes_per_step)
-    if result._hvd_is_active:
-        result._hvd_exchange.watch(result.param_groups)
+    result._hvd_start(options, names)
     return result
 
 
@@ -84,93 +107,129 @@ def _checked_groups(groups: Any) -> Any:
     return groups
 
 
-@functools.lru_cache(maxsize=None)
-def _subclass(mixin: Any, base: Any) -> Any:
+def _subclass(base: Any, options: ReductionOptions) -> Any:
+    """The class holds the options, for tools that build another optimizer of the same type."""
+    is_adasum = options.op == reductions.Adasum and has_peers(options.process_set)
+    if isinstance(options.groups, list):  # another optimizer has other parameters
+        options = dataclasses.replace(options, groups=None)
     # Lightning looks for "horovod" in the class, so as not to wrap it twice.
-    return type(base.__name__, (mixin, base), {"__module__": "horovod.torch", "_hvd_base": base})
+    members = {"__module__": "horovod.torch", "_hvd_base": base, "_hvd_options": options}
+    return type(base.__name__, (_Adasum if is_adasum else _Distributed, base), members)
 
 
 class _Distributed:
     param_groups: Any
     state: Any
     _hvd_base: Any
-    _hvd_original: Any
-    _hvd_exchange: GradientExchange
-    _hvd_how: Reduction
-    _hvd_is_active: bool
+    _hvd_options: ReductionOptions
+    _hvd_original: Any = None
+    _hvd_exchange: Optional[GradientExchange] = None  # None where no gradients are exchanged
     _hvd_skips = False
-    _hvd_synchronized_by: Optional[str] = None  # since the last step
+    _hvd_synchronized_by: Optional[str] = None  # since the last step: "script" or "scaler"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._hvd_start(self._hvd_options, {})
+
+    def _hvd_start(self, options: ReductionOptions, names: Dict[int, str]) -> None:
+        self._hvd_options, self._hvd_exchange = options, None
+        self.process_set, self.backward_passes_per_step = options.process_set, options.passes
+        if has_peers(options.process_set):
+            compat.make_grad_scaler_synchronize()
+            if options.op != reductions.Adasum:
+                self._hvd_exchange = GradientExchange(options, names, self.param_groups)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        passes = grouping.passes(passes)
-        self._hvd_exchange.reset()
-        self.backward_passes_per_step = self._hvd_exchange.passes = passes
+        """Changes how many passes add up before anything is sent. It must be 1 or more."""
+        self._hvd_options = dataclasses.replace(self._hvd_options, backward_passes_per_step=passes)
+        self.backward_passes_per_step = self._hvd_options.passes
+        if self._hvd_exchange:
+            self._hvd_exchange.options = self._hvd_options
 
     def synchronize(self) -> None:
-        """Waits until every ``grad`` is the reduced one, as for clipping."""
-        if self._hvd_is_active:
-            self._hvd_exchange.finish(self.param_groups, isinstance(self, torch.optim.SparseAdam))
+        """Waits until every ``grad`` is the reduced one, as for clipping. Every rank calls it.
+
+        Raises:
+            HorovodInternalError: The ranks' models differ, or a rank has left.
+
+        Example:
+            >>> optimizer.synchronize()
+            >>> torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            >>> with optimizer.skip_synchronize():
+            ...     optimizer.step()
+        """
+        if self._hvd_exchange:
+            self._hvd_exchange.finish(self.param_groups)
         self._hvd_synchronized_by = "script"
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Inside, ``step`` takes the gradients as they are."""
+        """Inside, ``step`` takes the gradients as they are. See ``synchronize``."""
         earlier, self._hvd_skips = self._hvd_skips, True
         try:
             yield
         finally:
             self._hvd_skips = earlier
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler.step asks this before it looks at the gradients, which must be final then."""
-        if self._hvd_exchange.has_new_gradients and not self._hvd_skips:
-            self.synchronize()
+    def _hvd_who_synchronized(self) -> Optional[str]:
+        has_new = self._hvd_exchange and self._hvd_exchange.has_new_gradients
+        return None if has_new else self._hvd_synchronized_by
+
+    def _hvd_before_scaler(self) -> None:
+        """GradScaler is about to look for overflows, and every rank must find the same."""
+        if not self._hvd_skips:
+            if not self._hvd_who_synchronized():
+                self.synchronize()
             self._hvd_synchronized_by = "scaler"
-        return getattr(self._hvd_original, "_step_supports_amp_scaling", False)
+
+    def _hvd_end_step(self) -> None:
+        if self._hvd_exchange and self._hvd_who_synchronized():
+            self._hvd_exchange.mark_stepped()
+        self._hvd_synchronized_by = None
 
     def step(self, closure: Optional[Callable[[], Any]] = None, **kwargs: Any) -> Any:
-        has_new = self._hvd_exchange.has_new_gradients
-        done_by = None if has_new else self._hvd_synchronized_by
-        if not self._hvd_skips:
-            if closure is None and done_by == "script":
+        """Synchronizes, also after each call of ``closure``, and takes the base class's step."""
+        if not self._hvd_skips and closure:
+            if self._hvd_exchange:  # some optimizers read the gradients before they call it
+                self._hvd_exchange.finish(self.param_groups, only_new=True)
+            closure = functools.partial(self._hvd_evaluate, closure)
+        elif not self._hvd_skips and self._hvd_who_synchronized() != "scaler":
+            if self._hvd_who_synchronized():
                 warnings.warn(
                     "optimizer.step() called without optimizer.skip_synchronize() after "
                     "optimizer.synchronize(), so the gradients are reduced twice.",
                     stacklevel=2,
                 )
-            if has_new or (closure is None and done_by != "scaler"):
-                self.synchronize()
-            closure = closure and functools.partial(self._hvd_evaluate, closure)
-        self._hvd_original._opt_called = True  # for a scheduler that was made before wrapping
+            self.synchronize()
+        if self._hvd_original:  # a scheduler that was made before wrapping looks there
+            self._hvd_original._opt_called = True
         try:
             return super().step(*([closure] if closure else []), **kwargs)  # type: ignore[misc]
         finally:
-            self._hvd_synchronized_by = None
+            self._hvd_end_step()
 
     step.hooked = True  # type: ignore[attr-defined]  # the base's step runs PyTorch's hooks
 
     def _hvd_evaluate(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
         self.synchronize()
-        if self._hvd_is_active and isinstance(self, torch.optim.LBFGS):  # it branches on the loss
-            return self._hvd_how.run([torch.as_tensor(loss).detach()])[0]
+        if self._hvd_exchange and isinstance(self, torch.optim.LBFGS):  # it branches on the loss
+            how = Reduction.of(self._hvd_options, self._hvd_exchange.identity.key("loss"))
+            return allreduce.run([torch.as_tensor(loss).detach()], how)[0]
         return loss
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
-        if self._hvd_exchange.is_busy:
-            raise AssertionError(
-                "zero_grad() was called after backward() but before step() or synchronize(), "
-                "while the gradients are being reduced."
-            )
+        """Drops the gradients, also those of a backward pass that no step has followed."""
+        if self._hvd_exchange:
+            self._hvd_exchange.drop()
         self._hvd_synchronized_by = None
         return super().zero_grad(*args, **kwargs)  # type: ignore[misc]
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._hvd_exchange.reset()
         self._hvd_synchronized_by = None
         result = super().load_state_dict(*args, **kwargs)  # type: ignore[misc]
-        vars(self._hvd_original).update(state=self.state, param_groups=self.param_groups)
+        if self._hvd_original:  # loading replaces both objects, and a scheduler may use these
+            vars(self._hvd_original).update(state=self.state, param_groups=self.param_groups)
         return result
 
     def __reduce__(self) -> Any:
@@ -184,14 +243,31 @@ class _Adasum(_Distributed):
     def skip_synchronize(self) -> Any:
         raise AssertionError("skip_synchronize() makes no sense with op=Adasum.")
 
+    def _hvd_weights(self) -> Any:
+        return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+
+    def _hvd_before_scaler(self) -> None:
+        """The gradients stay local, so an overflow on one rank is planted on the others."""
+        if self._hvd_synchronized_by == "scaler":
+            return
+        weights = self._hvd_weights()
+        grads = [
+            p.grad._values() if p.grad.is_sparse else p.grad for p in weights if p.grad is not None
+        ]
+        overflows = torch.tensor(int(not all(x.isfinite().all() for x in grads)), device="cpu")
+        if allreduce.run([overflows], Reduction(None, reductions.Max, self.process_set))[0]:
+            weights[0].grad = torch.full_like(weights[0], torch.inf)
+        self._hvd_synchronized_by = "scaler"
+
     def step(self, closure: Optional[Callable[[], Any]] = None, **kwargs: Any) -> Any:
-        weights = [p.detach() for g in self.param_groups for p in g["params"] if p.requires_grad]
-        before = [weight.clone() for weight in weights]
         self._hvd_synchronized_by = None
-        loss = super().step(closure, **kwargs)
-        changes = [weight - start for weight, start in zip(weights, before)]
-        for weight, start, change in zip(weights, before, self._hvd_how.run(changes)):
-            weight.copy_(start + change)
+        loss, _ = adasum.step(
+            [p.detach() for p in self._hvd_weights()],
+            functools.partial(super().step, closure, **kwargs),
+            lambda changes: allreduce.run(changes, Reduction.of(self._hvd_options, None)),
+            copy=torch.clone,
+            assign=torch.Tensor.copy_,
+        )
         return loss
 
     step.hooked = True  # type: ignore[attr-defined]

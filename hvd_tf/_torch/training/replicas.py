@@ -6,16 +6,25 @@ from typing import Any
 import torch
 
 from hvd_tf._core.binding import library
-from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._core.training import replicas
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.training.state import named_tensors
 
 
-def check_replicas(params: Any, process_set: Any = global_process_set) -> None:
-    """Raises ``RuntimeError`` on every rank if any tensor differs. Eight bytes travel for each.
+def check_replicas(params: Any, process_set: ProcessSet = global_process_set) -> None:
+    """Checks that every rank holds the same tensors. Eight bytes travel for each.
 
-    It takes a module, for its trainable parameters, or what ``broadcast_parameters`` takes.
+    Args:
+        params: A module, for its trainable parameters, or what ``broadcast_parameters`` takes.
+        process_set: The ranks that take part.
+
+    Raises:
+        RuntimeError: On every rank, if a tensor differs. It names the tensors and the ranks.
+        ValueError: There are no tensors.
+
+    Example:
+        >>> hvd.check_replicas(model)
     """
     if isinstance(params, torch.nn.Module):
         params = [pair for pair in params.named_parameters() if pair[1].requires_grad]

@@ -10,7 +10,7 @@ import torch
 
 from hvd_tf._core import job, objects
 from hvd_tf._core.binding import library
-from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._torch.ops import broadcast
 from hvd_tf._torch.ops.operation import Operation
 
@@ -27,13 +27,25 @@ def named_tensors(params: Any) -> List[Tuple[str, torch.Tensor]]:
 
 
 def require_same(what: str, pairs: Sequence[Tuple[str, torch.Tensor]], *more: str) -> None:
-    """Lists that differ fail here, by name, on every rank."""
+    """Raises on every rank, naming the tensor, if the ranks' lists differ."""
     labels = [f"{name}: {x.dtype} {list(x.shape)}" for name, x in pairs]
     Operation(library.BARRIER, [], what, global_process_set, labels=[*labels, *more]).result()
 
 
 def broadcast_parameters(params: Any, root_rank: int) -> None:
-    """In place. Takes a ``state_dict``, or tensors, or pairs of a name and a tensor."""
+    """Overwrites every rank's tensors with the root's.
+
+    Args:
+        params: A ``state_dict``, or tensors, or pairs of a name and a tensor.
+        root_rank: The rank that sends.
+
+    Raises:
+        ValueError: An entry is not a tensor, or there is no such rank.
+        HorovodInternalError: The ranks' names, shapes or dtypes differ, or a rank has left.
+
+    Example:
+        >>> hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    """
     pairs = named_tensors(params)
     require_same("broadcast_parameters", pairs)
     _overwrite([tensor for _, tensor in pairs], root_rank, "parameters")
@@ -46,7 +58,20 @@ def _overwrite(tensors: Sequence[torch.Tensor], root_rank: int, name: str) -> No
 
 
 def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None) -> None:
-    """Copies the root's state and options, whatever state the others have. ``model`` is unused."""
+    """Gives every rank's optimizer the root's state and options, whatever state it had.
+
+    Args:
+        optimizer: A plain or a distributed optimizer.
+        root_rank: The rank that sends. Only it need have loaded a checkpoint.
+        model: Not needed.
+
+    Raises:
+        ValueError: There is no such rank.
+        HorovodInternalError: The ranks' optimizers differ in class or parameters.
+
+    Example:
+        >>> hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    """
     job.check_root(root_rank)
     groups = optimizer.param_groups
     pairs = [
@@ -113,12 +138,40 @@ def _broadcast_nest(nest: Any, root_rank: int) -> Any:
 
 
 def broadcast_object(
-    obj: Any, root_rank: int = 0, name: Optional[str] = None, process_set: Any = global_process_set
+    obj: Any,
+    root_rank: int = 0,
+    name: Optional[str] = None,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """The root's object: itself on the root, and a copy elsewhere."""
+    """Returns the root's object: itself on the root, and a copy elsewhere.
+
+    Args:
+        obj: Anything that cloudpickle takes. Only the root's counts.
+        root_rank: The rank that sends.
+        name: Tells apart calls that several threads make at once.
+        process_set: The ranks that take part.
+
+    Raises:
+        ValueError: The root is not a member.
+        pickle.PicklingError: On every rank, if the object cannot be pickled.
+
+    Example:
+        >>> config = hvd.broadcast_object(config, root_rank=0)
+    """
     return objects.broadcast_object(obj, root_rank, None, name, process_set)
 
 
 def allgather_object(obj: Any, name: Optional[str] = None) -> List[Any]:
-    """A copy of each rank's object, in rank order."""
+    """Returns a copy of each rank's object, in rank order.
+
+    Args:
+        obj: Anything that cloudpickle takes.
+        name: Tells apart calls that several threads make at once.
+
+    Raises:
+        pickle.PicklingError: On every rank, if one rank's object cannot be pickled.
+
+    Example:
+        >>> hosts = hvd.allgather_object(socket.gethostname())
+    """
     return objects.allgather_object(obj, None, name)

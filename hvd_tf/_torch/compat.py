@@ -1,0 +1,68 @@
+"""Everything that depends on PyTorch's version or on its private names."""
+
+import functools
+import sys
+from typing import Any, Callable, Dict, Tuple
+
+import torch
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the tensor's changes in place, except those made through ``.data``."""
+    return tensor._version
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def references_to(storage: torch.UntypedStorage) -> Tuple[int, int]:
+    """How often C++ objects, such as tensors, and Python objects refer to the storage."""
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+def rendezvous_handlers() -> Dict[str, Callable[..., Any]]:
+    """By URL scheme. PyTorch's public function can add a handler, but not replace one."""
+    from torch.distributed.rendezvous import _rendezvous_handlers
+
+    return _rendezvous_handlers
+
+
+def add_older_method_names(group_class: Any) -> None:
+    """Three methods of ``ProcessGroup`` had other names before PyTorch 2.13."""
+    group_class._allgather_base = group_class.all_gather_single
+    group_class._reduce_scatter_base = group_class.reduce_scatter_single
+    group_class.alltoall_base = group_class.all_to_all_single
+
+
+def is_async(options: Any) -> bool:
+    """Whether ``torch.distributed`` hands the work to its caller. Old versions do not say."""
+    return getattr(options, "asyncOp", True)
+
+
+@functools.lru_cache(maxsize=None)
+def make_grad_scaler_synchronize() -> None:
+    """Makes ``GradScaler`` call a distributed optimizer before it looks for overflows.
+
+    Otherwise only the rank that overflowed would skip the step and lower its scale. PyTorch
+    offers no hook for this: the ``grad_scaler`` argument of ``step`` is deprecated, and an
+    optimizer that takes it cannot have its gradients clipped by Lightning.
+    """
+    scaler_class: Any = torch.amp.GradScaler
+
+    def wrap(method: Callable[..., Any], ends_step: bool) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (self.is_enabled() and hasattr(optimizer, "_hvd_before_scaler")):
+                return method(self, optimizer, *args, **kwargs)
+            optimizer._hvd_before_scaler()
+            try:
+                return method(self, optimizer, *args, **kwargs)
+            finally:
+                if ends_step:
+                    optimizer._hvd_end_step()
+
+        return wrapper
+
+    scaler_class.unscale_ = wrap(scaler_class.unscale_, ends_step=False)
+    scaler_class.step = wrap(scaler_class.step, ends_step=True)
