@@ -7,6 +7,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch.distributed import init_process_group  # before hvd_tf wraps it
 
 import hvd_tf.torch as hvd
 from hvd_tf._core import settings
@@ -60,6 +61,38 @@ def trains_on_gloo(store):
     model(torch.tensor([hvd.rank() + 1.0])).backward()
     say("matches" if abs(before - model.module.weight.item() - 1.5) < 1e-6 else "differs")
     dist.destroy_process_group()
+
+
+def starts_twice():
+    """Only rank 0 builds an optimizer in the first job."""
+    model = torch.nn.Linear(1, 1, bias=False)
+    if hvd.rank() == 0:
+        trainer("horovod", model)
+    hvd.shutdown()
+    hvd.init()
+    model, optimizer = trainer("horovod", torch.nn.Linear(1, 1, bias=False))
+    before = model.weight.item()
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(torch.tensor([hvd.rank() + 1.0])).backward()
+        optimizer.step()
+    say("matches" if abs(before - model.weight.item() - 0.3) < 1e-6 else "differs")
+
+
+def states_its_place():
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}  # never used
+    ours = dist.init_process_group
+    for init, variables in [(init_process_group, {}), (ours, {}), (ours, address)]:
+        os.environ.update(variables)
+        for rank, size in [(hvd.rank(), 3), (1 - hvd.rank(), 2), (hvd.rank(), 2)]:
+            try:
+                init("hvd_tf", rank=rank, world_size=size)
+            except ValueError as error:
+                say(error)
+        one = torch.tensor(1)
+        dist.all_reduce(one)
+        say("sum", one.item())
+        dist.destroy_process_group()
 
 
 def loads_with_workers():

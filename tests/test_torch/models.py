@@ -51,3 +51,11 @@ def train(model, optimizer, loss_of, steps=range(4)):
 def assert_same_weights(model, twin, tolerance=1e-5):
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
         torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+
+def wrapped(model, **options):
+    return hvd.DistributedOptimizer(sgd(model), model.named_parameters(), **options)

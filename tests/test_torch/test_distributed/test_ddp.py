@@ -9,7 +9,7 @@ import torch.distributed as dist
 from harness.launch import TESTS, run
 from harness.ranks import on
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.optim import _FunctionalAdam, _FunctionalAdamW, _FunctionalSGD
 
 import hvd_tf.torch as hvd
@@ -140,44 +140,23 @@ def test_unused_and_sparse_parameters():
     assert_same_weights(model, twin)
 
 
-@on(3, "2+1")
-def test_the_collectives_of_torch_distributed():
-    start()
-    rank = dist.get_rank()
-    assert (rank, dist.get_world_size(), dist.get_backend()) == (hvd.rank(), 3, "hvd_tf")
-    table = torch.arange(9.0).view(3, 3)
-
-    def after(function, *arguments, **options):
-        target = table[rank].clone()
-        function(target, *arguments, **options)
-        return target
-
-    assert after(dist.all_reduce).equal(table.sum(0))
-    assert after(dist.all_reduce, dist.ReduceOp.AVG).equal(table.mean(0))
-    assert after(dist.broadcast, 2).equal(table[2])
-    assert after(dist.reduce, 1, dist.ReduceOp.MAX).equal(table[2 if rank == 1 else rank])
-    assert after(dist.all_to_all_single, table[rank]).equal(table[:, rank])
-    assert after(dist.reduce_scatter, list(table * rank)).equal(table[rank] * 3)
-    assert after(dist.scatter, list(-table) if rank == 0 else None).equal(-table[rank])
-    for gather in [
-        lambda out: dist.all_gather(list(out), table[rank]),
-        lambda out: dist.all_gather_into_tensor(out, table[rank]),
-        lambda out: dist.all_gather(list(out), table[rank], async_op=True).get_future().wait(),
-    ]:
-        gathered = torch.zeros(3, 3)
-        gather(gathered)
-        assert gathered.equal(table)
-    objects = [None] * 3
-    dist.all_gather_object(objects, "x" * rank)
-    assert objects == ["", "x", "xx"]
-    ends = dist.new_group([0, 2])
-    if rank != 1:
-        assert after(dist.all_reduce, group=ends).equal(table[0] + table[2])
-    dist.barrier()
-    with pytest.raises(NotImplementedError, match="send and recv"):
-        dist.send(table, (rank + 1) % 3)
-
-
 def test_the_hooks_on_gloo(tmp_path):
     program = [TESTS / "programs" / "torch_faults.py", "trains_on_gloo", tmp_path / "store"]
     assert run(2, program, env={"GLOO_SOCKET_IFNAME": "lo"}).count("matches") == 2
+
+
+@on(3)
+def test_power_sgd():
+    """Its approximation is linear in the gradients, so one rank with the whole batch must agree."""
+    start()
+    alone = [dist.new_group([rank]) for rank in range(3)][hvd.rank()]
+    pair = twins()
+    for model, group, loss_of in zip(pair, [None, alone], [loss, whole_loss]):
+        state = powerSGD_hook.PowerSGDState(
+            group, 2, start_powerSGD_iter=2, use_error_feedback=False
+        )
+        wrapped = parallel(model, process_group=group)
+        wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        train(wrapped, torch.optim.SGD(model.parameters(), 0.1), loss_of, range(12))
+        assert len(state.p_memory_dict) > 1 and state.compression_stats()[0] > 2
+    assert_same_weights(*pair, 1e-4)

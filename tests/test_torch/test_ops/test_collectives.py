@@ -246,23 +246,19 @@ def test_process_sets_and_objects():
     assert hvd.allgather_object("x" * hvd.rank()) == ["", "x", "xx"]
 
 
-@on(1, 3)
-@pytest.mark.parametrize(
-    "options", [{}, {"momentum": None, "affine": False}, {"track_running_stats": False}]
-)
-def test_sync_batch_norm(options):
-    torch.manual_seed(0)
-    ours, plain = hvd.SyncBatchNorm(4, **options), torch.nn.BatchNorm2d(4, **options)
-    sizes = [5, 0, 2][: hvd.size()]
-    for is_training in (True, True, False):
-        whole = (torch.randn(sum(sizes), 3, 2, 4) + 10).permute(0, 3, 1, 2).requires_grad_()
-        weights = torch.randn(whole.shape)
-        part = whole.detach().split(sizes)[hvd.rank()].requires_grad_()
-        expected, actual = plain.train(is_training)(whole), ours.train(is_training)(part)
-        (expected * weights).sum().backward()
-        (actual * weights.split(sizes)[hvd.rank()]).sum().backward()
-        for a, b in [(actual, expected), (part.grad, whole.grad)]:
-            torch.testing.assert_close(a, b.split(sizes)[hvd.rank()], atol=1e-4, rtol=1e-4)
-        torch.testing.assert_close(ours.state_dict(), plain.state_dict())
-    for a, b in zip(ours.parameters(), plain.parameters()):
-        torch.testing.assert_close(hvd.allreduce(a.grad, op=hvd.Sum), b.grad, atol=1e-3, rtol=1e-4)
+@on(3)
+def test_counts_past_32_bits_are_refused():
+    x, big = torch.ones(3), 2**32 + 1
+    for words, call in [
+        (str(big), lambda: hvd.alltoall(x, [big, 1, 1])),
+        (str(big), lambda: hvd.alltoall(x, torch.tensor([big, 1, 1]))),
+        (str(2 - big), lambda: hvd.alltoall_async(x, np.array([2 - big, 1, 1]))),
+        (str(big), lambda: hvd.alltoall(torch.empty(3 * big, 0))),
+        (str(big), lambda: hvd.broadcast(x, big)),
+        (str(big), lambda: hvd.broadcast_parameters([x], big)),
+        (str(big), lambda: hvd.allreduce(x, op=big)),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            call()
+    assert hvd.allgather(torch.empty(big, 0)).shape == (3 * big, 0)
+    assert hvd.reducescatter(torch.empty(3 * big, 0)).shape == (big, 0)

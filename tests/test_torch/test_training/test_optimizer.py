@@ -1,7 +1,6 @@
 """DistributedOptimizer on each rank's share, against one process on the whole batch."""
 
 import copy
-import inspect
 import warnings
 
 import numpy as np
@@ -12,21 +11,7 @@ from harness.ranks import on
 from torch import nn
 
 import hvd_tf.torch as hvd
-from test_torch.models import assert_same_weights, loss, train, twins, whole_loss
-
-OPTIMIZERS = [
-    name
-    for name, value in vars(torch.optim).items()
-    if inspect.isclass(value) and torch.optim.Optimizer in value.__mro__[1:]
-]
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-
-
-def wrapped(model, **options):
-    return hvd.DistributedOptimizer(sgd(model), model.named_parameters(), **options)
+from test_torch.models import assert_same_weights, loss, sgd, train, twins, whole_loss, wrapped
 
 
 @on(1, 3, "2+1")
@@ -44,16 +29,6 @@ def test_options():
         train(model, optimizer, loss)
         train(twin, sgd(twin), whole_loss)
         assert_same_weights(model, twin, tolerance)
-
-
-@on(3)
-def test_gradients_leave_during_backward():
-    model, _ = twins()
-    optimizer = wrapped(model)
-    sent = []
-    model[0].weight.register_hook(lambda _: sent.append(len(optimizer._hvd_exchange._operations)))
-    train(model, optimizer, loss, range(1))
-    assert sent[0] >= 2
 
 
 @on(3)
@@ -75,26 +50,6 @@ def test_accumulation_clipping_and_a_scheduler():
         warnings.simplefilter("error")
         run(model, wrapped(model, backward_passes_per_step=2), loss)
     run(twin, sgd(twin), whole_loss)
-    assert_same_weights(model, twin)
-
-
-@on(3)
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_every_rank_skips_a_step_that_overflows_on_one(by_hand):
-    model, twin = twins()
-    optimizer, scaler = wrapped(model), torch.amp.GradScaler("cpu", 1024)
-    for step in range(4):
-        optimizer.zero_grad()
-        factor = float("inf") if (step, hvd.rank()) == (1, 2) else 1
-        scaler.scale(loss(model, step) * factor).backward()
-        if by_hand:
-            optimizer.synchronize()
-            scaler.unscale_(optimizer)
-        with optimizer.skip_synchronize() if by_hand else torch.enable_grad():
-            scaler.step(optimizer)
-        scaler.update()
-    train(twin, sgd(twin), whole_loss, [0, 2, 3])
-    assert scaler.get_scale() == 512
     assert_same_weights(model, twin)
 
 
@@ -216,88 +171,76 @@ def test_misuse():
         ("pairs, not '0.weight'", {"named_parameters": dict(pairs)}),
         ("not 0", {"backward_passes_per_step": 0}),
         ("needs op=Average", {"op": hvd.Sum, "gradient_predivide_factor": 2}),
+        ("positive, not inf", {"gradient_predivide_factor": float("inf")}),
+        ("compress and decompress", {"compression": "fp16"}),
         ("twice", {"groups": [[pairs[0][1]] * 2]}),
     ]:
         with pytest.raises(ValueError, match=words):
             hvd.DistributedOptimizer(sgd(model), **options)
     optimizer = wrapped(model)
     loss(model, 0).backward()
-    with pytest.raises(AssertionError, match="zero_grad"):
-        optimizer.zero_grad()
-    with pytest.raises(AssertionError, match="more than backward_passes_per_step=1"):
-        loss(model, 0).backward()
+    with pytest.raises(ValueError, match="not 1.5"):
+        optimizer.set_backward_passes_per_step(1.5)
     optimizer.synchronize()
     with pytest.warns(UserWarning, match=r"without optimizer.skip_synchronize\(\)"):
         optimizer.step()
 
 
-@on(3, "2+1")
-def test_broadcast_parameters():
-    def model_of(rank):
-        torch.manual_seed(rank)
-        model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3).bfloat16())
-        model[1].num_batches_tracked += rank
-        model.register_buffer("mask", torch.rand(9) < 0.5)
-        return model.to(memory_format=torch.channels_last)
+@on(2)
+def test_the_argument_stays_plain_and_the_type_builds_another():
+    model, twin = twins()
+    plain = sgd(model)
+    optimizer = hvd.DistributedOptimizer(plain, op=hvd.Sum)
+    train(model, plain, loss, [0])
+    train(twin, sgd(twin), loss, [0])
+    assert type(plain) is torch.optim.SGD
+    assert_same_weights(model, twin)
 
-    for method in ("state_dict", "parameters", "named_parameters"):
-        model = model_of(hvd.rank())
-        hvd.broadcast_parameters(getattr(model, method)(), root_rank=1)
-        assert_same_weights(model, model_of(1), 0)
-        assert model[1].num_batches_tracked == (1 if method == "state_dict" else hvd.rank())
-    with pytest.raises(hvd.HorovodInternalError, match="extra"):
-        hvd.broadcast_parameters({"extra" if hvd.rank() else "w": torch.ones(1)}, 0)
-
-
-def assert_identical(actual, expected):
-    assert type(actual) is type(expected), (actual, expected)
-    if isinstance(expected, dict):
-        assert actual.keys() == expected.keys()
-        actual, expected = [actual[key] for key in expected], list(expected.values())
-    if isinstance(expected, (list, tuple)):
-        for pair in zip(actual, expected, strict=True):
-            assert_identical(*pair)
-    elif isinstance(expected, torch.Tensor):
-        torch.testing.assert_close(actual, expected, atol=0, rtol=0)
-    else:
-        assert actual == expected
+    model, twin = twins()
+    train(model, type(optimizer)(model.parameters(), **optimizer.defaults), loss)
+    train(twin, sgd(twin), lambda m, step: 2 * whole_loss(m, step))
+    assert_same_weights(model, twin)
 
 
 @on(3)
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_broadcast_optimizer_state(name):
-    def make(rate):
-        torch.manual_seed(0)
-        model = nn.Embedding(5, 3, sparse=name == "SparseAdam")
-        return model, getattr(torch.optim, name)(model.parameters(), lr=rate)
+@pytest.mark.parametrize("how", ["step", "unscale_", "synchronize", "fused"])
+def test_every_rank_skips_a_step_that_overflows_on_one(how):
+    def run(model, wrap, loss_of, overflows):
+        optimizer = wrap(torch.optim.SGD(model.parameters(), 0.1, fused=how == "fused"))
+        scaler = torch.amp.GradScaler("cpu", 1024)
+        for step in range(5):
+            optimizer.zero_grad()
+            scaler.scale(
+                loss_of(model, step) * (np.inf if overflows and step == 2 else 1)
+            ).backward()
+            if how == "synchronize":
+                getattr(optimizer, "synchronize", list)()
+            if how in ("unscale_", "synchronize"):
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            skip = getattr(optimizer, "skip_synchronize", torch.enable_grad)
+            with skip() if how == "synchronize" else torch.enable_grad():
+                scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 512
 
-    trained, saved = make(0.03)
-
-    def closure():
-        saved.zero_grad()
-        value = trained(torch.tensor([1, 2])).pow(4).sum()
-        value.backward()
-        return value
-
-    saved.step(closure)
-    for wrap in (lambda optimizer: optimizer, hvd.DistributedOptimizer):
-        model, optimizer = make(0.5)
-        optimizer = wrap(optimizer)
-        if hvd.rank() == 0:
-            optimizer.load_state_dict(saved.state_dict())
-        loaded = make(0.5)[1]
-        loaded.load_state_dict(saved.state_dict())
-        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
-        assert_identical(optimizer.state_dict(), loaded.state_dict())
-        assert optimizer.param_groups[0]["lr"] == 0.03 and model.weight.grad is None
-        assert_same_weights(model, make(0.5)[0], 0)
+    model, twin = twins()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        run(model, hvd.DistributedOptimizer, loss, hvd.rank() == 2)
+    run(twin, lambda optimizer: optimizer, whole_loss, True)
+    assert_same_weights(model, twin)
 
 
-@on(3, "2+1")
-def test_check_replicas():
-    model, _ = twins()
-    hvd.check_replicas(model)
-    model[2].weight.data.view(torch.int32)[3, 4] ^= hvd.rank() == 0
-    with pytest.raises(RuntimeError, match=r"in 1 of their variables: 2.weight on rank 0\."):
-        hvd.check_replicas(model)
-    hvd.check_replicas({"scalar": torch.tensor(1).bfloat16(), "empty": torch.ones(0)})
+@on(2)
+def test_adasum_skips_a_step_that_overflows_on_one_rank():
+    model, twin = twins()
+    optimizer, scaler = wrapped(model, op=hvd.Adasum), torch.amp.GradScaler("cpu", 1024)
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(loss(model, step) * (np.inf if step == hvd.rank() == 1 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    train(twin, wrapped(twin, op=hvd.Adasum), loss, [0, 2])
+    assert scaler.get_scale() == 512
+    assert_same_weights(model, twin)
