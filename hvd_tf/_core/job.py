@@ -7,7 +7,7 @@ from hvd_tf._core import topology
 _topology: Optional[topology.Topology] = None
 
 
-def enter(found: Optional[topology.Topology]) -> None:
+def set_topology(found: Optional[topology.Topology]) -> None:
     global _topology
     _topology = found
 

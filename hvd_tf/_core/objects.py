@@ -37,11 +37,13 @@ def gather_bytes(mine: bytes, name: str, set_id: int = 0, label: str = "") -> Li
     return [everything.data[end - size : end] for size, end in zip(sizes, np.cumsum(sizes))]
 
 
-def _trade(obj: Any, gives: bool, name: str, process_set: Any, label: str = "") -> List[memoryview]:
+def _gather_pickles(
+    obj: Any, sends: bool, name: str, process_set: Any, label: str = ""
+) -> List[memoryview]:
     """A rank that cannot pickle its object says so, or the others would wait for it."""
     failure = None
     try:
-        mine = b"+" + cloudpickle.dumps(obj if gives else None)
+        mine = b"+" + cloudpickle.dumps(obj if sends else None)
     except Exception as error:
         failure, mine = error, b"-" + repr(error).encode()
     parts = gather_bytes(mine, name, id_of(process_set), label)
@@ -66,7 +68,9 @@ def broadcast_object(
     id_of(process_set)
     if root_rank not in process_set.ranks:
         raise ValueError(f"root_rank is {root_rank!r}, which is not in {process_set}.")
-    parts = _trade(obj, is_root, name or "broadcast_object", process_set, f"root_rank {root_rank}")
+    parts = _gather_pickles(
+        obj, is_root, name or "broadcast_object", process_set, f"root_rank {root_rank}"
+    )
     return obj if is_root else pickle.loads(parts[process_set.ranks.index(root_rank)])
 
 
@@ -87,4 +91,6 @@ def allgather_object(
 ) -> List[Any]:
     """A copy of each member's object, in rank order."""
     job.current()
-    return list(map(pickle.loads, _trade(obj, True, name or "allgather_object", process_set)))
+    return list(
+        map(pickle.loads, _gather_pickles(obj, True, name or "allgather_object", process_set))
+    )

@@ -6,6 +6,8 @@ from typing import NamedTuple, Optional, Tuple
 
 _REPORT_SECONDS = 60.0
 _HOPELESS_SECONDS = 600.0
+_STOP_SECONDS = 30.0  # what Slurm and Kubernetes allow between SIGTERM and SIGKILL
+STOP_VARIABLE = "HVD_TF_STOP_TIME_SECONDS"
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCH.update({"": False, "0": False, "false": False, "no": False, "off": False})
 
@@ -28,6 +30,11 @@ def stall_limits() -> StallLimits:
     if limit is None:
         return StallLimits(report, _HOPELESS_SECONDS, math.inf)
     return StallLimits(report, math.inf, limit)
+
+
+def stop_seconds() -> float:
+    """How long ranks may take to finish after a signal has told the job to stop."""
+    return _seconds(STOP_VARIABLE) or _STOP_SECONDS
 
 
 def dynamic_process_sets() -> bool:

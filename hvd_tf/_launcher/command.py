@@ -23,13 +23,14 @@ def main(as_horovodrun: bool = False) -> NoReturn:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
         parser.error("give the command to run, as in: hvdrun -np 2 python train.py")
-    if arguments.num_proc is None and not plan.allocation():
+    if arguments.num_proc is None and not plan.is_in_allocation():
         parser.error("say how many processes to start, with -np")
+    # Until the job starts, and takes the signals over. Exiting removes our temporary files.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        sys.exit(launch(_plan(arguments), command))
+        sys.exit(launch(_plan(arguments), command, forwards_signals=True))
     except (ValueError, RuntimeError, OSError) as error:
         sys.exit(f"hvdrun: {error}")
 
@@ -81,7 +82,7 @@ def _variables(arguments: argparse.Namespace) -> Dict[str, str]:
 
 
 def _what_is_available() -> str:
-    """In Horovod's words, which scripts search."""
+    """The output of --check-build. It has Horovod's wording, because scripts search it."""
     has = importlib.util.find_spec
     blocks = {
         "Frameworks": {"TensorFlow": has("tensorflow"), "PyTorch": has("torch"), "MXNet": False},

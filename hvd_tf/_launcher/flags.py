@@ -8,7 +8,7 @@ import yaml
 import hvd_tf
 from hvd_tf._launcher import hosts
 
-# These only tuned Horovod. A type, or None for a switch that also has a --no- form.
+# Flags that only tuned Horovod, each with its type, or None for a switch with a --no- form.
 TUNING = {
     "fusion-threshold-mb": float,
     "cycle-time-ms": float,
@@ -31,7 +31,7 @@ IGNORED = [*TUNING, "gloo", "jsrun", "disable-cache", "log-level", "log-with-tim
 ELASTIC = ["min-np", "max-np", "host-discovery-script", "slots-per-host", "elastic-timeout"]
 ELASTIC += ["reset-limit", "blacklist-cooldown-range"]
 _LEVELS = ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"]
-# The config file's sections, and what their keys lack to be the names of flags.
+# The config file's sections, each with the prefix that turns its keys into the names of flags.
 _SECTIONS = {
     "params": "",
     "library_options": "",
@@ -56,9 +56,9 @@ def parser(version: Optional[str]) -> argparse.ArgumentParser:
     add = result.add_argument
     add("-v", "--version", action="version", version=version or hvd_tf.__version__)
     add("-cb", "--check-build", action="store_true", help="show what is available, and exit")
-    add("-np", "--num-proc", type=int, metavar="N", help="how many processes")
+    add("-np", "--num-proc", type=int, metavar="N", help="how many processes; Slurm or LSF can say")
     where = result.add_mutually_exclusive_group().add_argument
-    where("-H", "--hosts", help="as node1:4,node2:4; by default, this machine")
+    where("-H", "--hosts", help="as node1:4,node2:4; by default, the allocation or this machine")
     where("-hostfile", "--hostfile", help="lines of host, host:2 or host slots=2")
     add("-p", "--ssh-port", type=int)
     add("-i", "--ssh-identity-file")

@@ -60,7 +60,7 @@ def run(
     for name, value in dict(np=np, max_np=max_np, network_interface=network_interface).items():
         if value is not None:
             warnings.warn(f"{name} is deprecated.", DeprecationWarning, stacklevel=2)
-    wish = plan.Plan(
+    job_plan = plan.Plan(
         plan.place(num_proc if np is None else np, hosts, hostfile),
         ssh_port,
         ssh_identity_file,
@@ -74,19 +74,21 @@ def run(
     )
     python = executable or sys.executable
     paths = sys.path if python == sys.executable else sys.path[:1]
-    talk = _Conversation(pickle.dumps([paths, cloudpickle.dumps((func, args, kwargs or {}))], 4))
-    status = launch(wish, [python, "-m", worker.__name__], talk.hear, python)
-    return talk.results(wish.size, status)
+    channel = _TaskChannel(pickle.dumps([paths, cloudpickle.dumps((func, args, kwargs or {}))], 4))
+    status = launch(job_plan, [python, "-m", worker.__name__], channel.receive, python)
+    return channel.results(job_plan.size, status)
 
 
-class _Conversation:
+class _TaskChannel:
+    """Feeds the task to rank 0, and collects the results that ``worker.py`` writes."""
+
     def __init__(self, task: bytes) -> None:
         self._task = io.BytesIO(len(task).to_bytes(8, "big") + task)
         self._parts: Dict[int, List[bytes]] = collections.defaultdict(list)
         self._returned: Dict[int, bytes] = {}
         self._failure: Any = None
 
-    def hear(self, rank: int, kind: bytes, body: bytes) -> Optional[bytes]:
+    def receive(self, rank: int, kind: bytes, body: bytes) -> Optional[bytes]:
         if kind == b"more":
             return self._task.read(worker.PIECE_BYTES)
         if kind == b"part":

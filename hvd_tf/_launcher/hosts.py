@@ -1,15 +1,16 @@
 """Which hosts a job runs on, as users write them."""
 
+import ipaddress
 import re
 import socket
 from pathlib import Path
 from typing import Dict, Iterable, Tuple
 
-Hosts = Dict[str, int]  # slots by name, in the order given
+Hosts = Dict[str, int]  # slots by destination, as in "node1" or "me@node1", in the order given
 
 _LARGEST_FILE = 4 << 20
 _ENTRY = re.compile(
-    r"""(?P<host>\w[\w.-]*)
+    r"""(?P<user>\w[\w.-]*@)? (?: (?P<host>\w[\w.-]*) | \[(?P<ipv6>[\w:.]+)(?P<zone>%[\w.-]+)?\] )
     (?: \s*:\s*(?P<short>\d{1,9}) | \s+(?:slots|cpu|count)\s*=\s*(?P<long>\d{1,9}) )?
     (?: \s+max[-_]slots\s*=\s*\d+ )?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
@@ -44,14 +45,42 @@ def _collect(entries: Iterable[Tuple[str, str]], source: str) -> Hosts:
         match = _ENTRY.fullmatch(entry)
         if entry and not match:
             raise ValueError(
-                f"{where}: expected host, host:2 or host slots=2, not {entry[:200]!r}."
+                f"{where}: expected host, host:2 or host slots=2, not {entry[:200]!r}. "
+                "A host may be user@host, or an IPv6 address in brackets."
             )
         if match:
-            name = match["host"].lower()
+            host = match["host"] or _ipv6(match["ipv6"], where)
+            name = (match["user"] or "") + host.lower() + (match["zone"] or "")
             hosts[name] = hosts.get(name, 0) + int(match["short"] or match["long"] or 1)
     if not any(hosts.values()):
         raise ValueError(f"{source} names no host with a slot.")
-    return hosts
+    return _merge_aliases(hosts, source)
+
+
+def _ipv6(text: str, where: str) -> str:
+    try:
+        return str(ipaddress.IPv6Address(text))
+    except ValueError:
+        raise ValueError(f"{where}: [{text[:200]}] is not an IPv6 address.") from None
+
+
+def _merge_aliases(hosts: Hosts, source: str) -> Hosts:
+    """All names of this machine become one, since Open MPI refuses a host that is listed twice."""
+    local = [name for name in hosts if is_local(name)]
+    here = next((name for name in map(without_user, local) if _is_own_name(name)), "localhost")
+    merged: Hosts = {}
+    destinations: Dict[str, str] = {}
+    for name, slots in hosts.items():
+        name = here if name in local else name
+        first = destinations.setdefault(without_user(name), name)
+        if first != name:
+            raise ValueError(f"{source} has both {first} and {name}. Use one user for each host.")
+        merged[name] = merged.get(name, 0) + slots
+    return merged
+
+
+def without_user(destination: str) -> str:
+    return destination.rpartition("@")[2]
 
 
 def fill(hosts: Hosts, ranks: int) -> Hosts:
@@ -69,6 +98,26 @@ def fill(hosts: Hosts, ranks: int) -> Hosts:
     return filled
 
 
-def is_local(name: str) -> bool:
+def is_local(destination: str) -> bool:
+    """Whether it is this machine, which is reached without ssh."""
+    name = without_user(destination).lower()
+    return name == "localhost" or _is_own_name(name) or _is_own_address(name)
+
+
+def _is_own_name(name: str) -> bool:
     own = socket.gethostname().lower()
-    return name in ("localhost", "127.0.0.1", own, own.partition(".")[0])
+    return name in (own, own.partition(".")[0])
+
+
+def _is_own_address(name: str) -> bool:
+    try:
+        address = ipaddress.ip_address(name)
+        if address.is_loopback:
+            return True
+        # Connecting a datagram socket sends nothing. It only picks the route, and so the source.
+        family = socket.AF_INET6 if ":" in name else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((name, 9))
+            return probe.getsockname()[0] == name
+    except (ValueError, OSError):
+        return False

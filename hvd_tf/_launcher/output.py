@@ -1,37 +1,39 @@
 """Turns mpirun's output into whole lines that carry their rank."""
 
-import collections
 import contextlib
 import re
 import sys
 import time
 from pathlib import Path
-from typing import Dict, Iterator, Optional, Tuple
+from typing import Dict, Iterator, Optional, Set, Tuple
 
-from hvd_tf._launcher import mpirun
+from hvd_tf._launcher import compat
 from hvd_tf._launcher.plan import Plan
 
-Line = Tuple[Optional[int], bytes]  # mpirun's own have no rank
+Line = Tuple[Optional[int], bytes]  # mpirun's own lines have no rank
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
+_ENDS = (b"\n", b"\r")
 
 
-class Sorter:
+class Demultiplexer:
     """One of mpirun's streams. It mixes pieces of the ranks' lines, each with a tag before it."""
 
     def __init__(self, tag_padding: int) -> None:
         self._padding = tag_padding
         self._unread = b""
         self._rank: Optional[int] = None
-        self._unfinished: Dict[Optional[int], bytes] = collections.defaultdict(bytes)
+        self._unfinished: Dict[Optional[int], bytes] = {}
+        # For each rank whose last line ended in a carriage return, when it last wrote.
+        self._redrawing: Dict[Optional[int], float] = {}
 
     def feed(self, data: bytes) -> Iterator[Line]:
-        """Empty data means the end."""
+        """Yields the finished lines. Empty data means the end of the stream."""
         text = self._unread + data
-        # What follows the last line end may stop in the middle of a tag.
-        end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1 if data else len(text)
+        cut_tag = data and compat.START_OF_TAG.search(text, max(0, len(text) - 512))
+        end = cut_tag.start() if cut_tag else len(text)
         self._unread = text[end:]
-        for index, piece in enumerate(mpirun.TAG.split(text[:end])):
+        for index, piece in enumerate(compat.TAG.split(text[:end])):
             if index % 2:
                 self._rank = int(piece)
             else:
@@ -39,35 +41,76 @@ class Sorter:
         if not data:
             yield from ((rank, rest + b"\n") for rank, rest in self._unfinished.items() if rest)
 
+    def progress_updates(self, idle_seconds: float, mark: bytes) -> Iterator[Line]:
+        """Yields unfinished text that follows a carriage return, once its rank has paused.
+
+        A progress bar starts each update that way, and ends it only by starting the next. Text
+        with the ``mark`` of a message to the launcher stays until it is complete.
+        """
+        for rank, written_at in self._redrawing.items():
+            text = self._unfinished.get(rank)
+            if text and mark not in text and time.monotonic() - written_at > idle_seconds:
+                yield rank, self._unfinished.pop(rank)
+
     def _take(self, piece: bytes) -> Iterator[Line]:
-        end = max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1
+        end = max(map(piece.rfind, _ENDS)) + 1
         for line in _LINE.findall(piece, 0, end):
             yield self._rank, self._unfinished.pop(self._rank, b"") + line
             if line.endswith(b"\n"):
+                self._redrawing.pop(self._rank, None)
                 self._rank = None
-        self._unfinished[self._rank] += piece[end:]
+            else:
+                self._redrawing[self._rank] = 0
+        self._unfinished[self._rank] = self._unfinished.get(self._rank, b"") + piece[end:]
+        if self._rank in self._redrawing:
+            self._redrawing[self._rank] = time.monotonic()
 
 
 class Printer:
+    """Writes to the console and the ranks' files. Text without a line end is continued later."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._open_in_files: Set[Tuple[str, int]] = set()
+        self._open_on_console: Optional[Tuple[str, Optional[int]]] = None
         for rank in range(plan.size if plan.output_folder else 0):
             self._folder(rank).mkdir(parents=True, exist_ok=True)
             for stream in ("stdout", "stderr"):
                 (self._folder(rank) / stream).write_bytes(b"")
 
+    def show(self, stream: str, rank: Optional[int], text: bytes) -> None:
+        stamp = time.asctime() if self._plan.timestamps else ""
+        prefix = b"" if rank is None else f"{stamp}[{rank}]<{stream}>:".encode()
+        if rank is not None and self._plan.output_folder:
+            self._append(stream, rank, prefix, text)
+        if self._open_on_console == (stream, rank):
+            prefix = b""
+        elif self._open_on_console:
+            _write(self._open_on_console[0], b"\n")
+        self._open_on_console = None if text.endswith(_ENDS) else (stream, rank)
+        _write(stream, prefix + text)
+
+    def close(self) -> None:
+        """Ends the lines that are still open."""
+        for stream, rank in list(self._open_in_files):
+            self._append(stream, rank, b"", b"\n")
+        if self._open_on_console:
+            _write(self._open_on_console[0], b"\n")
+
+    def _append(self, stream: str, rank: int, prefix: bytes, text: bytes) -> None:
+        with open(self._folder(rank) / stream, "ab") as file:
+            file.write(text if (stream, rank) in self._open_in_files else prefix + text)
+        self._open_in_files.discard((stream, rank))
+        if not text.endswith(_ENDS):
+            self._open_in_files.add((stream, rank))
+
     def _folder(self, rank: int) -> Path:
         width = len(str(self._plan.size - 1))
         return Path(str(self._plan.output_folder), f"rank.{rank:0{width}}")
 
-    def show(self, stream: str, rank: Optional[int], line: bytes) -> None:
-        if rank is not None:
-            stamp = time.asctime() if self._plan.timestamps else ""
-            line = f"{stamp}[{rank}]<{stream}>:".encode() + line
-            if self._plan.output_folder:
-                with open(self._folder(rank) / stream, "ab") as file:
-                    file.write(line)
-        console = getattr(sys, stream)
-        with contextlib.suppress(BrokenPipeError):  # `| head` must not end the training
-            console.write(line.decode(errors="backslashreplace"))
-            console.flush()
+
+def _write(stream: str, text: bytes) -> None:
+    console = getattr(sys, stream)
+    with contextlib.suppress(BrokenPipeError):  # `| head` must not end the training
+        console.write(text.decode(errors="backslashreplace"))
+        console.flush()

@@ -5,6 +5,7 @@ import os
 from typing import Dict, Optional, Sequence
 
 from hvd_tf._launcher import hosts as host_lists
+from hvd_tf._launcher import slurm
 
 
 @dataclasses.dataclass
@@ -33,21 +34,26 @@ def interface_names(lists: Sequence[str]) -> Sequence[str]:
     return [name.strip() for names in lists for name in names.split(",") if name.strip()]
 
 
-def allocation() -> str:
-    """The hosts that LSF has given this job, if any."""
+def is_in_allocation() -> bool:
+    """Whether a scheduler has given this job hosts, and so a number of processes."""
+    return bool(_lsf_hosts()) or slurm.is_in_allocation()
+
+
+def _lsf_hosts() -> str:
     words = os.environ.get("LSB_MCPU_HOSTS", "").split()
     return ",".join(map(":".join, zip(words[::2], words[1::2])))
 
 
 def place(ranks: Optional[int], hosts: Optional[str], hostfile: Optional[str]) -> host_lists.Hosts:
+    """How many ranks each host gets."""
     if hosts and hostfile:
         raise ValueError(f"Give hosts or a hostfile, not both: got {hosts!r} and {hostfile!r}.")
-    hosts = hosts or allocation()
     if ranks is not None and ranks < 1:
         raise ValueError(f"The number of processes must be at least 1, not {ranks}.")
-    slots = (
-        host_lists.from_file(hostfile)
-        if hostfile
-        else host_lists.from_list(hosts or f"localhost:{ranks}")
-    )
+    if hostfile:
+        slots = host_lists.from_file(hostfile)
+    elif hosts or _lsf_hosts():
+        slots = host_lists.from_list(hosts or _lsf_hosts())
+    else:
+        slots = slurm.slots(ranks) or {"localhost": ranks or 1}
     return host_lists.fill(slots, ranks or sum(slots.values()))

@@ -11,36 +11,36 @@ import cloudpickle
 import numpy as np
 
 from hvd_tf._core.bootstrap import mpi
-from hvd_tf._launcher.launch import MARK
+from hvd_tf._launcher.wrapper import MARK
 
 # Hydra gives up on input that a rank does not read at once, so we ask for one pipeful at a time.
 PIECE_BYTES = 32 << 10
-# As text, this fits into one atomic write, which another thread's output cannot split.
+# In base64, such a part fits into one atomic write, which another thread's output cannot split.
 _PART_BYTES = 3000
 
 
-def _say(kind: str, body: bytes = b"") -> None:
+def _write_message(kind: str, body: bytes = b"") -> None:
     os.write(2, f"{os.environ[MARK]} {kind} ".encode() + base64.b64encode(body) + b"\n")
 
 
 def _send(kind: str, message: bytes) -> None:
     for start in range(0, len(message), _PART_BYTES):
-        _say("part", message[start : start + _PART_BYTES])
-    _say(kind)
+        _write_message("part", message[start : start + _PART_BYTES])
+    _write_message(kind)
 
 
 def _read_task() -> bytearray:
-    _say("more")
+    _write_message("more")
     size, task = int.from_bytes(sys.stdin.buffer.read(8), "big"), bytearray()
     task += sys.stdin.buffer.read(min(size, PIECE_BYTES - 8))
     while len(task) < size:
-        _say("more")
+        _write_message("more")
         task += sys.stdin.buffer.read(min(size - len(task), PIECE_BYTES))
     return task
 
 
 def _receive_task() -> Any:
-    """Only rank 0 has the launcher's input."""
+    """Only rank 0 has the launcher's input, so it broadcasts the task to the others."""
     world = mpi.start().COMM_WORLD
     task = _read_task() if world.rank == 0 else bytearray()
     size = np.array([len(task)])
@@ -61,7 +61,7 @@ def _main() -> None:
         trace = traceback.format_exc()
         try:
             pickled = cloudpickle.dumps(error)
-        except Exception:  # the caller then makes do with the text
+        except Exception:  # the caller then raises a RuntimeError with the traceback's text
             pickled = b""
         _send("raised", pickle.dumps((trace, pickled), 4))
         sys.stdout.flush()

@@ -1,31 +1,54 @@
-"""The actor through which a job's workers reach each other before MPI is up, and their driver."""
+"""The actor that is the job's key-value store, and carries the workers' messages to the driver."""
 
 import asyncio
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Optional
+
+import ray
+
+from hvd_tf._core.bootstrap.store import Store
 
 
 class Coordinator:
     def __init__(self, size: int) -> None:
         self._size = size
         self._arrivals = 0
-        self._news: Dict[str, str] = {}
-        self._everyone_here = asyncio.Event()
-        self._mail: List[Any] = []
+        self._entries: Dict[str, str] = {}
+        self._all_arrived = asyncio.Event()
+        self._messages: List[Any] = []
 
-    async def meet(self, entries: Dict[str, str]) -> Dict[str, str]:
-        """A barrier. Returns the entries that all workers brought to it."""
-        news, everyone_here = self._news, self._everyone_here
-        news.update(entries)
+    async def barrier(self, entries: Dict[str, str]) -> Dict[str, str]:
+        """Returns the entries that all workers brought to this barrier."""
+        everyones, all_arrived = self._entries, self._all_arrived
+        everyones.update(entries)
         self._arrivals += 1
         if self._arrivals == self._size:
-            self._arrivals, self._news, self._everyone_here = 0, {}, asyncio.Event()
-            everyone_here.set()
-        await everyone_here.wait()
-        return news
+            self._arrivals, self._entries, self._all_arrived = 0, {}, asyncio.Event()
+            all_arrived.set()
+        await all_arrived.wait()
+        return everyones
 
-    async def post(self, message: Any) -> None:
-        self._mail.append(message)
+    async def put_message(self, message: Any) -> None:
+        self._messages.append(message)
 
-    async def collect(self) -> List[Any]:
-        mail, self._mail = self._mail, []
-        return mail
+    async def take_messages(self) -> List[Any]:
+        messages, self._messages = self._messages, []
+        return messages
+
+
+class CoordinatorStore(Store):
+    """A worker's copy of the store. New entries travel with the barrier, in one call."""
+
+    def __init__(self, coordinator: Any) -> None:
+        self._coordinator = coordinator
+        self._entries: Dict[str, str] = {}
+        self._unsent: Dict[str, str] = {}
+
+    def set(self, key: str, value: str) -> None:
+        self._unsent[key] = value
+
+    def get(self, key: str) -> Optional[str]:
+        return self._entries.get(key)
+
+    def barrier(self) -> None:
+        unsent, self._unsent = self._unsent, {}
+        self._entries.update(ray.get(self._coordinator.barrier.remote(unsent)))

@@ -7,13 +7,13 @@ from typing import Any, Callable, Dict, List, Sequence, Tuple
 import ray
 
 from hvd_tf._core.bootstrap import mpi, startup
-from hvd_tf._ray import pmi
+from hvd_tf._ray.coordinator import CoordinatorStore
 
 _coordinator: Any = None
 
 
 def tell_driver(message: Any) -> None:
-    ray.get(_coordinator.post.remote(message))
+    ray.get(_coordinator.put_message.remote(message))
 
 
 class BaseHorovodWorker:
@@ -54,14 +54,13 @@ class BaseHorovodWorker:
     def _locate(self) -> Tuple[str, str, List[Any]]:
         return self.node_id(), self.hostname(), self.get_gpu_ids()
 
-    def _connect(
-        self, rank: int, host_sizes: List[int], coordinator: Any, env: Dict[str, Any]
-    ) -> None:
+    def _connect(self, rank: int, size: int, coordinator: Any, env: Dict[str, Any]) -> None:
         global _coordinator
         _coordinator = coordinator
         self.update_env_vars(env)
-        pmi.serve(rank, host_sizes, lambda entries: ray.get(coordinator.meet.remote(entries)))
-        mpi.start_over_pmi()
+        # The driver ends the workers, and one that exits must not wait for those it has killed.
+        store = CoordinatorStore(coordinator)
+        mpi.start_from_store(store, rank, size, self.node_id(), finalize_at_exit=False)
 
     def _disconnect(self) -> None:
         startup.shutdown()

@@ -14,9 +14,9 @@ from hvd_tf._ray.coordinator import Coordinator
 from hvd_tf._ray.placement import Placement
 from hvd_tf._ray.worker import BaseHorovodWorker
 
-# For the news of a failure's cause, which may come after that of its effects.
+# The worker that caused a failure may report after those that it made fail, so we wait for it.
 _GRACE_SECONDS = 0.5
-_GOODBYE_SECONDS = 2
+_DISCONNECT_SECONDS = 2
 
 
 class WorkerGroup:
@@ -47,11 +47,9 @@ class WorkerGroup:
 
             nics = ",".join(sorted(settings.nics or []))
             shared = {"UCX_NET_DEVICES": nics, "NCCL_SOCKET_IFNAME": nics} if nics else {}
-            sizes = [len(places) for places in hosts]
+            size = len(self.workers)
             calls = [
-                worker._connect.remote(
-                    rank, sizes, self.coordinator, {**env, **shared, **extra_env}
-                )
+                worker._connect.remote(rank, size, self.coordinator, {**env, **shared, **extra_env})
                 for rank, (worker, env) in enumerate(zip(self.workers, _environments(hosts)))
             ]
             self._await(calls, timeout=settings.timeout_s)
@@ -59,7 +57,7 @@ class WorkerGroup:
             _require(calls, 0, "connected", lambda: hint)
 
     def _rank_by_host(self, places: Sequence[Any]) -> List[List[Any]]:
-        """Fuller hosts go first, which keeps the layout's description short."""
+        """Numbers the workers host by host. Fuller hosts go first, as cross ranks assume."""
         by_node: Dict[str, List[int]] = {}
         for index, (node, _, _) in enumerate(places):
             by_node.setdefault(node, []).append(index)
@@ -69,13 +67,13 @@ class WorkerGroup:
         self._hostnames = [places[index][1] for index in order]
         return [[places[index] for index in host] for host in hosts]
 
-    def results(self, calls: List[Any], on_mail: Optional[Callable[[Any], None]] = None) -> Any:
+    def results(self, calls: List[Any], on_message: Optional[Callable[[Any], None]] = None) -> Any:
         """Takes a call for each rank, from rank 0 on, and handles what workers tell the driver."""
         with self._ending_on_failure():
-            while on_mail:
+            while on_message:
                 is_done = self._await(calls, timeout=0.1)
-                for message in ray.get(self.coordinator.collect.remote()):
-                    on_mail(message)
+                for message in ray.get(self.coordinator.take_messages.remote()):
+                    on_message(message)
                 if is_done:
                     break
             self._await(calls)
@@ -122,7 +120,7 @@ class WorkerGroup:
     def stop(self) -> None:
         if self.is_running and ray.is_initialized():
             calls = [worker._disconnect.remote() for worker in self.workers]
-            ray.wait(calls, num_returns=len(calls), timeout=_GOODBYE_SECONDS)
+            ray.wait(calls, num_returns=len(calls), timeout=_DISCONNECT_SECONDS)
         self.kill()
 
     def kill(self) -> None:
@@ -152,7 +150,7 @@ def _require(calls: List[Any], seconds: float, state: str, advice: Callable[[], 
 
 
 def _environments(hosts: List[List[Any]]) -> Iterator[Dict[str, Any]]:
-    """For each rank."""
+    """The variables that Horovod sets for each rank, in rank order."""
     ranks, size = itertools.count(), sum(map(len, hosts))
     for host, places in enumerate(hosts):
         # Each worker's first GPU comes first, so that a script can choose by local rank.

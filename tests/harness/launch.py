@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -55,6 +56,13 @@ def _launcher(counts, hosts):
     return [*command, "-launcher", "ssh", "-launcher-exec", str(hosts.agent)]
 
 
+def _open_mpi_settings(folder, hosts):
+    """PRTE is Open MPI 5's launcher."""
+    interface = "eth0" if hosts else "lo"
+    folders = dict.fromkeys(["OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"], str(folder))
+    return {**folders, "PRTE_MCA_prte_if_include": interface}
+
+
 class Launch:
     """``with Launch(2, ["train.py"]) as job``. On leaving, whatever still runs is killed."""
 
@@ -93,7 +101,7 @@ class Launch:
             with open(self._log, "wb") as log:
                 self.process = subprocess.Popen(
                     [*self._under, *command],
-                    env={**self._env, "OMPI_MCA_orte_tmpdir_base": str(folder)},
+                    env={**self._env, **_open_mpi_settings(folder, self.hosts)},
                     cwd=self._cwd,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -146,6 +154,10 @@ class Launch:
         ]
         return process
 
+    def rank_pids(self):
+        """Those that the ranks have printed, after "pid"."""
+        return [int(pid) for pid in re.findall(r"\bpid (\d+)\n", self.output)]
+
     def _new_shared_files(self):
         return set(os.listdir("/dev/shm")) - self._shared_before
 
@@ -171,15 +183,27 @@ class Launch:
 class Hvdrun(Launch):
     """The same under our own launcher. The layout only makes the hosts, and an ssh for them."""
 
-    def __init__(self, layout, arguments, env=None, command=None):
+    def __init__(self, layout, arguments, env=None, command=None, aliases=None):
+        """`aliases` gives the host for further destinations that ssh is to accept."""
+        self._aliases = aliases or {}
         python = command or [sys.executable, "-m", "hvd_tf._launcher.command"]
         super().__init__(layout, arguments, env, python)
 
     def _command(self, folder):
         interface = "eth0" if self.hosts else "lo"
-        self.ssh_log = folder / "ssh.log"
+        self.ssh_log = folder / "destinations.log"
+        (folder / "bin").mkdir()
+        if self.hosts:
+            cases = "".join(f"{alias}) word={host} ;; " for alias, host in self._aliases.items())
+            ssh = folder / "bin" / "ssh"
+            ssh.write_text(
+                f'#!/bin/sh\nprintf "%s\\n" "$@" >>{self.ssh_log}\n'
+                f'for word; do shift; case $word in {cases}esac; set -- "$@" "$word"; done\n'
+                f'exec {self.hosts.agent} "$@"\n'
+            )
+            ssh.chmod(0o755)
         self._env.update(
-            PATH=f"{folder}:{os.environ['PATH']}",
+            PATH=f"{folder / 'bin'}:{os.environ['PATH']}",
             TMPDIR=str(folder),
             UCX_TLS="tcp,self" if self.hosts else "sm,self",
             OMPI_MCA_pml="ob1",

@@ -5,13 +5,16 @@ import pytest
 from harness.launch import TESTS
 
 _WITH_TENSORFLOW = ("tf1.15", "tf2.15", "latest")
-LEGS = (*_WITH_TENSORFLOW, "torch")
+# openmpi5 has no framework. It checks the engine and the launcher on that library.
+LEGS = (*_WITH_TENSORFLOW, "torch", "openmpi5")
 # The legs that have what a file or a folder imports. The rest of the tests need TensorFlow's.
 _IMPORTABLE_ON = {
     "test_torch": ["torch"],
     "test_ray": ["torch"],
     "test_lightning": ["torch"],
     "test_tensorflow/test_ray.py": ["latest"],
+    "test_launcher": [*_WITH_TENSORFLOW, "openmpi5"],
+    "test_core/test_bootstrap": [*_WITH_TENSORFLOW, "openmpi5"],
 }
 
 

@@ -1,89 +1,84 @@
-"""Ends the whole job when this rank fails.
+"""Ends the whole job when this rank fails, but lets the peers finish when a signal stops them all.
 
-Otherwise the failed rank would wait in MPI_Finalize for peers that are waiting for it.
+Without this, a failed rank would wait in MPI_Finalize for peers that are waiting for it.
 """
 
 import atexit
+import contextlib
 import functools
+import math
 import os
 import socket
 import sys
-import traceback
-from typing import Any, Callable, NoReturn
+from typing import Callable
 
+from hvd_tf._core import settings
 from hvd_tf._core.binding import library
+from hvd_tf._core.bootstrap import mpi, stop_signals, uncaught
 
 # Time for the script's own exit handlers, after which even a thread that never ends is cut off.
 _GRACE_SECONDS = 0.5
 
-_has_failed = False
-
 
 @functools.lru_cache(maxsize=None)
-def install(world_rank: int, world_size: int, shutdown: Callable[[], None]) -> None:
-    pid = os.getpid()
+def install(
+    world_rank: int, world_size: int, shutdown: Callable[[], None], close: Callable[[], None]
+) -> None:
+    handler = _ExitHandler(world_rank, shutdown, close)
+    atexit.register(handler.at_exit)
+    if world_size > 1:
+        stop_signals.watch()
+        uncaught.watch(handler.on_failure)
 
-    @atexit.register
-    def leave() -> None:
-        # After a failure, the peers' own tracebacks would only bury the first.
-        if not _has_failed:
-            shutdown()
 
-    if world_size == 1:
-        return
+class _ExitHandler:
+    def __init__(self, rank: int, shutdown: Callable[[], None], close: Callable[[], None]) -> None:
+        self._where = f"rank {rank} on {socket.gethostname()}"
+        self._shutdown, self._close = shutdown, close
+        self._pid = os.getpid()
+        self._is_aborting = self._is_stopping = False
 
-    def fail(status: int, how: str, details: str = "") -> None:
-        global _has_failed
-        if _has_failed or os.getpid() != pid:
+    def on_failure(self, status: int, how: str, stack: str) -> None:
+        if self._is_aborting or self._is_stopping or os.getpid() != self._pid:
             return
-        _has_failed = True
-        library.engine().hvdtf_abort_after(_GRACE_SECONDS, status)
+        signals = stop_signals.received(status)
+        if signals:
+            self._stop(status, f"{how} after {max(signals).name}")
+        else:
+            self._abort(status, how, stack)
+
+    def _abort(self, status: int, how: str, stack: str) -> None:
         from mpi4py.run import set_abort_status
 
+        self._is_aborting = True
+        library.engine().hvdtf_abort_after(_GRACE_SECONDS, status)
         set_abort_status(status)
-        where = f"rank {world_rank} on {socket.gethostname()}"
-        print(f"{details}hvd_tf: ending the job: {where} {how}.", file=sys.stderr, flush=True)
+        print(f"{stack}hvd_tf: ending the job: {self._where} {how}.", file=sys.stderr, flush=True)
         sys.stdout.flush()
 
-    _watch_exceptions(fail)
-    _watch_sys_exit(fail)
+    def _stop(self, status: int, how: str) -> None:
+        """The peers have had the same signal, and may be saving. Exiting now would kill them."""
+        self._is_stopping = True
+        seconds = settings.stop_seconds()
+        if math.isfinite(seconds):
+            message = (
+                f"ending the job: {self._where} {how}, and the ranks have not all finished in "
+                f"the {seconds:g} s of {settings.STOP_VARIABLE}."
+            )
+            library.engine().hvdtf_announce_after(seconds, message.encode())
+            library.engine().hvdtf_abort_after(seconds, status)
+        self._shutdown()  # releases the peers that wait for this rank in a collective
 
-
-def _watch_exceptions(fail: Callable[..., None]) -> None:
-    previous = sys.excepthook
-
-    def hook(kind: Any, error: BaseException, trace: Any) -> None:
-        try:
-            previous(kind, error, trace)
-        finally:
-            if not hasattr(sys, "ps1"):  # a prompt goes on after an exception
-                fail(1, f"failed with {kind.__name__}")
-
-    sys.excepthook = hook
-
-
-def _watch_sys_exit(fail: Callable[..., None]) -> None:
-    """Python shows neither SystemExit to the excepthook nor its status to exit handlers."""
-    previous = sys.exit
-
-    class Exit(SystemExit):
-        def __getattribute__(self, name: str) -> Any:
-            value = super().__getattribute__(name)
-            # With no Python frame below, it is the interpreter that asks: nobody caught this.
-            if name == "code" and sys._getframe().f_back is None:
-                status = value if isinstance(value, int) else 1
-                fail(status % 256 or 1, f"called sys.exit({value!r})", self.stack)
-            return value
-
-        stack = ""
-
-    @functools.wraps(previous)
-    def exit(status: Any = None) -> NoReturn:
-        if status is None or status == 0:
-            previous(status)
-        error = Exit(status)
-        frames = traceback.format_stack(sys._getframe(1))
-        error.stack = "Traceback (most recent call last):\n" + "".join(frames)
-        raise error
-
-    sys.exit = exit  # type: ignore[assignment]
+    def at_exit(self) -> None:
+        # While aborting, a shutdown would make the peers bury the first traceback under theirs.
+        if self._is_aborting:
+            return
+        self._shutdown()
+        if os.getpid() != self._pid:
+            return
+        # `raise SystemExit` does not reach on_failure, so a terminating signal is enough.
+        is_stopping = self._is_stopping or stop_signals.received() & stop_signals.TERMINATING
+        if is_stopping and not mpi.start().Is_finalized():
+            with contextlib.suppress(RuntimeError):  # it reports that a peer is exiting too
+                self._close()
+        mpi.finalize_if_from_store()

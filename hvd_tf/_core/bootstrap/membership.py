@@ -10,22 +10,22 @@ from hvd_tf._core.binding import library
 from hvd_tf._core.bootstrap import mpi, segment
 
 
-def outline(set_id: int, job_ranks: Sequence[int]) -> library.Set:
+def as_non_member(set_id: int, job_ranks: Sequence[int]) -> library.Set:
     """The set as a rank outside it knows it."""
     size = len(job_ranks)
     return library.Set(set_id, size, (ctypes.c_int32 * size)(*job_ranks), rank=-1)
 
 
 @contextlib.contextmanager
-def described(
+def as_member(
     comm: Any, set_id: int, job_ranks: Sequence[int]
 ) -> Iterator[Tuple[topology.Topology, library.Set]]:
-    """A collective on the members. Hand the set to the engine inside the block."""
+    """A collective on the members. The engine must take the set inside the block."""
     MPI = mpi.start()
     comm.Set_errhandler(MPI.ERRORS_RETURN)
     host_comm = comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
     found = topology.discover(comm, host_comm)
-    result = outline(set_id, job_ranks)
+    result = as_non_member(set_id, job_ranks)
     result.rank, result.comm = comm.rank, MPI._handleof(comm)
     result.hostnames = (ctypes.c_char_p * comm.size)(*map(os.fsencode, found.hostnames))
     result.largest_host = max(found.host_sizes)

@@ -1,4 +1,4 @@
-"""Registers process sets. Every rank of the job knows every set, and checks every rank's wish."""
+"""Registers process sets. Every rank of the job knows every set, and checks that all agree."""
 
 import itertools
 import json
@@ -8,12 +8,10 @@ from typing import Any, Dict, List, Tuple
 
 from hvd_tf._core import job, objects, settings
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import membership, mpi
+from hvd_tf._core.bootstrap import compat, membership, mpi
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
 
 _MOST_SETS = 1024
-# Open MPI makes a group's communicator with plain messages, which must not pass for the engine's.
-_TAG = 1000
 
 _ranks: Dict[int, List[int]] = {}  # by id
 _objects: "weakref.WeakSet[ProcessSet]" = weakref.WeakSet()
@@ -36,17 +34,17 @@ def start(comm: Any, sets: List[ProcessSet], is_dynamic: bool) -> None:
     global _job_comm, _is_dynamic
     _job_comm = comm
     _ranks[0] = global_process_set.ranks = list(range(comm.size))
-    wishes = [[s.mpi_comm is not None, _members(s)] for s in sets]
-    everyones = mpi.gather(comm, [wishes, is_dynamic, global_process_set.mpi_comm is not None])
-    _is_dynamic = any(dynamic for _, dynamic, _ in everyones)
+    requested = [[s.mpi_comm is not None, _members(s)] for s in sets]
+    by_rank = mpi.gather(comm, [requested, is_dynamic, global_process_set.mpi_comm is not None])
+    _is_dynamic = any(dynamic for _, dynamic, _ in by_rank)
     # Communicators may differ between ranks, as those from one Split do.
     _require_equal(
-        "process_sets", [["a communicator" if c else r for c, r in w] for w, _, _ in everyones]
+        "process_sets", [["a communicator" if c else r for c, r in w] for w, _, _ in by_rank]
     )
-    for position, (is_comm, _) in enumerate(wishes):
-        if is_comm and not all(has_comm for _, _, has_comm in everyones):
+    for position, (is_comm, _) in enumerate(requested):
+        if is_comm and not all(has_comm for _, _, has_comm in by_rank):
             raise NotImplementedError("A ProcessSet of a communicator needs init(comm=...) too.")
-        for ranks in sorted({tuple(wished[position][1]) for wished, _, _ in everyones}):
+        for ranks in sorted({tuple(theirs[position][1]) for theirs, _, _ in by_rank}):
             if not is_comm or (ranks and len(ranks) < comm.size) or min(ranks, default=0) < 0:
                 _create(list(ranks))
     adopt(sets, is_dynamic)
@@ -93,7 +91,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def among_members(ranks: List[int]) -> ProcessSet:
-    """The set of these ranks. Only they call it, so a new one gets an id that needs no agreeing."""
+    """The set of these ranks. Only its members call this, so its id is a hash of the ranks."""
     result = ProcessSet(ranks)
     if result.ranks == global_process_set.ranks:
         return global_process_set
@@ -109,7 +107,7 @@ def forget_all() -> None:
 
 
 def free_communicators() -> None:
-    """Call it once the engine is closed."""
+    """The engine uses the communicators until it is closed, so call this afterwards."""
     while _comms:
         _comms.popitem()[1].Free()
 
@@ -140,7 +138,7 @@ def _require_dynamic(function: str) -> None:
 
 
 def _agree(function: str, value: Any) -> None:
-    """Meets through the engine, which reports a rank that never comes. MPI would wait silently."""
+    """Compares through the engine, which reports a missing rank. MPI would wait silently."""
     parts = objects.gather_bytes(json.dumps(value).encode(), function)
     _require_equal(function, [json.loads(bytes(part)) for part in parts])
 
@@ -167,8 +165,8 @@ def _create(ranks: List[int]) -> int:
 def _connect(ranks: List[int], set_id: int) -> None:
     add = library.engine().hvdtf_add_set
     if job.rank() in ranks:
-        _comms[set_id] = _job_comm.Create_group(_job_comm.group.Incl(ranks), _TAG)
-        with membership.described(_comms[set_id], set_id, ranks) as (_, description):
+        _comms[set_id] = compat.create_group(mpi.start(), _job_comm, ranks)
+        with membership.as_member(_comms[set_id], set_id, ranks) as (_, description):
             library.check(add(description))
     else:
-        library.check(add(membership.outline(set_id, ranks)))
+        library.check(add(membership.as_non_member(set_id, ranks)))

@@ -8,7 +8,7 @@ from typing import Any, Iterator, List
 
 from hvd_tf._core import gpu, job, settings, timeline
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import exiting, membership, mpi, registry
+from hvd_tf._core.bootstrap import compat, exiting, membership, mpi, registry
 from hvd_tf._core.process_sets import global_process_set
 
 # The engine's communicators. It uses them until it is closed, which is after shutdown.
@@ -25,9 +25,10 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     if job.is_initialized():
         return registry.adopt(sets, is_dynamic)
     limits = settings.stall_limits()
+    settings.stop_seconds()  # refuses a bad value now, not when the job is stopping
     with _notice_if_slow(limits.report):
         MPI = mpi.start()
-        exiting.install(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, shutdown)
+        exiting.install(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, shutdown, close)
         close()
         _comms.append(_communicator(MPI, comm))
         _comms.append(_comms[0].Dup())
@@ -67,7 +68,7 @@ def _communicator(MPI: Any, comm: Any) -> Any:
         raise ValueError(f"comm must hold distinct ranks from 0 to {world.size - 1}, not {comm}.")
     if world.rank not in comm:
         raise ValueError(f"This process is rank {world.rank}, which is not in comm={comm}.")
-    return world.Create_group(world.group.Incl(comm))
+    return compat.create_group(MPI, world, comm)
 
 
 def _start(MPI: Any, limits: settings.StallLimits) -> None:
@@ -75,7 +76,7 @@ def _start(MPI: Any, limits: settings.StallLimits) -> None:
     watch_comm.Set_errhandler(MPI.ERRORS_RETURN)
     # Launchers do not always pass the environment on to other hosts, so rank 0's settings count.
     limits = settings.StallLimits(*mpi.gather(comm, limits)[0])
-    with membership.described(comm, 0, range(comm.size)) as (found, everyone):
+    with membership.as_member(comm, 0, range(comm.size)) as (found, everyone):
         config = library.Config(
             everyone=everyone,
             watch_comm=MPI._handleof(watch_comm),
@@ -84,21 +85,21 @@ def _start(MPI: Any, limits: settings.StallLimits) -> None:
             report_seconds=limits.report,
             hopeless_seconds=limits.hopeless,
             limit_seconds=limits.limit,
-            launcher_pid=mpi.open_mpi_daemon() if len(found.host_sizes) > 1 else 0,
+            launcher_pid=(len(found.host_sizes) > 1 and compat.open_mpi_daemon()) or 0,
             cuda_library=os.fsencode(gpu.cuda_library()),
             nccl_library=os.fsencode(gpu.nccl_library()),
             pack_kernel=gpu.PACK_KERNEL.read_bytes(),
         )
         library.check(library.engine().hvdtf_start(config))
     if comm.size == MPI.COMM_WORLD.size:
-        mpi.unlink_library_segments()
-    job.enter(found)
+        compat.unlink_library_segments()
+    job.set_topology(found)
 
 
 def shutdown() -> None:
     """Ends collectives, for the peers too. It runs by itself at exit, and ``init`` may follow."""
     if job.is_initialized():
-        job.enter(None)
+        job.set_topology(None)
         registry.forget_all()
         library.engine().hvdtf_stop()
 
