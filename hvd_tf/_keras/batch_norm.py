@@ -9,11 +9,25 @@ from hvd_tf._keras import compat
 from hvd_tf._keras.compat import keras
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.ops import raw
+from hvd_tf._tensorflow.ops import allreduce
+from hvd_tf._tensorflow.training import variable_names
 
 
 class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[name-defined]
-    """Keras' layer, with the statistics of the combined batch. Ranks' batch sizes may differ."""
+    """Keras' ``BatchNormalization``, with the statistics of all ranks' batches together.
+
+    The ranks' batch sizes may differ. While training, every rank must call the layer.
+
+    Args:
+        fused: Must be False.
+        **kwargs: The arguments of ``keras.layers.BatchNormalization``.
+
+    Raises:
+        ValueError: ``fused``, ``renorm``, ``virtual_batch_size`` or ``adjustment`` is set.
+
+    Example:
+        >>> x = hvd.SyncBatchNormalization(momentum=0.9)(x)
+    """
 
     def __init__(self, fused: Any = False, **kwargs: Any) -> None:
         if fused is not False:
@@ -21,7 +35,7 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[n
         for option in ("renorm", "virtual_batch_size", "adjustment"):
             if kwargs.get(option):
                 raise ValueError(f"SyncBatchNormalization cannot take {option}={kwargs[option]!r}.")
-        super().__init__(**kwargs) if compat.IS_KERAS_3 else super().__init__(fused=False, **kwargs)
+        super().__init__(**compat.UNFUSED, **kwargs)
         self.supports_jit = False
 
     @tf_compat.entry_point
@@ -31,17 +45,17 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[n
         kept = [axis % ndim for axis in tf.nest.flatten(self.axis)]
         moving = [self.moving_mean, self.moving_variance]
 
-        def of_the_batch() -> List[Any]:
+        def batch_moments() -> List[Any]:
             return self._combined_moments(x, [i for i in range(ndim) if i not in kept], mask)
 
-        def of_the_past() -> List[Any]:
+        def moving_moments() -> List[Any]:
             return [tf.cast(each, x.dtype) for each in moving]
 
         training = self.trainable and compat.training_flag(training)
         if tf.is_tensor(training):
-            moments = tf.cond(tf.cast(training, tf.bool), of_the_batch, of_the_past)
+            moments = tf.cond(tf.cast(training, tf.bool), batch_moments, moving_moments)
         else:
-            moments = of_the_batch() if training else of_the_past()
+            moments = batch_moments() if training else moving_moments()
         if tf.is_tensor(training) or training:
             for variable, value in zip(moving, moments):
                 compat.add_update(self, self._update(variable, value))
@@ -66,7 +80,8 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[n
         def sum_over_ranks(sums: List[Any]) -> List[Any]:
             if job.size() == 1:
                 return sums
-            return raw.allreduce(sums, f"moments of {self.name}", 0, Sum)
+            name = variable_names.agreed_path(self.moving_mean) or self.name
+            return allreduce.by_key(sums, f"moments of {name}", 0, Sum)
 
         local = batch_norm.Moments(*(tf.cast(each, tf.float64) for each in _moments(x, axes, mask)))
         _, mean, variance = batch_norm.combine(local, sum_over_ranks, tf.maximum)

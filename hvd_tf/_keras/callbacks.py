@@ -5,13 +5,13 @@ from typing import Any, Dict, List, Optional
 import numpy as np
 
 from hvd_tf._core import objects
+from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training import replicas
-from hvd_tf._keras import compat, distributed
+from hvd_tf._keras import compat, replication
 from hvd_tf._keras.compat import keras
+from hvd_tf._keras.subclassing import reducer_of
 from hvd_tf._tensorflow import compat as tf_compat
-from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops.reducer import placed_on
-from hvd_tf._tensorflow.training import variables
 from hvd_tf._tensorflow.training.replicas import check_replicas
 
 Logs = Optional[Dict[str, Any]]
@@ -20,7 +20,20 @@ Logs = Optional[Dict[str, Any]]
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
     """Gives every rank the root's model and optimizer, before the first step.
 
-    A model that is only built by its first batch gets them after that batch.
+    A model that no rank has built yet gets them after its first batch. It broadcasts only once.
+
+    Args:
+        root_rank: The rank whose values all ranks get.
+        device: The device of the broadcast. By default TensorFlow chooses.
+        local_variables: A variable or several that keep each rank's own value.
+
+    Raises:
+        ValueError: ``local_variables`` holds something that is not a variable. When training
+            begins: the ranks' optimizers differ in ``op`` or ``backward_passes_per_step``.
+        tf.errors.FailedPreconditionError: When training begins: the ranks' models differ.
+
+    Example:
+        >>> model.fit(data, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -43,49 +56,32 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         self._local.append(var)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        # A rank that has loaded a checkpoint may be built while the others are not.
-        if not self.broadcast_done and all(
-            objects.allgather_object(bool(self.model.built), name="built")
-        ):
-            if tf.executing_eagerly():
-                compat.build(self.model.optimizer, self.model.trainable_weights)
-            self._broadcast()
+        if not self.broadcast_done:
+            replication.check_options(self.model)
+            replication.broadcast_vocabularies(self.model, self.root_rank)
+            if replication.build_like_peers(self.model):
+                self._broadcast()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
             self._broadcast()
 
     def _broadcast(self) -> None:
-        optimizer = self.model.optimizer
-        if tf.executing_eagerly():
-            lists = [self.model.weights, compat.variables_of(optimizer)]
-        else:
-            lists = [v1.global_variables()]
-        shared = without_local(lists, self.model, self._local)
         with placed_on(self.device):
-            op = variables.broadcast_variables(shared, self.root_rank)
-        if op is not None:
-            compat.run(op)
+            replication.broadcast(self.model, self.root_rank, self._local)
         self.broadcast_done = True
-
-
-def without_local(lists: List[List[Any]], model: Any, local: List[Any]) -> List[Any]:
-    """Leaves out the variables that are local here or to the optimizer, and their slots."""
-    inner = compat.innermost(model.optimizer)
-    state = distributed.state_of(inner)
-    local = local + [
-        weight for weight in model.weights if state and state.exchange.is_local(weight)
-    ]
-    skipped = {
-        id(each) for variable in local for each in [variable, *compat.slots_of(inner, variable)]
-    }
-    return [variable for each in lists for variable in each if id(variable) not in skipped]
 
 
 class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
     """Replaces each numeric log with its mean over the ranks that have it, when an epoch ends.
 
     List it before the callbacks that read metrics.
+
+    Args:
+        device: Has no effect, since the logs are not tensors.
+
+    Example:
+        >>> model.fit(data, callbacks=[hvd.callbacks.MetricAverageCallback(), early_stopping])
     """
 
     def __init__(self, device: str = "") -> None:
@@ -95,7 +91,7 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[name-defi
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         logs = {} if logs is None else logs
         mine = {key: np.asarray(x) for key, x in logs.items() if np.asarray(x).dtype.kind in "biuf"}
-        everyones = objects.allgather_object(mine, name="metrics")
+        everyones = objects.allgather_object(mine, name=replication.key(self.model, "metrics"))
         for key in mine:
             mean = np.mean([each[key] for each in everyones if key in each], 0, np.float64)
             logs[key] = mean.astype(keras.backend.floatx())
@@ -105,13 +101,23 @@ class CheckReplicasCallback(keras.callbacks.Callback):  # type: ignore[name-defi
     """Fails on every rank if the trainable weights differ, after the first batch and every so many.
 
     List it after ``BroadcastGlobalVariablesCallback``.
+
+    Args:
+        every_n_steps: How many batches lie between two checks.
+
+    Raises:
+        ValueError: ``every_n_steps`` is not a positive integer.
+        tf.errors.InvalidArgumentError: While training: the replicas differ. It names the weights.
+
+    Example:
+        >>> model.fit(data, callbacks=[broadcast, hvd.callbacks.CheckReplicasCallback(1000)])
     """
 
     def __init__(self, every_n_steps: int = 100) -> None:
         super().__init__()
         self._schedule = replicas.Schedule(every_n_steps)
         self._supports_tf_logs = True
-        self._check: Any = None  # in graph mode
+        self._check: Any = None  # the op, in graph mode; an eager check runs at once
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._check = None
@@ -120,17 +126,31 @@ class CheckReplicasCallback(keras.callbacks.Callback):  # type: ignore[name-defi
         if not self._schedule.is_due():
             return
         if self._check is None:
-            state = distributed.state_of(compat.innermost(self.model.optimizer))
-            shared = without_local([self.model.trainable_weights], self.model, [])
-            self._check = check_replicas(
-                shared, *([state.exchange.options.process_set] if state else [])
-            )
+            reducer = reducer_of(self.model.optimizer)
+            shared = replication.without_local(self.model.trainable_weights, self.model, [])
+            ranks = reducer.options.process_set if reducer else global_process_set
+            self._check = check_replicas(shared, ranks)
         if self._check is not None:
             compat.run(self._check)
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
-    """Keeps the best model. Assign ``filepath`` before training."""
+    """Keras' ``ModelCheckpoint`` with ``save_best_only=True``. Give it to one rank only.
+
+    Args:
+        monitor: The metric that decides which model is best.
+        verbose: If 1, a line is printed at each decision.
+        save_weights_only: Whether to leave out the architecture and the optimizer.
+        mode: "min", "max", or "auto" to go by the metric's name.
+        save_freq: "epoch", or a number of batches.
+
+    Raises:
+        ValueError: Keras does not know ``save_freq``.
+
+    Example:
+        >>> best = hvd.callbacks.BestModelCheckpoint("val_loss")
+        >>> best.filepath = "best.keras"  # required before training
+    """
 
     def __init__(
         self,

@@ -5,10 +5,11 @@ from typing import Any, Optional
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import compat, distributed
+from hvd_tf._keras import compat, subclassing
+from hvd_tf._keras.batch_norm import SyncBatchNormalization
+from hvd_tf._keras.compat import copying, optimizers
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.training import variables
-from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 
 def DistributedOptimizer(
@@ -27,20 +28,47 @@ def DistributedOptimizer(
     process_set: Any = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """A new optimizer of the same class and config, which reduces gradients before clipping."""
-    if not compat.is_optimizer(optimizer):
+    """A copy of a Keras optimizer that reduces gradients over all ranks before it uses them.
+
+    The copy has the class, the settings and the state of ``optimizer``, which stays as it is.
+
+    Args:
+        optimizer: Any Keras optimizer, or a ``LossScaleOptimizer`` around one.
+        name: Keeps these gradients apart from those of a model that another thread trains.
+        device_dense: The device that reduces dense gradients. By default TensorFlow chooses.
+        device_sparse: The same for sparse gradients.
+        compression: ``hvd.Compression.fp16`` halves the bytes that travel.
+        sparse_as_dense: Whether to make ``tf.IndexedSlices`` dense, instead of gathering rows.
+        gradient_predivide_factor: Divides gradients before the sum, and multiplies them after.
+            With ``op=Sum`` it has no effect, and causes a warning.
+        op: ``Average`` or ``Sum``.
+        backward_passes_per_step: How many steps' gradients are summed for one update.
+        average_aggregated_gradients: Whether that sum is divided by the number of passes.
+        num_groups: The deprecated name for a number of ``groups``.
+        groups: A number of groups, or lists of variables, whose gradients travel together.
+        process_set: The ranks that take part.
+        scale_local_gradients: Whether the gradients of variables given to ``register_local_var``
+            are divided by the number of ranks.
+
+    Raises:
+        TypeError: ``optimizer`` is not a Keras optimizer.
+        ValueError: An option is invalid.
+
+    Example:
+        >>> model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse")
+    """
+    if not optimizers.is_optimizer(optimizer):
         raise TypeError(f"Expected a Keras optimizer, not {optimizer!r}.")
     if op not in (reductions.Average, reductions.Sum):
         raise ValueError(
             f"A Keras optimizer takes Average or Sum, not {reductions.NAMES.get(op, op)}."
         )
+    if not isinstance(name, (str, type(None))):
+        raise TypeError(f"name must be a string, not {name!r}.")
     options = ReductionOptions.from_arguments(locals(), drops_unused_factor=True)
-    exchange = GradientExchange(options, name)
-    name = name or f"Distributed{type(optimizer).__name__}"
-    result = type(optimizer).from_config(optimizer.get_config())
-    state = distributed.State(exchange, name)
-    distributed.distribute(result, state)
-    vars(result)["_name"] = name
+    result = copying.copy_optimizer(optimizer)
+    optimizers.rename(result, name)
+    subclassing.distribute(result, options, name or optimizers.given_name(result))
     return result
 
 
@@ -60,7 +88,18 @@ def PartialDistributedOptimizer(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """``DistributedOptimizer``, with the weights of some layers kept local."""
+    """``DistributedOptimizer``, which leaves the gradients of some layers unreduced.
+
+    Args:
+        local_layers: A built layer or several, of which each rank trains its own copy. The other
+            arguments are those of ``DistributedOptimizer``.
+
+    Raises:
+        ValueError: ``local_layers`` holds something that is not a layer, or an option is invalid.
+
+    Example:
+        >>> optimizer = hvd.PartialDistributedOptimizer(optimizer, local_layers=[embedding])
+    """
     options = dict(locals())
     weights = variables.of_layers(options.pop("local_layers"))
     result = DistributedOptimizer(**options)
@@ -94,16 +133,30 @@ def load_model(
 ) -> Any:
     """Keras' ``load_model``, with the optimizer made data-parallel and its state kept.
 
-    Any kind of optimizer is, so ``legacy_opts`` changes nothing. Nothing is broadcast.
+    Nothing is broadcast. For other options than ``compression``, compile the model again with
+    ``hvd.DistributedOptimizer(model.optimizer, ...)``, which keeps the state too.
+
+    Args:
+        filepath: A model in any format that this Keras reads.
+        custom_optimizers: Optimizer classes that Keras does not know.
+        custom_objects: As in Keras. ``hvd.SyncBatchNormalization`` need not be listed.
+        compression: ``hvd.Compression.fp16`` halves the bytes that travel.
+        legacy_opts: Has no effect, since every kind of optimizer is made data-parallel.
+
+    Raises:
+        Whatever Keras raises for a file that it cannot load.
+
+    Example:
+        >>> model = hvd.load_model("model.keras") if hvd.rank() == 0 else build_model()
+        >>> model.fit(data, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
     """
-    classes = {each.__name__: each for each in custom_optimizers or []}
+    options = ReductionOptions(compression=compression)
+    # Keras 2 has a layer of the same name, which knows nothing of our ranks.
+    classes = {x.__name__: x for x in [SyncBatchNormalization, *(custom_optimizers or [])]}
     model = compat.keras.models.load_model(filepath, {**classes, **(custom_objects or {})})
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None:
-        name = f"Distributed{type(optimizer).__name__}"
-        state = distributed.State(GradientExchange(ReductionOptions(compression=compression)), name)
-        distributed.distribute(optimizer, state)
-        model.train_function = None  # loading may have built one that does not reduce
-        if compat.IS_KERAS_3 and state.may_communicate():
-            model.jit_compile = False
+        reducer = subclassing.distribute(optimizer, options, optimizers.given_name(optimizer))
+        # Loading may have built a train function that does not reduce.
+        compat.forget_train_function(model, turn_off_xla=reducer.may_communicate())
     return model

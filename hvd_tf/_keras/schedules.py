@@ -4,7 +4,7 @@ from typing import Any, Dict, Optional
 
 from hvd_tf._core import job
 from hvd_tf._keras import compat
-from hvd_tf._keras.compat import keras
+from hvd_tf._keras.compat import keras, optimizers
 from hvd_tf._tensorflow.compat import is_variable
 
 Logs = Optional[Dict[str, Any]]
@@ -13,7 +13,22 @@ Logs = Optional[Dict[str, Any]]
 class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
     """Sets the rate to ``initial_lr * multiplier(epoch)`` from ``start_epoch`` to ``end_epoch``.
 
-    A number c for ``multiplier`` means ``c ** (epoch - start_epoch)``.
+    Args:
+        initial_lr: The rate that ``multiplier`` scales.
+        multiplier: A function of the epoch. A number c means ``c ** (epoch - start_epoch)``.
+        start_epoch: The first epoch in which the rate is set.
+        end_epoch: The first epoch in which it no longer is. By default there is none.
+        staircase: Whether the rate changes once an epoch. Otherwise it changes with each batch,
+            and ``multiplier`` gets a fractional epoch.
+        momentum_correction: Whether the momentum is scaled along when the rate changes.
+        steps_per_epoch: Needed without ``staircase``, if Keras does not know the data's length.
+
+    Raises:
+        ValueError: ``initial_lr`` is None. When training begins: the optimizer has a
+            ``LearningRateSchedule``, or the length of an epoch is needed and unknown.
+
+    Example:
+        >>> decay = hvd.callbacks.LearningRateScheduleCallback(0.1, 0.9, start_epoch=5)
     """
 
     def __init__(
@@ -43,10 +58,10 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[na
 
     @property
     def _optimizer(self) -> Any:
-        return compat.innermost(self.model.optimizer)
+        return optimizers.innermost(self.model.optimizer)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        if compat.has_schedule(self._optimizer):
+        if optimizers.has_schedule(self._optimizer):
             raise ValueError(
                 f"{type(self).__name__} sets the learning rate, but the optimizer already has a "
                 "LearningRateSchedule. Give it a number, or leave this callback out."
@@ -91,13 +106,27 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[na
         if is_variable(optimizer.momentum):
             self._usual_momentum = compat.get_value(optimizer.momentum)
             compat.set_value(optimizer.momentum, self._usual_momentum * rate / old_rate)
-        else:  # a constant in the traced step, so scale what it multiplies
-            for buffer in compat.momentum_buffers(optimizer):
+        else:  # The momentum is a constant in the traced step, so scale the buffers instead.
+            for buffer in optimizers.momentum_buffers(optimizer):
                 buffer.assign(buffer * (rate / old_rate))
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
-    """Raises the rate, batch by batch, from ``initial_lr / size()`` to ``initial_lr``."""
+    """Raises the rate, batch by batch, from ``initial_lr / size()`` to ``initial_lr``.
+
+    Args:
+        initial_lr: The rate at the end of the warm-up.
+        warmup_epochs: How many epochs the warm-up takes.
+        momentum_correction: Whether the momentum is scaled along when the rate changes.
+        steps_per_epoch: Needed if Keras does not know the data's length.
+        verbose: If positive, rank 0 prints a line when the warm-up ends.
+
+    Raises:
+        ValueError: As for ``LearningRateScheduleCallback``.
+
+    Example:
+        >>> warm_up = hvd.callbacks.LearningRateWarmupCallback(0.1 * hvd.size(), warmup_epochs=3)
+    """
 
     def __init__(
         self,

@@ -146,7 +146,8 @@ def collectives_run_in_turn() -> bool:
 
 def variable_path(variable: Any) -> str:
     """Keras 3 keeps the layer's name in ``path``, and only ``kernel`` in ``name``."""
-    name = getattr(variable, "path", None) or getattr(variable, "name", "tensor")
+    agreed = getattr(backing(variable), "_hvd_tf_path", None)  # set by training/variable_names.py
+    name = agreed or getattr(variable, "path", None) or getattr(variable, "name", "tensor")
     return name[:-2] if name.endswith(":0") else name
 
 

@@ -67,3 +67,10 @@ def test_local_sources(scale):
     assert unused.numpy() == 0
     with pytest.raises(ValueError, match="must be Keras layers, not 3"):
         hvd.PartialDistributedGradientTape(tape, local_layers=[3])
+
+
+@on(2)
+@pytest.mark.parametrize("kind", ["DistributedGradientTape", "PartialDistributedGradientTape"])
+def test_a_predivide_factor_needs_the_average(kind):
+    with pytest.raises(ValueError, match="gradient_predivide_factor=2 needs op=Average, not Sum"):
+        getattr(hvd, kind)(tf.GradientTape(), op=hvd.Sum, gradient_predivide_factor=2)

@@ -1,5 +1,8 @@
 """Broadcasting variables."""
 
+import re
+import warnings
+
 import pytest
 import tensorflow as tf
 from harness.graphs import session, v1
@@ -104,3 +107,17 @@ def test_a_later_update_leaves_the_roots_broadcast_value_alone(is_resource):
             update = variable.assign_add(tf.ones([50_000]))
         s.run(variable.initializer)
         assert set(s.run([value, update])[0]) == {1}
+
+
+@on(2)
+@pytest.mark.parametrize("use_resource", [False, True])
+def test_a_broadcast_that_is_built_before_the_model_names_what_it_misses(use_resource):
+    with tf.Graph().as_default(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        hvd.broadcast_global_variables(0)
+        v1.train.create_global_step()  # starts the same on every rank
+        for name in ("kernel", "bias"):
+            v1.get_variable(name, [2], use_resource=use_resource)
+        assert len(v1.trainable_variables()) == 2
+    (message,) = (str(each.message) for each in caught if each.category is UserWarning)
+    assert re.search(r"at test_variables.py:\d+ misses 'kernel', .* at test_variables.py", message)

@@ -98,7 +98,8 @@ def _reduce(
     job.current()  # as in Horovod, an allreduce cannot be built before init
     base = keys.base("allreduce", name, tensors, unscoped)
     results = reducer.reduce(tensors, base, id_of(process_set))
-    reduced_gradients.stamp(results)
+    for result in results:
+        reduced_gradients.mark(result)
     return results
 
 

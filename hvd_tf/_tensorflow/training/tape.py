@@ -1,14 +1,15 @@
 """Gradient tapes that reduce what they compute."""
 
 import functools
-from typing import Any, List, Tuple
+from typing import Any, List, Optional, Tuple
 
 from hvd_tf._core import reductions
-from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
+from hvd_tf._tensorflow.ops import keys
 from hvd_tf._tensorflow.training import reduced_gradients, variables
 from hvd_tf._tensorflow.training.exchange import GradientExchange
 
@@ -28,14 +29,34 @@ def DistributedGradientTape(
     groups: Any = None,
     process_set: Any = global_process_set,
     scale_local_gradients: bool = True,
+    name: Optional[str] = None,
 ) -> Any:
-    """A tape that shares this one's recording, and whose ``gradient`` reduces."""
-    if not isinstance(gradtape, tf.GradientTape):
-        raise TypeError(f"Expected a tf.GradientTape, not {gradtape!r}.")
-    tape = object.__new__(_subclass(gradtape.__class__))
-    tape.__dict__ = gradtape.__dict__
-    tape._exchange = GradientExchange(ReductionOptions.from_arguments(locals()))
-    return tape
+    """A tape that shares this one's recording, and whose ``gradient`` reduces over all ranks.
+
+    Args:
+        gradtape: A ``tf.GradientTape``, before, during or after its recording.
+        device_dense: The device that reduces dense gradients. By default TensorFlow chooses.
+        device_sparse: The same for sparse gradients.
+        compression: ``hvd.Compression.fp16`` halves the bytes that travel.
+        sparse_as_dense: Whether to make ``tf.IndexedSlices`` dense, instead of gathering rows.
+        op: How the ranks' gradients are combined.
+        gradient_predivide_factor: Divides gradients before the sum, and multiplies them after.
+        num_groups: The deprecated name for a number of ``groups``.
+        groups: A number of groups, or lists of variables, whose gradients travel together.
+        process_set: The ranks that take part.
+        scale_local_gradients: Whether local sources' gradients are divided by the number of ranks.
+        name: Keeps these gradients apart from those of a model that another thread trains.
+
+    Raises:
+        TypeError: ``gradtape`` is not a tape.
+        ValueError: An option is invalid, or a predivide factor comes without ``op=Average``.
+
+    Example:
+        >>> with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+        ...     loss = compute_loss()
+        >>> grads = tape.gradient(loss, model.trainable_variables)
+    """
+    return _wrap(gradtape, ReductionOptions.from_arguments(locals()), name)
 
 
 @compat.entry_point
@@ -52,23 +73,32 @@ def PartialDistributedGradientTape(
     process_set: Any = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
+    name: Optional[str] = None,
 ) -> Any:
-    """``DistributedGradientTape``, with the weights of some Keras layers kept local."""
-    tape = DistributedGradientTape(
-        gradtape,
-        device_dense,
-        device_sparse,
-        compression,
-        sparse_as_dense,
-        op,
-        gradient_predivide_factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-    )
+    """``DistributedGradientTape``, which leaves the gradients of some Keras layers unreduced.
+
+    Args:
+        local_layers: A layer or several, of which each rank trains its own copy. The other
+            arguments are those of ``DistributedGradientTape``.
+
+    Raises:
+        ValueError: ``local_layers`` holds something that is not a layer, or an option is invalid.
+
+    Example:
+        >>> tape = hvd.PartialDistributedGradientTape(tape, local_layers=[embedding])
+    """
+    tape = _wrap(gradtape, ReductionOptions.from_arguments(locals()), name)
     for weight in variables.of_layers(local_layers):
         tape.register_local_source(weight)
+    return tape
+
+
+def _wrap(gradtape: Any, options: ReductionOptions, name: Optional[str]) -> Any:
+    if not isinstance(gradtape, tf.GradientTape):
+        raise TypeError(f"Expected a tf.GradientTape, not {gradtape!r}.")
+    tape = object.__new__(_subclass(gradtape.__class__))
+    tape.__dict__ = gradtape.__dict__  # shared, so that either tape can start or stop recording
+    tape._exchange = GradientExchange(options, name)
     return tape
 
 
@@ -96,10 +126,19 @@ class _Reducing:
         use_generic_names: bool = False,
         **kwargs: Any,
     ) -> Any:
+        """As ``tf.GradientTape.gradient``, but reduced over the ranks.
+
+        With ``use_generic_names``, the ranks' sources are paired by position instead of by name.
+        """
         flat = tf.nest.flatten(sources)
         grads = super().gradient(target, flat, output_gradients, **kwargs)  # type: ignore[misc]
-        reduced = self._exchange.reduce(grads, flat, by_position=use_generic_names)
-        reduced_gradients.issue(flat)
+        names = keys.of_positions(len(flat)) if use_generic_names else None
+        reduced = self._exchange.reduce(grads, flat, names)
+        set_id = id_of(self._exchange.options.process_set)
+        for grad, source in zip(reduced, flat):
+            if grad is not None:
+                is_local = self._exchange.is_local(source)
+                reduced_gradients.mark(grad, source, None if is_local else set_id)
         return tf.nest.pack_sequence_as(sources, reduced)
 
     @compat.entry_point
@@ -110,7 +149,7 @@ class _Reducing:
         output_gradients: Any = None,
         use_generic_names: bool = False,
     ) -> Tuple[Pairs, Pairs]:
-        """Two lists of ``(variable, gradient)``."""
+        """As ``gradient``, in two lists of ``(variable, gradient)``: the local, and the reduced."""
         flat = tf.nest.flatten(sources)
         pairs = list(zip(flat, self.gradient(target, flat, output_gradients, use_generic_names)))
         is_local = self._exchange.is_local

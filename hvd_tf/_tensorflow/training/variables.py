@@ -1,11 +1,13 @@
 """Giving every rank the root's variables."""
 
+import warnings
 from typing import Any, Iterable, List, Optional
 
 from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.ops import keys, raw
+from hvd_tf._tensorflow.ops import broadcast, call_site, keys
+from hvd_tf._tensorflow.training import variable_names
 
 
 def flatten(variables: Iterable[Any]) -> List[Any]:
@@ -37,11 +39,35 @@ def broadcast_variables(
     process_set: Any = global_process_set,
     inplace: bool = False,
 ) -> Any:
-    """Assigns the root's values: at once when eager, and otherwise when the returned op runs.
+    """Gives the variables the values that they have on one rank.
 
-    ``inplace`` changes nothing; the result is the same.
+    Variables are paired by name, or by position where names repeat. In an eager call, names may
+    also differ in the numbers and scopes that Keras adds.
+
+    Args:
+        variables: TensorFlow or Keras variables.
+        root_rank: The rank whose values all ranks get.
+        process_set: The ranks that take part.
+        inplace: Has no effect. The result is the same.
+
+    Returns:
+        In a graph, the op that assigns. An eager call assigns at once, and returns None.
+
+    Raises:
+        TypeError: Something in the list is not a variable.
+        tf.errors.FailedPreconditionError: The ranks' lists differ. No variable has changed.
+
+    Example:
+        >>> hvd.broadcast_variables(model.variables, root_rank=0)
     """
-    agreed, _, assignments = _assign(flatten(variables), root_rank, id_of(process_set), "")
+    return broadcast_named(variables, root_rank, process_set, None)
+
+
+def broadcast_named(
+    variables: Iterable[Any], root_rank: int, process_set: Any, name: Optional[str]
+) -> Any:
+    """``broadcast_variables``, with a name that keeps it apart from other models' broadcasts."""
+    agreed, _, assignments = _assign(flatten(variables), root_rank, process_set, name)
     if tf.executing_eagerly():
         return None
     return tf.group(agreed, assignments, name="broadcast_variables")
@@ -54,27 +80,51 @@ def broadcast_(
     name: Optional[str] = None,
     process_set: Any = global_process_set,
 ) -> List[Any]:
-    """Overwrites the variables with the root's, and returns their new values."""
+    """Like ``broadcast_variables``, but returns the variables' new values.
+
+    Args:
+        variables: TensorFlow or Keras variables.
+        root_rank: The rank whose values all ranks get.
+        name: Keeps this call apart from those of other threads.
+        process_set: The ranks that take part.
+
+    Raises:
+        TypeError: Something in the list is not a variable.
+        tf.errors.FailedPreconditionError: The ranks' lists differ. No variable has changed.
+
+    Example:
+        >>> (step,) = hvd.broadcast_([global_step], root_rank=0)
+    """
     variables = list(variables)
     distinct = flatten(variables)
-    prefix = f"{name}/" if name else ""
-    _, values, assignments = _assign(distinct, root_rank, id_of(process_set), prefix)
+    _, values, assignments = _assign(distinct, root_rank, process_set, name)
     by_id = dict(zip(map(id, distinct), values))
     with tf.control_dependencies(assignments):
         return [tf.stop_gradient(by_id[id(part)]) for each in variables for part in flatten([each])]
 
 
-def _assign(variables: List[Any], root_rank: int, set_id: int, prefix: str) -> Any:
+def _assign(variables: List[Any], root_rank: int, process_set: Any, name: Optional[str]) -> Any:
     """Returns the check that the lists agree, the root's values, and the assignments."""
-    members = sorted(zip(keys.of_variables(variables), variables), key=lambda pair: pair[0])
+    set_id = id_of(process_set)
+    prefix = f"{name}/" if name else keys.model_prefix(set_id)
+    if tf.executing_eagerly():
+        variable_names.agree(variables, root_rank, process_set, f"{prefix}names of variables")
+        names = keys.of_variables(variables)
+    elif keys.v1_graph() is None:
+        names = variable_names.keys_without_optimizer_scopes(variables)
+    else:
+        names = keys.of_variables(variables)
+    members = sorted(zip(names, variables), key=lambda pair: pair[0])
     # Lists that differ fail here, by name, before any variable has changed.
     labels = [_describe(key, variable) for key, variable in members]
     with tf.device("/cpu:0"):
-        agreed = raw.broadcast([0], f"{prefix}broadcast_variables", set_id, root_rank, labels)
+        agreed = broadcast.by_key([0], f"{prefix}broadcast_variables", set_id, root_rank, labels)
     values, assignments = {}, []
     for key, variable in members:
         with tf.device(getattr(variable, "device", "") or None), tf.control_dependencies(agreed):
-            (value,) = raw.broadcast([variable], f"{prefix}value of {key.base}", set_id, root_rank)
+            (value,) = broadcast.by_key(
+                [variable], f"{prefix}value of {key.base}", set_id, root_rank
+            )
             assigned = variable.assign(value)
         values[id(variable)] = value
         if not tf.executing_eagerly():
@@ -84,16 +134,49 @@ def _assign(variables: List[Any], root_rank: int, set_id: int, prefix: str) -> A
 
 def _describe(key: keys.VariableKey, variable: Any) -> str:
     name = key.path if key.base == key.path else f"{key.path} ({key.base})"
-    shape = tf.TensorShape(variable.shape)
-    dimensions = "[?]" if shape.ndims is None else shape.as_list()
-    return f"{name}: {tf.as_dtype(variable.dtype).base_dtype.name} {dimensions}"
+    return f"{name}: {variable_names.kind_of(variable)}"
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
-    """An op that assigns the root's values to the graph's global variables, as they are now."""
+    """Builds an op that gives the graph's global variables the values that they have on one rank.
+
+    It covers the variables that exist now, so call it after building the model and the optimizer.
+    A trainable variable that is made later causes a warning.
+
+    Args:
+        root_rank: The rank whose values all ranks get.
+
+    Raises:
+        RuntimeError: Eager execution is on, where there are no global variables.
+
+    Example:
+        >>> train = optimizer.minimize(loss)
+        >>> broadcast = hvd.broadcast_global_variables(0)
+        >>> session.run(tf.compat.v1.global_variables_initializer())
+        >>> session.run(broadcast)
+    """
     if tf.executing_eagerly():
         raise RuntimeError(
             "Eager programs have no global variables. Use hvd.broadcast_variables(variables, "
             f"{root_rank})."
         )
-    return broadcast_variables(v1.global_variables(), root_rank)
+    op = broadcast_variables(v1.global_variables(), root_rank)
+    _warn_of_next_trainable_variable(v1.get_default_graph(), call_site.here())
+    return op
+
+
+def _warn_of_next_trainable_variable(graph: Any, place: str) -> None:
+    """Watches the graph's collections, since nothing else of ours need ever see that variable."""
+
+    def add_to_collection(name: str, value: Any) -> None:
+        type(graph).add_to_collection(graph, name, value)
+        if name == v1.GraphKeys.TRAINABLE_VARIABLES:
+            del graph.add_to_collection
+            warnings.warn(
+                f"broadcast_global_variables at {place} misses {compat.variable_path(value)!r}, "
+                f"which is made later, at {call_site.here()}. Unless another broadcast covers it, "
+                "each rank starts from its own value. Build the broadcast after the whole model.",
+                stacklevel=2,
+            )
+
+    graph.add_to_collection = add_to_collection

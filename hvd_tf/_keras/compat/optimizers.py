@@ -1,0 +1,158 @@
+"""One view of the optimizers of every Keras."""
+
+import contextlib
+import re
+from typing import Any, Callable, Iterator, List, Optional, Sequence
+
+from hvd_tf._keras.compat import IS_KERAS_3, IS_TENSORFLOW_1, keras
+from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.compat import tf
+
+# Keras 3's takes two lists, and the others' takes pairs.
+APPLYING_METHOD = "apply" if IS_KERAS_3 else "apply_gradients"
+
+
+def is_optimizer(value: Any) -> bool:
+    return hasattr(value, "get_config") and (
+        hasattr(value, "apply_gradients") or hasattr(value, "get_gradients")
+    )
+
+
+def loss_scaler_classes() -> List[Any]:
+    if IS_TENSORFLOW_1:
+        return [keras.mixed_precision.experimental.LossScaleOptimizer]
+    public = keras.mixed_precision.LossScaleOptimizer
+    # Keras 2's public class is abstract, and has a subclass for each kind of optimizer.
+    return [public] if IS_KERAS_3 else public.__subclasses__()
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer that a loss scaler wraps, or else this one."""
+    if not isinstance(optimizer, tuple(loss_scaler_classes())):
+        return optimizer
+    return optimizer._optimizer if IS_TENSORFLOW_1 else optimizer.inner_optimizer
+
+
+def computing_methods(optimizer_class: Any) -> List[str]:
+    """The methods that compute gradients and do not call each other. Keras 3 has none."""
+    if hasattr(optimizer_class, "compute_gradients"):
+        return ["compute_gradients"]
+    return [x for x in ("_compute_gradients", "get_gradients") if hasattr(optimizer_class, x)]
+
+
+def variables_to_update(optimizer: Any, given: Any) -> List[Any]:
+    """Keras 3's ``apply`` defaults to the variables that the optimizer was built with."""
+    return list(optimizer._trainable_variables if given is None else given)
+
+
+def _is_legacy(optimizer: Any) -> bool:
+    return "_hyper" in vars(optimizer)
+
+
+def rename(optimizer: Any, name: Optional[str]) -> None:
+    """Puts a name that the user gave into the config, where ``load_model`` finds it again."""
+    vars(optimizer)["_name"] = name or f"Distributed{type(optimizer).__name__}"
+    if name:
+        inner = innermost(optimizer)
+        vars(inner)["_name" if _is_legacy(inner) else "name"] = name.replace("/", "_")
+
+
+def given_name(optimizer: Any) -> Optional[str]:
+    """The optimizer's name, unless it was made from the name of its class."""
+    inner = innermost(optimizer)
+    name = vars(inner).get("_name" if _is_legacy(inner) else "name") or ""
+    stem = re.sub(r"^distributed|(_\d+)+$|_", "", name.lower())
+    made_up = {"", *(each.__name__.lower().replace("_", "") for each in type(inner).__mro__)}
+    return None if stem in made_up else name
+
+
+@contextlib.contextmanager
+def clipping_deferred(optimizer: Any) -> Iterator[Callable[[Any], Any]]:
+    """TensorFlow 1.15 clips while it computes gradients. Yields a function that does it later."""
+    names = ("clipnorm", "clipvalue") if IS_TENSORFLOW_1 else ()
+    limits = {name: vars(optimizer).pop(name) for name in names if name in vars(optimizer)}
+
+    def clip(grad: Any) -> Any:
+        if grad is not None and "clipnorm" in limits:
+            grad = tf.clip_by_norm(grad, limits["clipnorm"])
+        if grad is not None and "clipvalue" in limits:
+            grad = tf.clip_by_value(grad, -limits["clipvalue"], limits["clipvalue"])
+        return grad
+
+    try:
+        yield clip
+    finally:
+        vars(optimizer).update(limits)
+
+
+def build(optimizer: Any, weights: Sequence[Any]) -> None:
+    """Makes the optimizer's variables, if they do not exist yet."""
+    inner = innermost(optimizer)
+    if IS_KERAS_3:
+        if not optimizer.built:
+            with keras.name_scope(optimizer.name, caller=optimizer):
+                optimizer.build(weights)
+            optimizer.built = True
+    elif hasattr(inner, "_create_all_weights"):
+        with tf.init_scope(), tf.name_scope(inner._name):
+            inner._create_all_weights(weights)
+    elif hasattr(inner, "build"):
+        with tf.init_scope(), tf.name_scope(inner.name or "optimizer"):
+            inner.build(weights)
+
+
+def count_step(optimizer: Any) -> Any:
+    inner = innermost(optimizer)
+    return (inner._iterations if IS_KERAS_3 else inner.iterations).assign_add(1)
+
+
+def loss_scale_state(optimizer: Any) -> Any:
+    """Before Keras 3, a dynamic loss scale keeps its variables in an object of their own."""
+    state = vars(optimizer).get("_loss_scale")
+    return state if hasattr(state, "_weights") else None
+
+
+def variables_of(optimizer: Any) -> List[Any]:
+    """All of its state. Keras 2's ``variables`` leaves out the learning rate and the loss scale."""
+    inner = innermost(optimizer)
+    listed = getattr(optimizer if IS_KERAS_3 else inner, "variables", [])
+    found = list(listed if isinstance(listed, list) else listed())
+    found += [value for name, value in sorted(vars(inner).items()) if name.startswith("_")]
+    # A legacy optimizer keeps a variable that the user gave as a rate. This tells its own from it.
+    found += [
+        value
+        for _, value in sorted(vars(inner).get("_hyper", {}).items())
+        if getattr(value, "aggregation", None) == tf.VariableAggregation.ONLY_FIRST_REPLICA
+    ]
+    if loss_scale_state(optimizer) is not None:
+        found += loss_scale_state(optimizer)._weights.values()
+    return list({id(each): each for each in found if compat.is_variable(each)}.values())
+
+
+def slots_of(optimizer: Any, variable: Any) -> List[Any]:
+    """The optimizer's variables that belong to one variable of the model."""
+    if _is_legacy(optimizer):
+        key = variable._unique_id if tf.executing_eagerly() else variable._shared_name
+        return list(optimizer._slots.get(key, {}).values())
+    places = vars(optimizer).get("_trainable_variables_indices" if IS_KERAS_3 else "_index_dict")
+    place = places.get(optimizer._var_key(variable)) if places else None
+    if place is None:
+        return []
+    # Each kind of slot is a list in the order of the model's variables.
+    lists = [
+        x
+        for name, x in vars(optimizer).items()
+        if isinstance(x, list) and len(x) == len(places or ()) and name != "_variables"
+    ]
+    return [x[place] for x in lists if compat.is_variable(x[place])]
+
+
+def momentum_buffers(optimizer: Any) -> List[Any]:
+    found = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", None) or []
+    return [buffer for buffer in found if buffer is not None]
+
+
+def has_schedule(optimizer: Any) -> bool:
+    rate = getattr(optimizer, "_learning_rate", None)
+    rate = optimizer.learning_rate if rate is None else rate
+    return isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)

@@ -1,0 +1,129 @@
+"""Makes a Keras optimizer data-parallel in place, by giving it a subclass of its own class."""
+
+import functools
+from typing import Any, Callable, Dict, List, Optional
+
+from hvd_tf._core.training.options import ReductionOptions
+from hvd_tf._keras import compat
+from hvd_tf._keras.accumulation import update_on_last_pass
+from hvd_tf._keras.compat import optimizers
+from hvd_tf._keras.gradient_reducer import GradientReducer
+from hvd_tf._tensorflow import compat as tf_compat
+from hvd_tf._tensorflow.compat import tf
+
+
+def reducer_of(optimizer: Any) -> Optional[GradientReducer]:
+    """None for a plain optimizer. A loss scaler has that of the optimizer inside it."""
+    return getattr(optimizers.innermost(optimizer), "_hvd_tf_reducer", None)
+
+
+def distribute(optimizer: Any, options: ReductionOptions, name: Optional[str]) -> GradientReducer:
+    _patch_keras()
+    inner = optimizers.innermost(optimizer)
+    reducer = GradientReducer(options, name)
+    for each in [inner] if inner is optimizer else [inner, optimizer]:
+        base = getattr(type(each), "_hvd_tf_base", type(each))
+        object.__setattr__(each, "__class__", _subclass(base, each is inner, options, name))
+    vars(inner)["_hvd_tf_reducer"] = reducer  # past Keras' tracking of attributes
+    return reducer
+
+
+def _subclass(base: Any, is_inner: bool, options: ReductionOptions, name: Optional[str]) -> Any:
+    """It has the name and the module of its base, so that a saved model loads without us."""
+
+    @functools.wraps(base.__init__)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        # Reached through from_config, by tools that clone a model.
+        base.__init__(self, *args, **kwargs)
+        distribute(self, options, name)
+
+    members: Dict[str, Any] = {
+        "__module__": base.__module__,
+        "__init__": __init__,
+        "_hvd_tf_base": base,
+        "register_local_var": _register_local_var,
+        "process_set": options.process_set,
+        "scale_local_gradients": options.scale_local_gradients,
+    }
+    if is_inner:  # a loss scaler computes through it, and _patch_keras sees to its applying
+        members.update(
+            {x: _computing(getattr(base, x)) for x in optimizers.computing_methods(base)}
+        )
+        if hasattr(base, optimizers.APPLYING_METHOD):
+            members[optimizers.APPLYING_METHOD] = _applying(base)
+    return type(base)(base.__name__, (base,), members)
+
+
+@functools.lru_cache(maxsize=None)
+def _patch_keras() -> None:
+    """Changes two things that Keras asks no optimizer about, but only for our optimizers."""
+    # `compile` may put a plain loss scaler around our optimizer. That scaler must see the reduced
+    # gradients, or the ranks would disagree on skipping a step.
+    for scaler in optimizers.loss_scaler_classes():
+        setattr(scaler, optimizers.APPLYING_METHOD, _applying(scaler))
+
+    def communicates(model: Any) -> bool:
+        reducer = reducer_of(getattr(model, "optimizer", None))
+        return reducer is not None and reducer.may_communicate()
+
+    compat.veto_automatic_xla(communicates)
+
+
+def _register_local_var(self: Any, var: Any) -> None:
+    """Leaves this variable's gradient unreduced, so that each rank trains its own copy."""
+    optimizers.innermost(self)._hvd_tf_reducer.exchange.keep_local(var)
+
+
+def _computing(method: Any) -> Any:
+    @tf_compat.entry_point
+    def compute(self: Any, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> Any:
+        var_list = kwargs.pop("params", var_list)
+        with optimizers.clipping_deferred(self) as clip:
+            result = list(method(self, loss, var_list, *args, **kwargs))
+        are_pairs = bool(result) and isinstance(result[0], tuple)
+        grads, sources = zip(*result) if are_pairs else (result, tf.nest.flatten(var_list))
+        grads = list(map(clip, self._hvd_tf_reducer.after_computing(grads, sources)))
+        return list(zip(grads, sources)) if are_pairs else grads
+
+    return compute
+
+
+def _applying(base: Any) -> Any:
+    method = getattr(base, optimizers.APPLYING_METHOD)
+
+    @tf_compat.entry_point
+    def apply_gradients(self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        pairs = list(grads_and_vars)
+        grads, sources = [grad for grad, _ in pairs], [source for _, source in pairs]
+        return _apply(
+            self,
+            grads,
+            sources,
+            lambda grads: method(self, list(zip(grads, sources)), *args, **kwargs),
+        )
+
+    @tf_compat.entry_point
+    def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        sources = optimizers.variables_to_update(self, trainable_variables)
+        if len(sources) != len(grads):
+            return method(self, grads, trainable_variables)  # raises Keras' own error
+        return _apply(self, list(grads), sources, lambda grads: method(self, grads, sources))
+
+    return {"apply": apply, "apply_gradients": apply_gradients}[optimizers.APPLYING_METHOD]
+
+
+def _apply(
+    optimizer: Any, grads: List[Any], sources: List[Any], update: Callable[[List[Any]], Any]
+) -> Any:
+    reducer = reducer_of(optimizer)
+    if reducer is None or reducer.is_applying or all(grad is None for grad in grads):
+        return update(grads)
+    grads, passes = reducer.before_applying(grads, sources)
+    reducer.is_applying = True
+    try:
+        if not passes:
+            return update(grads)
+        # A loss scaler, too, runs only on the last pass, so all passes of an update share a scale.
+        return update_on_last_pass(optimizer, passes, grads, sources, update)
+    finally:
+        reducer.is_applying = False
