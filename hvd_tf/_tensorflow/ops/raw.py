@@ -66,15 +66,3 @@ def _convert(values: Sequence[Any], base: str, reduction: Optional[int]) -> List
         if problem:
             raise TypeError(f"{base!r}: {problem}" if base else problem)
     return tensors
-
-
-def allreduce(*args: Any) -> Any:
-    from hvd_tf._tensorflow.ops.allreduce import by_key
-
-    return by_key(*args)
-
-
-def broadcast(*args: Any) -> Any:
-    from hvd_tf._tensorflow.ops.broadcast import by_key
-
-    return by_key(*args)

@@ -56,7 +56,6 @@ class GradientExchange:
         grads: Sequence[Any],
         sources: Sequence[Any],
         names: Optional[Sequence[keys.VariableKey]] = None,
-        by_position: bool = False,
     ) -> List[Any]:
         """``names`` replaces the keys that the variables' own names would give."""
         if not self.has_peers():
@@ -64,9 +63,7 @@ class GradientExchange:
         set_id = id_of(self.options.process_set)
         prefix = keys.name_model(self._name, set_id)
         grads = [densified(grad, self.options) for grad in grads]
-        names = (
-            keys.of_positions(len(sources)) if by_position else names or keys.of_variables(sources)
-        )
+        names = names or keys.of_variables(sources)
         present = [i for i, grad in enumerate(grads) if grad is not None]
         shared = [i for i in present if not self.is_local(sources[i])]
         # One op for each gradient lets it leave as soon as it is computed.
