@@ -78,7 +78,7 @@ def assert_refused(results):
         assert "give each graph its own name" in result.message
 
 
-KINDS = pytest.mark.parametrize("kind", ["optimizer", "named op"])
+KINDS = pytest.mark.parametrize("kind", ["optimizer", "variables", "named op"])
 
 
 @on(2)
