@@ -1,7 +1,6 @@
 """``python -m hvd_tf info``: what was found and what will be used. Run it under mpirun too."""
 
 import importlib.util
-import os
 from typing import Any, Dict, List
 
 import hvd_tf
@@ -33,25 +32,19 @@ def _nccl() -> str:
 
 def _this_rank() -> Dict[str, Any]:
     topology, gpus = job.current(), gpu.visible_gpus()
-    index = topology.choose_gpu(len(gpus))
+    index, host = topology.choose_gpu(len(gpus)), topology.hostnames[topology.rank]
     return {
-        "host": topology.hostnames[topology.rank],
+        "host": host,
         "gpu": f"GPU {index}: {gpus[index].name} at {gpus[index].bus_id}" if gpus else None,
-        "identity": gpus and [os.environ.get("NCCL_HOSTID"), gpus[index].bus_id],
-        "nccl": hvd_tf.nccl_built(),
+        "nccl": gpus and gpu.nccl_facts(topology.rank, host, gpus[index]),
     }
 
 
 def _gpu_transport(ranks: List[Dict[str, Any]]) -> str:
     if not all(rank["gpu"] for rank in ranks):
         return "not available, since a rank has no GPU"
-    oldest = min(rank["nccl"] for rank in ranks)
-    if not oldest:
-        return "staged through host memory, since a rank has no NCCL"
-    may_share = oldest >= 23000 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
-    if not may_share and len({(rank["host"], *rank["identity"]) for rank in ranks}) < len(ranks):
-        return "staged through host memory, since ranks share a GPU"
-    return "NCCL"
+    obstacle = gpu.nccl_obstacle([rank["nccl"] for rank in ranks])
+    return f"staged through host memory, since {obstacle}" if obstacle else "NCCL"
 
 
 def show() -> None:

@@ -45,7 +45,8 @@ def _job_of(item):
     layout = _parameters(item).get("on_layout")
     if layout is None:
         return ()
-    return item.module.__name__ if hasattr(item.module, "environment") else "", str(layout)
+    environment = getattr(item.module, "environment", None)
+    return environment.__module__ if environment else "", str(layout)
 
 
 def pytest_collection_modifyitems(config, items):

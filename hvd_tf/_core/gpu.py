@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 from typing import List, NamedTuple, Optional
 
+from hvd_tf._core.binding import library
+
 PACK_KERNEL = Path(__file__).parents[1] / "_engine" / "gpu" / "pack.ptx"
 _NCCL = "libnccl.so.2"
-_OLDEST_NCCL = 2400
 
 
 class Gpu(NamedTuple):
@@ -39,17 +40,31 @@ def nccl_library() -> str:
 
 def cuda_version() -> int:
     """As 12040 for a driver that runs CUDA 12.4, or 0 for none."""
-    return _version(cuda_library(), "cuDriverGetVersion")
+    driver, version = _open_driver(), ctypes.c_int()
+    return version.value if driver and driver.cuDriverGetVersion(ctypes.byref(version)) == 0 else 0
 
 
 def nccl_version() -> int:
     """NCCL's own code, as 22703 for 2.27.3, or 0 if there is none that we can use."""
-    version = _version(nccl_library(), "ncclGetVersion")
-    return version if version >= _OLDEST_NCCL else 0
+    path = nccl_library()
+    return library.engine().hvdtf_nccl_version(os.fsencode(path)) if path else 0
+
+
+def nccl_facts(rank: int, hostname: str, gpu: Gpu) -> str:
+    """This rank's part of what ``nccl_obstacle`` takes."""
+    path, host, bus_id = map(os.fsencode, [nccl_library(), hostname, gpu.bus_id])
+    return os.fsdecode(library.engine().hvdtf_nccl_facts(path, rank, host, bus_id))
+
+
+def nccl_obstacle(facts: List[str]) -> Optional[str]:
+    """Why the engine would stage GPU tensors, rather than use NCCL."""
+    texts = (ctypes.c_char_p * len(facts))(*map(os.fsencode, facts))
+    obstacle = library.engine().hvdtf_nccl_obstacle(texts, len(facts))
+    return obstacle and os.fsdecode(obstacle)
 
 
 def visible_gpus() -> List[Gpu]:
-    driver, count = _open(cuda_library()), ctypes.c_int()
+    driver, count = _open_driver(), ctypes.c_int()
     if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
     gpus = []
@@ -62,13 +77,8 @@ def visible_gpus() -> List[Gpu]:
     return gpus
 
 
-def _open(path: str) -> Optional[ctypes.CDLL]:
+def _open_driver() -> Optional[ctypes.CDLL]:
     try:
-        return ctypes.CDLL(path) if path else None
+        return ctypes.CDLL(cuda_library())
     except OSError:
         return None
-
-
-def _version(path: str, function: str) -> int:
-    version, read = ctypes.c_int(), getattr(_open(path), function, None)
-    return version.value if read and read(ctypes.byref(version)) == 0 else 0

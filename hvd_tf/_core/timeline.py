@@ -1,6 +1,7 @@
 """Starting and stopping the timeline, and the one clock on which all ranks record."""
 
 import os
+import socket
 import time
 from typing import Any, Optional
 
@@ -9,21 +10,26 @@ import numpy as np
 from hvd_tf._core import job, settings
 from hvd_tf._core.binding import library
 from hvd_tf._core.bootstrap import mpi
+from hvd_tf._core.trace_events import EventWriter
 
 _ROUND_TRIPS = 20
 _TAG = 1001  # not one of the engine's, whose communicator this is
 
-# When rank 0 called init, on this rank's clock. None if the job has no timeline.
-_zero: Optional[int] = None
+# None if the job has no timeline.
+_writer: Optional[EventWriter] = None
 
 
 def prepare(comm: Any) -> None:
     """A collective on a new job's ranks, for which rank 0's settings count."""
-    global _zero
+    global _writer
+    if _writer is not None:
+        _writer.stop()
+        _writer = None
     path, marks = mpi.gather(comm, settings.timeline())[0]
-    _zero = _common_zero(comm) if path else None
     if not path:
         return
+    _writer = EventWriter(comm.rank, comm.size, socket.gethostname(), _common_zero(comm))
+    _writer.start()
     records, file, problem = path != "DYNAMIC", -1, None
     try:
         file = _open(path) if records else -1
@@ -37,18 +43,37 @@ def prepare(comm: Any) -> None:
 
 
 def start_timeline(file_path: Any, mark_cycles: bool = False) -> None:
-    """Records all ranks into a file on rank 0. Call it there, or on every rank."""
+    """Records every rank's collectives into a file on rank 0. Call it there, or on every rank.
+
+    Args:
+        file_path: The file to write, as Chrome trace events.
+        mark_cycles: Whether to mark the start of each batch.
+
+    Raises:
+        ValueError: Before ``init``, or if ``HOROVOD_TIMELINE`` was not set at ``init``.
+        OSError: On rank 0, if the file cannot be opened.
+
+    Example:
+        >>> hvd.start_timeline("trace.json")
+    """
     job.current()
-    if _zero is None:
+    if _writer is None:
         raise ValueError("start_timeline needs HOROVOD_TIMELINE=DYNAMIC, or a file, before init.")
     stop_timeline()
     _set(True, _open(file_path), mark_cycles)
 
 
 def stop_timeline() -> None:
-    """On rank 0, it returns when the file holds every rank's events."""
+    """Stops recording. On rank 0, it returns when the file holds every rank's events.
+
+    Raises:
+        ValueError: Before ``init``.
+
+    Example:
+        >>> hvd.stop_timeline()
+    """
     job.current()
-    if _zero is not None:
+    if _writer is not None:
         _set(False)
 
 
@@ -58,12 +83,14 @@ def _open(path: Any) -> int:
 
 def _set(records: bool, file: int = -1, marks: bool = False, tells_others: bool = True) -> None:
     is_root = job.rank() == 0
-    wish = library.Timeline(records, file, marks and is_root, tells_others and is_root, _zero)
+    if records and _writer is not None:
+        _writer.marks_batches = marks and is_root
+    wish = library.Timeline(records, file, tells_others and is_root)
     library.check(library.engine().hvdtf_set_timeline(wish))
 
 
 def _common_zero(comm: Any) -> int:
-    """Each rank asks rank 0 for the time, and trusts the quickest answer."""
+    """When rank 0 got here, on this rank's clock, as told by the quickest of some round trips."""
     zero, elapsed, samples = time.monotonic_ns(), np.zeros(1, np.int64), []
     for rank in range(1, comm.size):
         for _ in range(_ROUND_TRIPS):

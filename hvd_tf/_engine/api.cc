@@ -8,8 +8,8 @@
 #include "handle.h"
 #include "hvdtf.h"
 #include "job.h"
-#include "move/cpu.h"
-#include "move/pool.h"
+#include "kernels/cpu.h"
+#include "util/buffer_pool.h"
 
 namespace hvdtf {
 namespace {
@@ -21,7 +21,7 @@ struct Process {
   bool is_forked_child = false;
   // Tells a delayed announcement that it is out of date. It orders nothing.
   std::atomic<uint64_t> announcements{0};
-  Bell announcement_replaced{};
+  FutexEvent announcement_replaced{};
 }& process = *new Process;
 
 std::shared_ptr<Job> current_job() {
@@ -75,7 +75,7 @@ void close_job(bool exiting) {
   }
 }
 
-// Unlike Python's exit handlers, this one is told the status.
+// An on_exit handler, which unlike Python's exit handlers gets the exit status.
 void finalize_at_exit(int status, void*) {
   if (process.is_forked_child || process.mpi->finalized()) return;
   std::shared_ptr<Job> job = current_job();
@@ -102,8 +102,8 @@ const char* hvdtf_adopt_mpi(const hvdtf_mpi* mpi) {
   });
 }
 
-size_t hvdtf_segment_bytes(int ranks_here, int largest_host) {
-  return Host::segment_bytes(ranks_here, largest_host);
+size_t hvdtf_segment_bytes(int ranks_here, int largest_host, int hosts) {
+  return SharedSegment::bytes(ranks_here, largest_host, hosts > 1);
 }
 
 const char* hvdtf_start(const hvdtf_config* config) {
@@ -125,6 +125,18 @@ const char* hvdtf_set_timeline(const hvdtf_timeline* timeline) {
   });
 }
 
+long hvdtf_take_records(const hvdtf_record** records) {
+  long count = -1;
+  guarded([&] {
+    if (auto job = current_job()) count = job->watchdog.timeline().take_records(records);
+  });
+  return count;
+}
+
+void hvdtf_write_events(const char* events) {
+  if (auto job = current_job()) guarded([&] { job->watchdog.timeline().write_events(events); });
+}
+
 void hvdtf_submit(const hvdtf_request* request) { submit(*request, Caller::kNative); }
 
 hvdtf_handle* hvdtf_begin(const hvdtf_request* request, hvdtf_allocator allocator) {
@@ -142,8 +154,8 @@ int hvdtf_wait(hvdtf_handle* handle, double seconds) {
   auto is_done = [&] { return handle->status >= 0; };
   if (is_done() || seconds == 0) return handle->status;
   std::shared_ptr<Job> job = current_job();
-  if (job && !handle->request.on_gpu) job->attend(handle->request.process_set, is_done);
-  handle->bell.wait(is_done, 0us, from_seconds(seconds));
+  if (job && !handle->request.on_gpu) job->progress_inline(handle->request.process_set, is_done);
+  handle->event.wait(is_done, 0us, from_seconds(seconds));
   return handle->status;
 }
 
@@ -156,7 +168,11 @@ void hvdtf_notice_cancellation(void) {
 }
 
 void hvdtf_stop(void) {
-  if (auto job = current_job()) guarded([&] { job->stop(); });
+  if (auto job = current_job())
+    guarded([&] {
+      job->stop();
+      job->watchdog.timeline().finish();
+    });
 }
 
 const char* hvdtf_close(void) {
@@ -172,7 +188,7 @@ void hvdtf_abort_after(double seconds, int status) {
 
 void hvdtf_announce_after(double seconds, const char* message) {
   const uint64_t mine = ++process.announcements;
-  process.announcement_replaced.ring();
+  process.announcement_replaced.notify();
   if (!message) return;
   run_detached([=, copy = std::string(message)] {
     auto is_replaced = [&] { return process.announcements != mine; };
@@ -189,9 +205,9 @@ int hvdtf_query(const char* what, int process_set) {
   if (std::strcmp(what, "rank") == 0) return job->topology.rank;
   if (std::strcmp(what, "local_rank") == 0) return job->machine_rank;
   if (std::strcmp(what, "local_size") == 0) return job->machine_size;
-  int size = job->roster.size(process_set);
+  int size = job->process_sets.size(process_set);
   if (size == 0) return HVDTF_QUERY_UNKNOWN_SET;
-  return std::strcmp(what, "size") == 0 ? size : job->membership(process_set) != nullptr;
+  return std::strcmp(what, "size") == 0 ? size : job->own_set(process_set) != nullptr;
 }
 
 void hvdtf_control_traffic(uint64_t counts[2]) {
@@ -210,14 +226,34 @@ const char* hvdtf_check_reduction(int dtype, int reduction) {
   return guarded([&] { check_reduction(checked_dtype(dtype), reduction); });
 }
 
+int hvdtf_nccl_version(const char* library) {
+  int version = 0;
+  guarded([&] { version = nccl::Api(library).version; });
+  return version;
+}
+
+const char* hvdtf_nccl_facts(const char* library, int rank, const char* hostname,
+                             const char* bus_id) {
+  thread_local std::string facts;
+  guarded([&] { facts = NcclLibrary(library).facts(rank, hostname, bus_id); });
+  return facts.c_str();
+}
+
+const char* hvdtf_nccl_obstacle(const char* const* facts, int ranks) {
+  return guarded([&] {
+    if (auto obstacle = NcclAvailability({facts, facts + ranks}).obstacle)
+      throw Error(HVDTF_INVALID, *obstacle);
+  });
+}
+
 const char* hvdtf_vector_instructions(void) { return vector_instructions(); }
 
 void* hvdtf_pool_take(size_t bytes) {
   void* buffer = nullptr;
-  guarded([&] { buffer = Pool::instance().take(bytes); });
+  guarded([&] { buffer = BufferPool::instance().take(bytes); });
   return buffer;
 }
 
 void hvdtf_pool_return(void* buffer) {
-  guarded([&] { Pool::instance().give_back(buffer); });
+  guarded([&] { BufferPool::instance().give_back(buffer); });
 }

@@ -2,33 +2,39 @@
 
 #include <pthread.h>
 
-#include "move/cpu.h"
+#include "collectives/collective.h"
+#include "kernels/cpu.h"
 
 namespace hvdtf {
 namespace {
 
 // Scripts and libraries look for these words.
 constexpr char kShutDown[] = "Horovod has been shut down: ";
-// Covers the gap between dependent ops, where a sleep and a wake-up would cost more than the sum.
+// The engine's thread spins through the gap between dependent ops, where a sleep and a wake-up
+// would cost more than the sum.
 constexpr Duration kSpin = 500us;
 // How long a caller waits for the other ranks before it leaves its request to our thread.
-constexpr Duration kPatience = 1ms;
-// Longer than an idle thread of TensorFlow spins, so that a peer behind one gets here in time.
-constexpr Duration kHoldOnCore = 100us;
-// Above these, on one host and on several, overlapping with the caller's work is worth more.
-constexpr size_t kMostAttendedBytes[] = {32 << 20, 64 << 10};
+constexpr Duration kInlineTimeout = 1ms;
+// How long such a caller spins before it yields. It outlasts the spin of TensorFlow's idle
+// threads, one of which may be holding up a peer.
+constexpr Duration kSpinBeforeYield = 100us;
+// The largest request that a caller runs inline, on one host and on several. For larger ones,
+// overlapping with the caller's own work is worth more.
+constexpr size_t kMostInlineBytes[] = {32 << 20, 64 << 10};
 
 }  // namespace
 
-Engine::Engine(const Channel& channel, const Gpu::Libraries& gpu, Host& host, Pending& pending)
+Engine::Engine(const Channel& channel, const GpuExecutor::Libraries& gpu, SharedSegment& segment,
+               PendingRequests& pending)
     : topology_(channel.topology),
-      host_(host),
-      board_(host.board()),
-      doorbell_(board_.doorbell(topology_.local_rank)),
+      segment_(segment),
+      table_(segment.table()),
+      progress_lock_(table_.progress_lock(topology_.local_rank)),
       pending_(pending),
-      desk_(board_, pending),
-      runner_(channel, gpu, host, pending, desk_) {
-  if (topology_.is_leader() && topology_.host_count() > 1) leader_.emplace(channel, board_);
+      queue_(topology_, table_, pending),
+      leader_(topology_.is_leader() && topology_.host_count() > 1 ? new Leader(channel, table_)
+                                                                  : nullptr),
+      executor_(channel, gpu, segment, pending, queue_, leader_.get()) {
   thread_ = std::thread(&Engine::run, this);
 }
 
@@ -36,70 +42,70 @@ Engine::~Engine() { stop(); }
 
 void Engine::submit(const hvdtf_request& given, Caller caller) {
   std::unique_ptr<Request> request = pending_.blank();
-  bool attends = false;
+  bool is_inline = false;
   try {
     request->assign(given, caller);
-    request->validate(topology_);
-    request->localize(topology_);
-    if (request->on_gpu) runner_.gpu.mark_ready(*request);
-    // Before asking, so that our own thread is not woken.
-    attends = given.inline_progress && !request->on_gpu && !request->calls_python &&
-              request->bytes() <= kMostAttendedBytes[topology_.host_count() > 1] && take_over();
-    desk_.admit(request);
+    kCollectiveFunctions[request->kind].prepare(*request, topology_);
+    request->validate();
+    if (request->on_gpu) executor_.gpu().mark_ready(*request);
+    // The lock is taken before the request is asked for, so that the engine's thread sleeps on.
+    is_inline = given.inline_progress && !request->on_gpu && !request->calls_python &&
+                request->bytes() <= kMostInlineBytes[topology_.host_count() > 1] && try_lock();
+    queue_.admit(request);
   } catch (const Error& error) {
-    if (attends) hand_back();
+    if (is_inline) unlock();
     bool is_about_job = error.status == HVDTF_ENDED;
     std::string message = is_about_job ? error.what() : text(request->title(), ": ", error.what());
     return request->done(request->context, error.status, message.c_str());
   } catch (...) {
-    if (attends) hand_back();
+    if (is_inline) unlock();
     throw;
   }
-  if (attends) work_until([&] { return pending_.empty(); });
+  if (is_inline) progress_until([&] { return pending_.empty(); });
 }
 
-void Engine::attend(const std::function<bool()>& is_done) {
-  for (auto end = Clock::now() + kPatience; !is_done() && Clock::now() < end; sched_yield()) {
+void Engine::progress_inline(const std::function<bool()>& is_done) {
+  for (auto end = Clock::now() + kInlineTimeout; !is_done() && Clock::now() < end; sched_yield()) {
     if (pending_.calls_python()) continue;
-    if (take_over()) return work_until(is_done);
+    if (try_lock()) return progress_until(is_done);
   }
 }
 
-void Engine::work_until(const std::function<bool()>& is_done) {
+void Engine::progress_until(const std::function<bool()>& is_done) {
   {
     ExactArithmetic exact;
-    time_before_yielding = topology_.has_own_core ? kHoldOnCore : 0us;
+    time_before_yielding = topology_.has_own_core ? kSpinBeforeYield : 0us;
     const auto start = Clock::now();
     while (!is_done() && !has_ended() && !pending_.calls_python() &&
-           Clock::now() - start < kPatience) {
+           Clock::now() - start < kInlineTimeout) {
       if (!advance(true)) yield_after(start);
     }
   }
-  hand_back();
+  unlock();
 }
 
-void Engine::hand_back() {
+void Engine::unlock() {
   if (has_ended() || must_retry_withdrawal_ || (leader_ && leader_->has_keys()))
     needs_thread_ = true;
-  doorbell_.attended = false;
-  if (has_work()) doorbell_.ring();
+  progress_lock_.is_held = false;
+  if (has_work()) progress_lock_.notify();
 }
 
 bool Engine::has_work() const {
-  return board_.has_news(log_position_) || needs_thread_ || has_cancellations_ ||
-         board_.fault.raised() || (leader_ && leader_->has_missed_changes());
+  return table_.has_unread(log_position_) || needs_thread_ || has_cancellations_ ||
+         table_.fault.raised() || (leader_ && leader_->has_missed_changes());
 }
 
 void Engine::notice_cancellation() {
   has_cancellations_ = true;
-  doorbell_.ring();
+  progress_lock_.notify();
 }
 
 void Engine::leave() {
   try {
-    board_.leave(topology_.rank);
+    table_.leave(topology_.rank);
   } catch (const Error& error) {
-    host_.raise(error.what());
+    segment_.raise(error.what());
   }
 }
 
@@ -111,19 +117,19 @@ void Engine::stop() {
 
 bool Engine::advance(bool is_inline) try {
   if ((has_cancellations_ && has_cancellations_.exchange(false)) || must_retry_withdrawal_) {
-    must_retry_withdrawal_ = desk_.withdraw_cancelled();
+    must_retry_withdrawal_ = queue_.withdraw_cancelled();
   }
   uint64_t position = log_position_;
-  if (leader_ && !board_.has_news(position)) leader_->negotiate();
-  if (!board_.has_news(position)) return false;
-  Board::Batch batch = board_.next_batch(position);
+  if (leader_ && !table_.has_unread(position)) leader_->negotiate();
+  if (!table_.has_unread(position)) return false;
+  NegotiationTable::Batch batch = table_.next_batch(position);
   if (is_inline && pending_.calls_python()) return false;  // the next call cuts the same batch
   log_position_ = position;
-  if (!batch.matches.empty()) runner_.run(batch.matches);
-  leaver_ = batch.leaver;
+  if (!batch.matches.empty()) executor_.run(batch.matches);
+  leaving_rank_ = batch.leaving_rank;
   return true;
 } catch (const std::exception& error) {
-  host_.raise(topology_, error);
+  segment_.raise(topology_, error);
   return false;
 }
 
@@ -137,26 +143,26 @@ void Engine::run() {
   for (;;) {
     bool has_worked = false;
     Duration sleep = 100ms;
-    if (take_over()) {
+    if (try_lock()) {
       needs_thread_ = false;
       while (!has_ended() && advance(false)) has_worked = true;
       if (has_ended()) break;
       sleep = pause();
-      doorbell_.attended = false;
+      progress_lock_.is_held = false;
     }
     if (sleep <= 0us) sched_yield();
-    doorbell_.bell.wait([&] { return !doorbell_.attended && has_work(); }, has_worked ? kSpin : 0us,
-                        sleep);
+    progress_lock_.event.wait([&] { return !progress_lock_.is_held && has_work(); },
+                              has_worked ? kSpin : 0us, sleep);
   }
   const Error error(HVDTF_ENDED, kShutDown,
-                    !leaver_
-                        ? board_.fault.message()
-                        : topology_.describe(*leaver_) +
+                    !leaving_rank_
+                        ? table_.fault.message()
+                        : topology_.describe(*leaving_rank_) +
                               (topology_.set_id ? " has left the process set."
                                                 : " has finished or called shutdown().") +
                               " Every rank must run the same number of steps, or call join().");
-  desk_.close(error);
-  runner_.gpu.shut_down();
+  queue_.close(error);
+  executor_.shut_down();
   pending_.fail_all(error.status, error.what());
 }
 

@@ -3,10 +3,10 @@
 #include <atomic>
 #include <string>
 
-#include "base/bell.h"
 #include "hvdtf.h"
+#include "util/futex_event.h"
 
-// A request whose outcome is kept for its caller. Python would need its lock to be called back.
+// A request whose outcome is kept until its caller asks, since calling Python back needs the GIL.
 struct hvdtf_handle {
   hvdtf_handle(const hvdtf_request& given, hvdtf_allocator allocator)
       : request(given), allocator(allocator), caller(given.context) {
@@ -24,7 +24,7 @@ struct hvdtf_handle {
       auto* self = static_cast<hvdtf_handle*>(context);
       self->message = message;
       self->status = status;
-      self->bell.ring();
+      self->event.notify();
       self->release();
     };
   }
@@ -40,5 +40,5 @@ struct hvdtf_handle {
   std::string message;
   std::atomic<int> status{-1};  // publishes the message and the outputs
   std::atomic<int> owners{2};   // the caller and the engine; orders their uses before the delete
-  hvdtf::Bell bell{};
+  hvdtf::FutexEvent event{};
 };

@@ -92,6 +92,8 @@ typedef struct {
   uintptr_t world;
   uintptr_t self;
   uintptr_t byte;
+  int32_t any_source;       /* MPI_ANY_SOURCE */
+  int32_t source_index;     /* of MPI_SOURCE, in an MPI_Status seen as ints */
   int32_t finalize_at_exit; /* whether calling MPI_Finalize is up to the engine */
 } hvdtf_mpi;
 
@@ -125,23 +127,39 @@ typedef struct {
 
 typedef struct {
   int32_t records;
-  int32_t file; /* rank 0: a descriptor for the engine to write and close, or -1 */
-  int32_t marks_batches;
+  int32_t file;         /* rank 0: a descriptor for the engine to write and close, or -1 */
   int32_t tells_others; /* rank 0: make the other ranks follow, and wait until they have */
-  int64_t zero;         /* the job's start, in this rank's CLOCK_MONOTONIC nanoseconds */
 } hvdtf_timeline;
+
+/* One finished request, for the timeline. Times are CLOCK_MONOTONIC nanoseconds. */
+typedef struct {
+  const char* key;
+  size_t key_bytes;
+  const char* kind;
+  int32_t process_set;
+  int32_t recording; /* counts the times that the timeline has been started */
+  uint64_t number;   /* its place in the set's order */
+  size_t bytes;
+  int64_t called;
+  int64_t started;
+  int64_t finished;
+} hvdtf_record;
 
 /* Functions that return a text return null on success. */
 
 /* Once per process, after MPI_Init. From then on, MPI_Finalize stops and closes the engine. */
 const char* hvdtf_adopt_mpi(const hvdtf_mpi* mpi);
-size_t hvdtf_segment_bytes(int ranks_here, int largest_host);
+size_t hvdtf_segment_bytes(int ranks_here, int largest_host, int hosts);
 /* No rank may submit until this has returned on every rank. */
 const char* hvdtf_start(const hvdtf_config* config);
 /* Likewise, for the requests of that set. */
 const char* hvdtf_add_set(const hvdtf_set* set);
 const char* hvdtf_remove_set(int id);
 const char* hvdtf_set_timeline(const hvdtf_timeline* timeline);
+/* While there is a timeline, one thread keeps taking records and writing them back as JSON events.
+ * The records last until then. Returns how many there are, or -1 once no more will come. */
+long hvdtf_take_records(const hvdtf_record** records);
+void hvdtf_write_events(const char* events);
 void hvdtf_submit(const hvdtf_request* request);
 
 /* For Python, which cannot be called back cheaply or safely. The request's callbacks are ignored.
@@ -181,6 +199,14 @@ int hvdtf_dtype(const char* name);
 /* Why this reduction cannot apply to this dtype. */
 const char* hvdtf_check_reduction(int dtype, int reduction);
 const char* hvdtf_vector_instructions(void);
+
+/* NCCL's version code, or 0 if the library is missing or too old. */
+int hvdtf_nccl_version(const char* library);
+/* What one rank contributes to the choice of a GPU transport, and why all ranks' facts rule NCCL
+ * out. */
+const char* hvdtf_nccl_facts(const char* library, int rank, const char* hostname,
+                             const char* bus_id);
+const char* hvdtf_nccl_obstacle(const char* const* facts, int ranks);
 
 /* Recycled memory for large outputs, aligned to a page. Null when there is none left. */
 void* hvdtf_pool_take(size_t bytes);

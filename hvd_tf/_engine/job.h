@@ -3,7 +3,7 @@
 #include <map>
 
 #include "engine.h"
-#include "watch/watchdog.h"
+#include "monitor/watchdog.h"
 
 namespace hvdtf {
 
@@ -12,16 +12,17 @@ class Job {
  public:
   // Each process set that holds this rank has an order and an engine of its own, so that
   // overlapping sets never wait for each other.
-  struct Membership {
-    Membership(const Mpi& mpi, const hvdtf_set& set, const Gpu::Libraries& gpu, Roster& roster)
+  struct ProcessSet {
+    ProcessSet(const Mpi& mpi, const hvdtf_set& set, const GpuExecutor::Libraries& gpu,
+               ProcessSetTable& process_sets)
         : topology(set),
-          host(topology, set.segment_fd),
-          pending(roster.clock, roster.recorder),
-          engine({mpi, topology, set.comm}, gpu, host, pending) {}
+          segment(topology, set.segment_fd),
+          pending(process_sets.clock, process_sets.recorder),
+          engine({mpi, topology, set.comm}, gpu, segment, pending) {}
 
     const Topology topology;
-    Host host;
-    Pending pending;
+    SharedSegment segment;
+    PendingRequests pending;
     Engine engine;
   };
 
@@ -29,23 +30,25 @@ class Job {
 
   void add_set(const hvdtf_set& set);
   void remove_set(int id);
-  std::shared_ptr<Membership> membership(int id);
+  // Null unless the set holds this rank.
+  std::shared_ptr<ProcessSet> own_set(int id);
 
   void submit(const hvdtf_request& request, Caller caller);
-  void attend(int set_id, const std::function<bool()>& is_done);
+  void progress_inline(int set_id, const std::function<bool()>& is_done);
   void notice_cancellation();
   void stop();
 
-  Roster roster;
+  ProcessSetTable process_sets;
 
  private:
-  std::vector<std::shared_ptr<Membership>> memberships();
+  std::vector<std::shared_ptr<ProcessSet>> own_sets();
 
   const Mpi& mpi_;
-  const Gpu::Libraries gpu_;
-  const std::shared_ptr<Membership> everyone_;
+  const GpuExecutor::Libraries gpu_;
+  const std::shared_ptr<ProcessSet> everyone_;
   std::mutex mutex_;
-  std::map<int, std::shared_ptr<Membership>> subsets_;
+  std::map<int, std::shared_ptr<ProcessSet>> subsets_;
+  std::vector<std::shared_ptr<ProcessSet>> failed_;  // kept, since MPI may still use their buffers
 
  public:
   const Topology& topology;

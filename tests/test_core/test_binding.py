@@ -36,7 +36,7 @@ template <class T> using Pointer = T*;
 template <class C, class Python> constexpr bool kSame = std::is_same_v<Erased<C>, Python> ||
     (std::is_same_v<Python, void*> && std::is_function_v<std::remove_pointer_t<C>>);
 """
-SIMPLE = dict(i="int", l="long", L="unsigned long", d="double", z="char*", P="void*")
+SIMPLE = dict(c="char", i="int", l="long", L="unsigned long", d="double", z="char*", P="void*")
 
 
 def in_c(kind):

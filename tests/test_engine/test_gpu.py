@@ -63,14 +63,14 @@ def engine_copy(tmp_path_factory):
 @pytest.mark.parametrize(
     "scenario, file, removed",
     [
-        ("late_input", "gpu.cc", "device_->follow(request->ready);"),
-        ("late_output", "gpu.cc", "device_->follow(device_->mark(request.stream))"),
-        ("late_peer", "finisher.cc", "device_.await(batch.finished, check_);"),
+        ("late_input", "gpu_executor.cc", "device_->follow(request->ready);"),
+        ("late_output", "gpu_executor.cc", "device_->follow(device_->mark(request.stream))"),
+        ("late_peer", "gpu/completion_thread.cc", "device_.await(batch.finished, check_);"),
     ],
     ids=["no wait for the input", "no wait for the output", "an early free"],
 )
 def test_the_doubles_catch_a_broken_engine(engine_copy, scenario, file, removed):
-    source = engine_copy.sources / "gpu" / file
+    source = engine_copy.sources / file
     whole = source.read_text()
     assert whole.count(removed) == 1
     source.write_text(whole.replace(removed, ""))
@@ -130,7 +130,7 @@ def test_an_nccl_error_on_one_rank_aborts_and_raises_on_all(layout):
         ({}, ["CUDA:        driver for 12.4", "NCCL:        2.27.3 (", "GPU tensors: NCCL\n"]),
         (
             {"DOUBLE_SHARED_GPU": "1", "DOUBLE_NCCL_VERSION": "2708"},
-            ["2.7.8 (", "ranks share a GPU"],
+            ["2.7.8 (", "ranks 0 and 1 share a GPU"],
         ),
         ({"CUDA_VISIBLE_DEVICES": "", "_HVD_TF_CUDA_DOUBLE": "none"}, ["no driver", "no GPU"]),
     ],

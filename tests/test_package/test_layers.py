@@ -46,8 +46,10 @@ def test_one_module_imports_tensorflow():
 
 
 def test_the_engines_folders_include_only_those_below():
-    layers = ["base", "order", "move", "gpu", "watch"]
+    layers = ["util", "kernels", "mpi", "request", "gpu", "negotiation", "transport"]
+    layers += ["collectives", "monitor"]
+    assert {*layers} == {path.name for path in (PACKAGE / "_engine").iterdir() if path.is_dir()}
     for level, layer in enumerate(layers):
-        for path in (PACKAGE / "_engine" / layer).glob("*.[ch]*"):
+        for path in (PACKAGE / "_engine" / layer).rglob("*.[ch]*"):
             included = set(re.findall(r'#include "(\w+)/', path.read_text()))
             assert included <= set(layers[: level + 1]), path

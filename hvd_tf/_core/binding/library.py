@@ -59,6 +59,8 @@ class Mpi(ctypes.Structure):
         ("world", c_size_t),
         ("self", c_size_t),
         ("byte", c_size_t),
+        ("any_source", c_int32),
+        ("source_index", c_int32),
         ("finalize_at_exit", c_int32),
     ]
 
@@ -98,21 +100,36 @@ class Timeline(ctypes.Structure):
     _fields_ = [
         ("records", c_int32),
         ("file", c_int32),
-        ("marks_batches", c_int32),
         ("tells_others", c_int32),
-        ("zero", c_int64),
+    ]
+
+
+class Record(ctypes.Structure):
+    _fields_ = [
+        ("key", POINTER(ctypes.c_char)),
+        ("key_bytes", c_size_t),
+        ("kind", c_char_p),
+        ("process_set", c_int32),
+        ("recording", c_int32),
+        ("number", ctypes.c_uint64),
+        ("bytes", c_size_t),
+        ("called", c_int64),
+        ("started", c_int64),
+        ("finished", c_int64),
     ]
 
 
 # The result type, then the argument types.
 _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "adopt_mpi": (c_char_p, POINTER(Mpi)),
-    "segment_bytes": (c_size_t, c_int, c_int),
+    "segment_bytes": (c_size_t, c_int, c_int, c_int),
     "start": (c_char_p, POINTER(Config)),
     "submit": (None, POINTER(Request)),
     "add_set": (c_char_p, POINTER(Set)),
     "remove_set": (c_char_p, c_int),
     "set_timeline": (c_char_p, POINTER(Timeline)),
+    "take_records": (ctypes.c_long, POINTER(POINTER(Record))),
+    "write_events": (None, c_char_p),
     "begin": (c_void_p, POINTER(Request), Allocator),
     "cancel": (None, c_void_p),
     "wait": (c_int, c_void_p, c_double),
@@ -128,6 +145,9 @@ _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "dtype": (c_int, c_char_p),
     "check_reduction": (c_char_p, c_int, c_int),
     "vector_instructions": (c_char_p,),
+    "nccl_version": (c_int, c_char_p),
+    "nccl_facts": (c_char_p, c_char_p, c_int, c_char_p, c_char_p),
+    "nccl_obstacle": (c_char_p, POINTER(c_char_p), c_int),
     "pool_take": (c_void_p, c_size_t),
     "pool_return": (None, c_void_p),
 }

@@ -141,3 +141,11 @@ def open_mpi_daemon() -> Optional[int]:
             with open(f"/proc/{pid}/stat", "rb") as stat:
                 pid = int(stat.read().rpartition(b")")[2].split()[1])
     return None
+
+
+def source_index(MPI: Any) -> int:
+    """Where this library's MPI_Status, seen as ints, holds the source."""
+    status, marker = MPI.Status(), 0x5EED
+    status.Set_source(marker)
+    ints: Any = ctypes.c_int * (MPI._sizeof(status) // ctypes.sizeof(ctypes.c_int))
+    return list(ints.from_address(MPI._addressof(status))).index(marker)

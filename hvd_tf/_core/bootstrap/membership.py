@@ -30,7 +30,9 @@ def as_member(
     result.hostnames = (ctypes.c_char_p * comm.size)(*map(os.fsencode, found.hostnames))
     result.largest_host = max(found.host_sizes)
     result.has_own_core = (job.current() if set_id else found).own_cores > 0
-    size = library.engine().hvdtf_segment_bytes(found.local_size, result.largest_host)
+    size = library.engine().hvdtf_segment_bytes(
+        found.local_size, result.largest_host, len(found.host_sizes)
+    )
     with segment.shared(host_comm, size) as descriptor:
         leaders = mpi.gather(comm, comm.rank if descriptor is None else found.leaders[comm.rank])
         result.leaders = (ctypes.c_int32 * comm.size)(*leaders)

@@ -42,6 +42,8 @@ def start() -> Any:
         world=MPI._handleof(MPI.COMM_WORLD),
         self=MPI._handleof(MPI.COMM_SELF),
         byte=MPI._handleof(MPI.BYTE),
+        any_source=MPI.ANY_SOURCE,
+        source_index=compat.source_index(MPI),
         finalize_at_exit=_is_ours and not _is_from_store,
     )
     library.check(library.engine().hvdtf_adopt_mpi(handles))

@@ -5,15 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "base/bell.h"
 #include "gpu/driver.h"
+#include "util/polling.h"
 
 namespace hvdtf {
 
 // This rank's GPU, through the framework's context, and our stream on it.
 class Device {
  public:
-  // Goes back to the device for reuse when its last owner lets go.
+  // Goes back to the device for reuse when its last owner releases it.
   using Event = std::shared_ptr<void>;
 
   // Makes the context current on this thread, as every other call here needs.

@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "base/symbols.h"
+#include "util/shared_library.h"
 
 namespace hvdtf::cuda {
 
@@ -46,7 +46,7 @@ constexpr unsigned kEventDisableTiming = 2;
 
 struct Driver {
   explicit Driver(const char* path) {
-    Symbols library(path);
+    SharedLibrary library(path);
 #define X(name, suffix, ...) library.bind(#name suffix, name);
     HVDTF_CUDA_CALLS(X)
 #undef X

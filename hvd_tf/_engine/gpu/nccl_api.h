@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "base/symbols.h"
+#include "util/shared_library.h"
 
 namespace hvdtf::nccl {
 
@@ -51,7 +51,7 @@ struct Config {
 
 struct Api {
   explicit Api(const char* path) {
-    Symbols library(path);
+    SharedLibrary library(path);
     library.bind("ncclGetVersion", ncclGetVersion);
     ncclGetVersion(&version);
     if (version < kWithAbort) throw Error(HVDTF_INVALID, "NCCL ", version, " is older than 2.4");

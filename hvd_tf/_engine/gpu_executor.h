@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+
+#include "gpu/completion_thread.h"
+#include "transport/nccl/availability.h"
+#include "transport/nccl/nccl_transport.h"
+#include "transport/shm/segment.h"
+#include "transport/staged/staged_transport.h"
+
+namespace hvdtf {
+
+// Runs the requests whose tensors are on the GPU. It opens CUDA at the first of them, so a job
+// without any needs no GPU libraries.
+class GpuExecutor {
+ public:
+  struct Libraries {
+    std::string cuda, nccl, ptx;
+  };
+
+  GpuExecutor(const Libraries& libraries, const Topology& topology, SharedSegment& segment,
+              Transport& host, PendingRequests& pending)
+      : libraries_(libraries),
+        topology_(topology),
+        segment_(segment),
+        host_(host),
+        pending_(pending) {}
+
+  // On the submitting thread: marks the point in the framework's stream at which the inputs are
+  // written and the outputs are free.
+  void mark_ready(Request& request);
+
+  // These run in the agreed order.
+  void run(const Requests& requests, const JoinedRanks& joined);
+  // Finishes what is on the device, or aborts it after a fault, and frees our device memory.
+  void shut_down();
+
+ private:
+  void start_completion_thread();
+  Transport& choose_transport(const JoinedRanks& joined);
+  void connect_nccl();
+
+  const Libraries libraries_;
+  const Topology& topology_;
+  SharedSegment& segment_;
+  Transport& host_;
+  PendingRequests& pending_;
+
+  std::mutex opening_;  // guards the making of the next two
+  std::optional<cuda::Driver> driver_;
+  std::optional<Device> device_;
+
+  std::optional<NcclLibrary> library_;
+  std::optional<Communicator> communicator_;
+  // Publishes the communicator to the completion thread.
+  std::atomic<Communicator*> connected_{nullptr};
+  std::optional<StagedTransport> staged_;
+  std::optional<NcclTransport> nccl_;
+  std::optional<CompletionThread> completion_;
+};
+
+}  // namespace hvdtf

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <vector>
+
+#include "mpi/channel.h"
+
+namespace hvdtf {
+
+// A set of messages in flight. Between two ranks, messages with one tag match in the order in
+// which they were posted.
+//
+// MPI cannot take back every message after a fault, so it only ever gets buffers of the engine's
+// own, and those of a process set that has failed are never freed.
+class Transfers {
+ public:
+  enum Tag { kOffer, kToOwner, kFromOwner, kAlltoall };
+  // Open MPI sends up to 64 KiB over TCP without a handshake. A handshake costs a round trip, and
+  // queues behind the bytes that come the other way.
+  static constexpr size_t kMessageBytes = 60 << 10;
+
+  explicit Transfers(const Channel& channel) : channel_(channel) {}
+
+  // These cut the bytes into messages, so both ends must give the same size.
+  void send(const char* data, size_t bytes, int rank, Tag tag) {
+    for (size_t at = 0; at < bytes; at += kMessageBytes) {
+      send_message(data + at, std::min(bytes - at, kMessageBytes), rank, tag);
+    }
+  }
+  void receive(char* data, size_t bytes, int rank, Tag tag) {
+    for (size_t at = 0; at < bytes; at += kMessageBytes) {
+      receive_message(data + at, std::min(bytes - at, kMessageBytes), rank, tag);
+    }
+  }
+
+  void send_message(const void* data, size_t bytes, int rank, Tag tag) {
+    sends_.push_back(channel_.mpi.send(data, bytes, rank, tag, channel_.comm));
+  }
+  void receive_message(void* data, size_t most_bytes, int rank, Tag tag) {
+    receives_.push_back(channel_.mpi.receive(data, most_bytes, rank, tag, channel_.comm));
+  }
+
+  // Makes progress without waiting: MPI's own waits spin for ever and cannot be interrupted.
+  bool done() { return test_all(receives_) && test_all(sends_); }
+
+  // Only receives can be cancelled in every MPI.
+  void cancel() {
+    for (Mpi::Handle& request : receives_) channel_.mpi.cancel(request);
+    receives_.clear();
+    sends_.clear();
+  }
+
+ private:
+  bool test_all(std::vector<Mpi::Handle>& requests) const {
+    while (!requests.empty() && channel_.mpi.test(requests.back())) requests.pop_back();
+    return requests.empty();
+  }
+
+  const Channel channel_;
+  std::vector<Mpi::Handle> sends_, receives_;
+};
+
+}  // namespace hvdtf

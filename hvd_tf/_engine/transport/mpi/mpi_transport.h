@@ -1,0 +1,37 @@
+#pragma once
+
+#include "transport/mpi/network_pipeline.h"
+#include "transport/mpi/remote_alltoall.h"
+#include "transport/mpi/router.h"
+
+namespace hvdtf {
+
+class LocalReduction;
+
+// Moves host memory between ranks on several hosts: through shared memory within each host, and
+// once for each host over MPI's point-to-point calls. MPI's own collectives spin, cannot be
+// cancelled, and do not fix the order of summing.
+class MpiTransport : public Transport {
+ public:
+  MpiTransport(const Channel& channel, SharedSegment& segment);
+
+  void allreduce(const Reductions&, const JoinedRanks&, const Progress&) override;
+  void reducescatter(const Reductions&) override;
+  void broadcast(const Broadcasts&) override;
+  void alltoall(const Alltoall&) override;
+  void abort() override;
+
+ private:
+  NetworkPipeline::Stages reduction_stages(LocalReduction& local, const JoinedRanks& joined);
+
+  const Topology& topology_;
+  SharedSegment& segment_;
+  std::vector<char> scratch_;
+  Router router_;
+  NetworkPipeline pipeline_;
+  RemoteAlltoall remote_alltoall_;
+  std::vector<int> contributing_hosts_;  // those with a rank that has not joined
+  std::vector<const char*> contributions_;
+};
+
+}  // namespace hvdtf

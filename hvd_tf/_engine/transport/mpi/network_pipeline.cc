@@ -1,0 +1,111 @@
+#include "transport/mpi/network_pipeline.h"
+
+#include <utility>
+
+namespace hvdtf {
+
+NetworkPipeline::NetworkPipeline(const Channel& channel, SharedSegment& segment)
+    : topology_(channel.topology), segment_(segment) {
+  for (size_t index = 0; index < segment.buffers.result_count; ++index) {
+    buffers_.push_back({index, segment.buffers.result(index), InterHostExchange(channel)});
+    free_.push_back(&buffers_.back());
+  }
+}
+
+// A buffer that was collected in this step may still be read by a slower rank.
+NetworkPipeline::Buffer* NetworkPipeline::take_buffer() {
+  auto found = std::find_if(free_.rbegin(), free_.rend(), [&](const Buffer* buffer) {
+    return buffer->usable_from <= segment_.barrier.step();
+  });
+  if (found == free_.rend()) return nullptr;
+  Buffer* buffer = *found;
+  free_.erase(std::next(found).base());
+  return buffer;
+}
+
+bool NetworkPipeline::carries(const Buffer& buffer) const {
+  return buffer.lane % topology_.local_size == static_cast<size_t>(topology_.local_rank);
+}
+
+bool NetworkPipeline::has_returned(const Buffer& buffer, uint64_t by_step) const {
+  const uint64_t mark = segment_.returned_in(buffer.index);
+  return mark > buffer.entered_in && mark <= by_step + 1;
+}
+
+void NetworkPipeline::start(Buffer& buffer, const Stages& stages) {
+  routes_.clear();
+  stages.route(buffer.chunk, routes_);
+  if (!carries(buffer)) return;
+  buffer.exchange.start_first_hop(buffer.data, buffer.lane, routes_);
+  in_first_hop_.push_back(&buffer);
+}
+
+void NetworkPipeline::make_progress(const Stages& stages) {
+  while (!in_first_hop_.empty() && in_first_hop_.front()->exchange.is_hop_done()) {
+    Buffer& buffer = *in_first_hop_.front();
+    in_first_hop_.pop_front();
+    in_second_hop_.push_back(&buffer);
+    buffer.exchange.start_second_hop([&](Range range, const std::vector<const char*>& partials) {
+      stages.reduce(buffer.chunk, range, partials, buffer.data);
+    });
+  }
+  while (!in_second_hop_.empty() && in_second_hop_.front()->exchange.is_hop_done()) {
+    segment_.returned_in(in_second_hop_.front()->index) = segment_.barrier.step() + 1;
+    in_second_hop_.pop_front();
+  }
+}
+
+void NetworkPipeline::run(const std::vector<Chunker::Span>& spans, const Stages& stages) {
+  // A whole number of messages, where a chunk holds several.
+  size_t chunk_bytes = segment_.buffers.chunk_bytes;
+  if (chunk_bytes > Transfers::kMessageBytes) chunk_bytes -= chunk_bytes % Transfers::kMessageBytes;
+  Chunker chunker(topology_, chunk_bytes, spans);
+  Buffer *published = nullptr, *filled = nullptr;  // in the step before
+
+  for (size_t lane = 0;;) {
+    const uint64_t step = segment_.barrier.step();
+    if (filled) start(*filled, stages);
+
+    Buffer* entering = chunker.is_exhausted() ? nullptr : take_buffer();
+    if (entering) {
+      chunker.cut(entering->chunk);
+      entering->lane = lane++;
+      entering->entered_in = step;
+      in_flight_.push_back(entering);
+      if (stages.publish) stages.publish(entering->chunk);
+    }
+    filled = stages.publish ? std::exchange(published, entering) : entering;
+    if (filled) stages.fill(filled->chunk, filled->data);
+
+    // Only what returned before the last barrier counts, so that all local ranks collect alike.
+    while (!in_flight_.empty() && step > 0 && has_returned(*in_flight_.front(), step - 1)) {
+      Buffer* buffer = in_flight_.front();
+      stages.collect(buffer->chunk, buffer->data);
+      buffer->usable_from = step + 1;
+      free_.push_back(buffer);
+      in_flight_.pop_front();
+    }
+    if (in_flight_.empty() && chunker.is_exhausted()) return;
+
+    make_progress(stages);
+    const bool has_local_work = published || filled || !(chunker.is_exhausted() || free_.empty());
+    if (!has_local_work && carries(*in_flight_.front())) {
+      poll_until([&] {
+        segment_.fault().check();
+        make_progress(stages);
+        return has_returned(*in_flight_.front(), step);
+      });
+    }
+    if (in_first_hop_.empty() && in_second_hop_.empty()) {
+      segment_.barrier.wait();
+    } else {
+      segment_.barrier.wait([&] { make_progress(stages); });
+    }
+  }
+}
+
+void NetworkPipeline::cancel() {
+  for (Buffer& buffer : buffers_) buffer.exchange.cancel();
+}
+
+}  // namespace hvdtf

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "transport/chunker.h"
+#include "transport/mpi/inter_host_exchange.h"
+#include "transport/shm/segment.h"
+
+namespace hvdtf {
+
+// Moves chunks through a host's result buffers and across the network.
+//
+//   publish -> fill -> first hop -> reduce -> second hop -> collect
+//   `-- one step each, -'  `-- as many steps as the network takes, -'
+//       by all local ranks      by the one local rank that carries the chunk
+//
+// A new chunk enters in every step, and chunks leave as they return. So the bytes in flight grow
+// to what the link holds, and stop at ChunkBuffers::kWindowBytes. The hosts need not agree on that.
+class NetworkPipeline {
+ public:
+  struct Stages {
+    std::function<void(const Chunk&)> publish;  // optional
+    std::function<void(const Chunk&, char* result)> fill;
+    std::function<void(const Chunk&, std::vector<Route>&)> route;
+    // Only for routes that reduce. See InterHostExchange::Reduce.
+    std::function<void(const Chunk&, Range, const std::vector<const char*>&, char* result)> reduce;
+    std::function<void(const Chunk&, const char* result)> collect;
+  };
+
+  NetworkPipeline(const Channel& channel, SharedSegment& segment);
+
+  void run(const std::vector<Chunker::Span>& spans, const Stages& stages);
+  void cancel();
+
+ private:
+  // A result buffer, and the chunk that is in it.
+  struct Buffer {
+    size_t index;
+    char* data;
+    InterHostExchange exchange;
+    Chunk chunk = {};
+    size_t lane = 0;
+    uint64_t entered_in = 0;  // steps
+    uint64_t usable_from = 0;
+  };
+
+  Buffer* take_buffer();
+  bool carries(const Buffer& buffer) const;
+  bool has_returned(const Buffer& buffer, uint64_t by_step) const;
+  void start(Buffer& buffer, const Stages& stages);
+  void make_progress(const Stages& stages);
+
+  const Topology& topology_;
+  SharedSegment& segment_;
+  std::deque<Buffer> buffers_;
+  // These two are the same on all of the host's ranks.
+  std::vector<Buffer*> free_;  // the last is the likeliest to be in the cache
+  std::deque<Buffer*> in_flight_;
+  // The chunks that this rank carries, oldest first, which is the order that messages match in.
+  std::deque<Buffer*> in_first_hop_, in_second_hop_;
+  std::vector<Route> routes_;
+};
+
+}  // namespace hvdtf

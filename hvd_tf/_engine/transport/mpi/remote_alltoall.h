@@ -1,0 +1,52 @@
+#pragma once
+
+#include <deque>
+
+#include "mpi/transfers.h"
+#include "transport/transport.h"
+
+namespace hvdtf {
+
+// Moves the blocks between ranks of different hosts. Every rank sends its own, since passing them
+// through one rank would not make them fewer bytes.
+//
+// All ranks go through the messages in one order, by place in the block and then by the distance
+// to the peer. So the oldest message in flight is always posted at both of its ends.
+class RemoteAlltoall {
+ public:
+  explicit RemoteAlltoall(const Channel& channel) : channel_(channel) {}
+
+  // The argument must last until make_progress() has returned true.
+  void start(const Alltoall& alltoall);
+  bool make_progress();
+  void cancel();
+
+ private:
+  struct Message {
+    Transfers transfer;
+    std::vector<char> buffer;
+    char* to = nullptr;
+  };
+  // What is left to send, or to receive.
+  struct Direction {
+    struct Cursor {
+      int peer;
+      size_t at;
+      size_t total;
+    };
+
+    std::deque<Cursor> cursors;  // the peers take turns
+    std::deque<Message*> in_flight;
+  };
+
+  template <class Post, class Complete>
+  bool advance(Direction& direction, Post post, Complete complete);
+
+  const Channel channel_;
+  const Alltoall* alltoall_ = nullptr;
+  Direction sends_, receives_;
+  std::deque<Message> messages_;
+  std::vector<Message*> free_;
+};
+
+}  // namespace hvdtf

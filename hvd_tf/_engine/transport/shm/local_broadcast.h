@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstring>
+
+#include "kernels/cpu.h"
+#include "transport/chunker.h"
+
+namespace hvdtf {
+
+// What one rank does to a chunk of broadcasts: the roots fill it, and the others copy it out.
+class LocalBroadcast {
+ public:
+  LocalBroadcast(int rank, const Broadcasts& broadcasts) : rank_(rank), broadcasts_(broadcasts) {
+    for (const Broadcast& each : broadcasts) bytes_ += each.bytes;
+  }
+
+  size_t bytes() const { return bytes_; }
+
+  void fill(const Chunk& chunk, char* result) const {
+    for (const auto& [span, first, place] : chunk.pieces) {
+      const Broadcast& each = broadcasts_[span];
+      if (each.root != rank_) continue;
+      std::memcpy(result + place.begin, each.from + first, place.size());
+      if (!each.to || each.to == each.from) continue;
+      write_out(each.from + first, each.to + first, place.size(), bytes_);
+    }
+  }
+
+  void collect(const Chunk& chunk, const char* result) const {
+    for (const auto& [span, first, place] : chunk.pieces) {
+      const Broadcast& each = broadcasts_[span];
+      if (!each.to || each.root == rank_) continue;
+      write_out(result + place.begin, each.to + first, place.size(), bytes_);
+    }
+  }
+
+ private:
+  const int rank_;
+  const Broadcasts& broadcasts_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace hvdtf
