@@ -40,6 +40,11 @@ def _this_rank() -> Dict[str, Any]:
     }
 
 
+def cpu_transport() -> str:
+    hosts = len(job.current().host_sizes)
+    return "shared memory" + (f", and MPI between {hosts} hosts" if hosts > 1 else "")
+
+
 def _gpu_transport(ranks: List[Dict[str, Any]]) -> str:
     if not all(rank["gpu"] for rank in ranks):
         return "not available, since a rank has no GPU"
@@ -53,7 +58,6 @@ def show() -> None:
     ranks = mpi.gather(MPI.COMM_WORLD, _this_rank())
     if job.rank() != 0:
         return
-    hosts = len(job.current().host_sizes)
     facts = {
         "hvd_tf": hvd_tf.__version__,
         "TensorFlow": _tensorflow(),
@@ -61,7 +65,7 @@ def show() -> None:
         "Vector code": library.engine().hvdtf_vector_instructions().decode(),
         "CUDA": _cuda(),
         "NCCL": _nccl(),
-        "CPU tensors": "shared memory" + (f", and MPI between {hosts} hosts" if hosts > 1 else ""),
+        "CPU tensors": cpu_transport(),
         "GPU tensors": _gpu_transport(ranks),
     }
     for number, rank in enumerate(ranks):

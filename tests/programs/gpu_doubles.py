@@ -1,13 +1,14 @@
 """Scenarios that need the doubles' counters, stalls or faults. The argument names one."""
 
 import sys
+import time
 
 import numpy as np
-from harness.arrays import allreduce, barrier, start_allreduce
+from harness.arrays import Call, allreduce, barrier, start_allreduce
 from harness.device import DeviceCall, device, to_device, to_host
 
 import hvd_tf as hvd
-from hvd_tf._core.binding.library import ALLGATHER, ALLREDUCE, BROADCAST
+from hvd_tf._core.binding.library import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST
 
 
 def say(*words):
@@ -82,6 +83,32 @@ def disagrees():
     say("then", to_host(DeviceCall(ALLREDUCE, [ones(1)]).result()[0])[0])
 
 
+def fails_during_alltoall():
+    """An NCCL error fails rank 0's alltoall before rank 1, which is slow, has sent its block."""
+    pair = hvd.add_process_set([0, 1])
+    outputs = []
+
+    class Slow(Call):
+        @staticmethod
+        def empty(shape, dtype):
+            outputs.append(np.zeros(shape, dtype))
+            time.sleep(4 * hvd.rank())
+            return outputs[0]
+
+    if pair.included():
+        call = Slow(ALLTOALL, [np.ones(2000)], splits=[1000] * 2, process_set=pair.process_set_id)
+        while not outputs:
+            time.sleep(0.01)
+    trains()
+    if hvd.rank() == 0:
+        assert call.exception()
+        outputs[0].fill(0)
+        time.sleep(6)
+        say("the output was", "overwritten" if outputs[0].any() else "left alone")
+    else:
+        time.sleep(8)
+
+
 def trains():
     while True:
         error = DeviceCall(ALLREDUCE, [ones(1000)]).exception()
@@ -90,5 +117,5 @@ def trains():
 
 
 if __name__ == "__main__":
-    hvd.init()
+    hvd.init(process_sets="dynamic")
     globals()[sys.argv[1]]()

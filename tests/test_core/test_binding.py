@@ -151,7 +151,9 @@ def test_init_leaves_no_thread_behind():
             hvd.shutdown()
             hvd.init(process_sets="dynamic")
         time.sleep(0.2)
-        return psutil.Process().num_threads()
+        threads = psutil.Process().num_threads()
+        barrier()  # a peer's shutdown would end the engine's thread
+        return threads
 
     before = threads_after_restarts(1)
     assert threads_after_restarts(4) <= before
