@@ -9,7 +9,7 @@ import numpy as np
 from hvd_tf._report.trace import Event
 
 Interval = Tuple[float, float]
-# So many of a rank's longest delays count only as much as the next: starting up, or saving.
+# A rank's longest delays come from starting up or saving, so this many are clipped to the next.
 _OUTLIERS = 2
 
 

@@ -43,7 +43,7 @@ def headlines(found: Findings) -> List[str]:
 
 
 def shown_ranks(found: Findings) -> List[Tuple[int, Tuple[float, float]]]:
-    """Of many, those that wait least, since they are the slow ones, and those that wait most."""
+    """In a large job, only the ranks that wait least (the slow ones) and those that wait most."""
     ranks = sorted(found.shares.items(), key=lambda item: item[1])
     return sorted(dict(ranks[:SHOWN] + ranks[-SHOWN:]).items())
 
