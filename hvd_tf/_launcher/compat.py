@@ -96,15 +96,18 @@ def command(
     forwarded = [name for name in env if name.isidentifier() and not _STAYS_HERE.match(name)]
     if agent.uses_srun:  # srun sets these for each node
         forwarded = [name for name in forwarded if not name.startswith("SLURM")]
-    if mpirun.library.open_mpi:
-        options = _open_mpi(plan, agent, hostfile, env, forwarded)
-    else:
-        options = _hydra(mpirun.library, plan, agent, hostfile, env, forwarded)
+    options_for = _open_mpi if mpirun.library.open_mpi else _hydra
+    options = options_for(mpirun.library, plan, agent, hostfile, env, forwarded)
     return [mpirun.path, "-np", str(plan.size), *options, *plan.mpi_arguments], env
 
 
 def _open_mpi(
-    plan: Plan, agent: Agent, hostfile: Path, env: Dict[str, str], forwarded: List[str]
+    library: Library,
+    plan: Plan,
+    agent: Agent,
+    hostfile: Path,
+    env: Dict[str, str],
+    forwarded: List[str],
 ) -> List[str]:
     hostfile.write_text("".join(f"{mpirun_name(h)} slots={n}\n" for h, n in plan.hosts.items()))
     # Through the environment, so that the user's own --mca options win. PRTE is Open MPI 5's.
@@ -122,8 +125,12 @@ def _open_mpi(
         settings["OMPI_MCA_orte_leave_session_attached"] = "1"
         settings["PRTE_MCA_prte_leave_session_attached"] = "1"
     if plan.interfaces:
-        for name in ("OMPI_MCA_btl_tcp", "OMPI_MCA_oob_tcp", "PRTE_MCA_prte"):
-            settings[f"{name}_if_include"] = ",".join(plan.interfaces)
+        names = ["OMPI_MCA_btl_tcp"]
+        if library.open_mpi < 5:
+            names.append("OMPI_MCA_oob_tcp")
+        elif plan.remote_hosts:  # on one host PRTE needs no network, and it refuses loopback
+            names.append("PRTE_MCA_prte")
+        settings.update({f"{name}_if_include": ",".join(plan.interfaces) for name in names})
     for name, value in settings.items():
         env.setdefault(name, value)
     options = ["--allow-run-as-root", "--tag-output", "--hostfile", str(hostfile)]

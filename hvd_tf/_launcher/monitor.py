@@ -165,7 +165,8 @@ class Monitor:
 
         def send_to_remote_hosts() -> None:
             problems = "".join(self._agent.run_on_remote_hosts(f"sh -c {shlex.quote(script)}"))
-            if problems:
+            # Slurm sends SIGCONT when it cancels a job, and by then it refuses our srun.
+            if problems and name != "CONT":
                 print(f"hvdrun: SIG{name} did not reach every host:{problems}", file=sys.stderr)
 
         thread = threading.Thread(target=send_to_remote_hosts, daemon=True)

@@ -33,7 +33,7 @@ def command(program: Sequence[str], mark: str, path: str) -> List[str]:
         f"(exec {agent.quote(program)})",
         "s=$?",
         f'[ $s = 0 ] || [ -z "$_hvd_hold" ] || {{ trap "exit $s" TERM; echo "{mark} hold $s" >&2; '
-        "while :; do sleep 1; done >/dev/null 2>&1; }",
+        "while kill -0 $PPID; do sleep 1; done >/dev/null 2>&1; }",
         f'echo "{mark} $_hvd_end $s" >&2',
         "exit $s",
     ]

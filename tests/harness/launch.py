@@ -19,20 +19,29 @@ from harness.hosts import SUBNET, Hosts
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
+_SESSION_FOLDERS = ["OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"]
+# Open MPI 5's launcher takes loopback only where there is no other interface.
+_ONLY_LOOPBACK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 @functools.lru_cache(maxsize=None)
 def mpirun():
-    """The one beside this Python, if a wheel brought one, and whether it is Open MPI's."""
+    """The one beside this Python, if a wheel brought one, and Open MPI's major version or 0."""
     beside = Path(sys.executable).with_name("mpirun")
     path = str(beside) if beside.exists() else "mpirun"
     version = subprocess.run([path, "--version"], capture_output=True, text=True, timeout=30)
-    return path, "Open MPI" in version.stdout
+    open_mpi = re.search(r"\(Open MPI\) (\d+)", version.stdout)
+    return path, int(open_mpi[1]) if open_mpi else 0
 
 
 def ranks_per_host(layout):
     """A layout is 3 for three ranks on this machine, or "2+1" for two hosts."""
     return [int(count) for count in str(layout).split("+")]
+
+
+def _open_mpi_interfaces(interface):
+    names = ["btl_tcp_if_include", *["oob_tcp_if_include"] * (mpirun()[1] < 5)]
+    return dict.fromkeys(names, interface)
 
 
 def _launcher(counts, hosts):
@@ -43,7 +52,7 @@ def _launcher(counts, hosts):
     if is_open_mpi:
         command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
         options = dict(pml="ob1", btl="self,vader,tcp", plm_rsh_no_tree_spawn="1")
-        options.update(btl_tcp_if_include=interface, oob_tcp_if_include=interface)
+        options.update(_open_mpi_interfaces(interface))
         if hosts:
             options["plm_rsh_agent"] = str(hosts.agent)
             command += ["-H", slots]
@@ -56,22 +65,18 @@ def _launcher(counts, hosts):
     return [*command, "-launcher", "ssh", "-launcher-exec", str(hosts.agent)]
 
 
-def _open_mpi_settings(folder, hosts):
-    """PRTE is Open MPI 5's launcher."""
-    interface = "eth0" if hosts else "lo"
-    folders = dict.fromkeys(["OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"], str(folder))
-    return {**folders, "PRTE_MCA_prte_if_include": interface}
-
-
 class Launch:
     """``with Launch(2, ["train.py"]) as job``. On leaving, whatever still runs is killed."""
 
-    def __init__(self, layout, arguments, env=None, python=(sys.executable,), cwd=None, under=()):
+    def __init__(
+        self, layout, arguments, env=None, python=(sys.executable,), cwd=None, under=(), link=None
+    ):
         self._counts = ranks_per_host(layout)
         self.size = sum(self._counts)
         self._program = [*map(str, python), *map(str, arguments)]
         self._under = list(under)
         self._cwd = cwd
+        self._link = [link] if link else []
         self._marker = uuid.uuid4().hex
         self._env = {
             **os.environ,
@@ -87,7 +92,7 @@ class Launch:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvd")))
             self.hosts = None
             if len(self._counts) > 1:
-                self.hosts = stack.enter_context(Hosts(len(self._counts), folder))
+                self.hosts = stack.enter_context(Hosts(len(self._counts), folder, *self._link))
             command = self._command(folder)
             if self.hosts:
                 command = [
@@ -96,12 +101,14 @@ class Launch:
                     "exec",
                     *map(shlex.quote, command),
                 ]
+            elif mpirun()[1] >= 5 and os.geteuid() == 0:
+                command = [*_ONLY_LOOPBACK, *command]
             self._log = folder / "output"
             self._shared_before = set(os.listdir("/dev/shm"))
-            with open(self._log, "wb") as log:
+            with open(self._log, "ab") as log:
                 self.process = subprocess.Popen(
                     [*self._under, *command],
-                    env={**self._env, **_open_mpi_settings(folder, self.hosts)},
+                    env={**self._env, **dict.fromkeys(_SESSION_FOLDERS, str(folder))},
                     cwd=self._cwd,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -208,8 +215,7 @@ class Hvdrun(Launch):
             UCX_TLS="tcp,self" if self.hosts else "sm,self",
             OMPI_MCA_pml="ob1",
             OMPI_MCA_btl="self,vader,tcp",
-            OMPI_MCA_btl_tcp_if_include=interface,
-            OMPI_MCA_oob_tcp_if_include=interface,
+            **{f"OMPI_MCA_{name}": x for name, x in _open_mpi_interfaces(interface).items()},
         )
         return self._program
 

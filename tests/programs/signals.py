@@ -57,6 +57,17 @@ def saves(others, seconds):
         time.sleep(0.02)
 
 
+def is_warned_late():
+    """Rank 1's script has ended by the time that the signal reaches it."""
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    pids = hvd.allgather_object(os.getpid())
+    if hvd.rank() == 0:
+        for _ in range(10):
+            time.sleep(0.1)
+            os.kill(pids[1], signal.SIGUSR1)
+        say("saved")
+
+
 def reads_a_caught_exit_later():
     try:
         sys.exit(3)

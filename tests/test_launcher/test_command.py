@@ -92,5 +92,5 @@ def test_ranks_are_not_bound_and_ignore_an_outer_jobs_size():
     env = {"WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "outer", "SLURM_STEP_NUM_TASKS": "3"}
     program = "import os, hvd_tf as h; h.init(); print(h.size(), len(os.sched_getaffinity(0)))"
     for size in (1, 2):
-        status, text = hvdrun("-np", size, *PYTHON, program, env=env)
+        status, text = hvdrun("-np", size, "--network-interfaces", "lo", *PYTHON, program, env=env)
         assert status == 0 and lines_of(0, text) == [f"{size} {len(os.sched_getaffinity(0))}"], text

@@ -63,7 +63,9 @@ def test_bad_hostfiles(content, message, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["1+1"])
-@pytest.mark.parametrize("written, destination", [("Me@BETA", "Me@beta"), ("[FD00::2]", "fd00::2")])
+@pytest.mark.parametrize(
+    "written, destination", [("Me@BETA", "Me@beta"), ("[2001:DB8::2]", "2001:db8::2")]
+)
 def test_users_addresses_and_this_machines_many_names(layout, written, destination):
     listed = f"localhost:1,me@alpha:1,[::1]:1,{SUBNET}.1,{written}:1"
     flags = ["-np", 5, "-H", listed]
@@ -82,7 +84,7 @@ def test_this_machine_under_two_names():
 @pytest.mark.parametrize(
     "text, message",
     [
-        ("fd00::2:4", "IPv6 address in brackets"),
+        ("2001:db8::2:4", "IPv6 address in brackets"),
         ("[node1]:2", r"\[node1\] is not an IPv6 address"),
         ("-o@a:1", "expected host"),
         ("me@a,you@a", "both me@a and you@a"),

@@ -76,6 +76,11 @@ def test_a_worker_count_over_two_nodes(start):
     assert executor.run(trains_with_pytorch) == [3] * 3
 
 
+def test_one_worker_on_a_cluster_that_srun_started(start):
+    inherited = dict(SLURM_STEP_NUM_TASKS=3, PMI_SIZE=3, PMIX_RANK=1, WORLD_SIZE=8)
+    assert start(num_workers=1, extra_env_vars=inherited).run(place) == [(0, 0, 1, 0, 1, 0, 1)]
+
+
 def test_hosts_and_their_gpus(start):
     executor = start(num_hosts=2, num_workers_per_host=2, use_gpu=True, gpus_per_worker=2)
     assert [found[:2] for found in executor.run(place)] == [(0, 0), (0, 1), (2, 2), (2, 3)]

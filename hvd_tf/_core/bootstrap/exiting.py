@@ -10,6 +10,7 @@ import math
 import os
 import socket
 import sys
+import threading
 from typing import Callable
 
 from hvd_tf._core import settings
@@ -76,6 +77,8 @@ class _ExitHandler:
         self._shutdown()
         if os.getpid() != self._pid:
             return
+        if threading.current_thread() is threading.main_thread():
+            stop_signals.ignore_from_now_on()
         # `raise SystemExit` does not reach on_failure, so a terminating signal is enough.
         is_stopping = self._is_stopping or stop_signals.received() & stop_signals.TERMINATING
         if is_stopping and not mpi.start().Is_finalized():

@@ -35,6 +35,17 @@ def _detach(writer: int) -> None:
         signal.set_wakeup_fd(current)
 
 
+def ignore_from_now_on() -> None:
+    """Call it at exit, where Python puts the default action back for each signal with a handler.
+
+    A signal that arrives late would then kill a rank that only waits for its peers to finish.
+    """
+    for number in TERMINATING | _WARNINGS:
+        handler = signal.getsignal(number)
+        if callable(handler) and handler is not signal.default_int_handler:
+            signal.signal(number, signal.SIG_IGN)
+
+
 def received(status: int = 0) -> Set[signal.Signals]:
     """The stop signals so far. An exit status of 128 plus a signal's number counts as that one."""
     with contextlib.suppress(BlockingIOError):

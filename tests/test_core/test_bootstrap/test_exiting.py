@@ -41,5 +41,10 @@ def test_the_wait_has_a_limit():
     assert "in the 0.5 s of HVD_TF_STOP_TIME_SECONDS" in output
 
 
+def test_a_late_signal_spares_a_rank_that_has_finished():
+    assert "saved" in run(2, [SIGNALS, "is_warned_late"])
+
+
+@pytest.mark.legs("tf1.15")
 def test_reading_the_status_of_a_caught_exit_is_no_failure():
     assert "hvd_tf" not in run(2, [SIGNALS, "reads_a_caught_exit_later"])
