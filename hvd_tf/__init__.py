@@ -3,50 +3,68 @@
 Names load on first use, so that the basics work where TensorFlow is not installed.
 """
 
-import importlib as _importlib
 import typing as _typing
 
 __version__ = "0.1.0"
 
-_NAMES = {
-    "_core.basics": "init shutdown is_initialized rank size local_rank local_size cross_rank "
-    "cross_size is_homogeneous mpi_built mpi_enabled mpi_threads_supported gloo_built gloo_enabled "
-    "nccl_built cuda_built rocm_built ddl_built ccl_built ProcessSet global_process_set "
-    "add_process_set remove_process_set Average Sum Adasum Min Max Product HorovodInternalError "
-    "start_timeline stop_timeline elastic",
-    "_core.objects": "broadcast_object broadcast_object_fn allgather_object",
-    "_launcher.function": "run",
-    "_tensorflow.ops.allreduce": "allreduce grouped_allreduce",
-    "_tensorflow.ops.allgather": "allgather grouped_allgather",
-    "_tensorflow.ops.alltoall": "alltoall",
-    "_tensorflow.ops.broadcast": "broadcast grouped_broadcast",
-    "_tensorflow.ops.reducescatter": "reducescatter grouped_reducescatter",
-    "_tensorflow.ops.barrier": "barrier",
-    "_tensorflow.ops.join": "join",
-    "_tensorflow.compression": "Compression",
-    "_tensorflow.ops.queries": "rank_op size_op local_rank_op local_size_op "
-    "process_set_included_op",
-    "_tensorflow.training.variables": "broadcast_ broadcast_variables broadcast_global_variables",
-    "_tensorflow.training.tape": "DistributedGradientTape PartialDistributedGradientTape",
-    "_tensorflow.session.config": "session_config",
-    "_tensorflow.session.monitored": "BroadcastGlobalVariablesHook MonitoredTrainingSession",
-    "_tensorflow.session.supervisor": "Supervisor",
-    "_tensorflow.training.replicas": "check_replicas CheckReplicasHook",
-    "_tensorflow.export.strip": "strip_collectives",
-    "_tensorflow.session.estimator": "run_config",
-    "_distributed_optimizer": "DistributedOptimizer",
-    "_keras.batch_norm": "SyncBatchNormalization",
-}
-_MODULE_OF = {name: module for module, names in _NAMES.items() for name in names.split()}
-__all__ = sorted(_MODULE_OF)
-
-
-def __getattr__(name: str) -> _typing.Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module 'hvd_tf' has no attribute {name!r}")
-    module = _importlib.import_module(f"hvd_tf.{_MODULE_OF[name]}")
-    return globals().setdefault(name, getattr(module, name))
-
-
-def __dir__() -> _typing.List[str]:
-    return sorted({*globals(), *__all__})
+# Editors and type checkers read these imports. At run time, _lazy loads the same names.
+if _typing.TYPE_CHECKING:
+    from hvd_tf._core.basics import *
+    from hvd_tf._core.objects import (
+        broadcast_object as broadcast_object,
+        broadcast_object_fn as broadcast_object_fn,
+        allgather_object as allgather_object,
+    )
+    from hvd_tf._launcher.function import run as run
+    from hvd_tf._tensorflow.ops.allreduce import (
+        allreduce as allreduce,
+        grouped_allreduce as grouped_allreduce,
+    )
+    from hvd_tf._tensorflow.ops.allgather import (
+        allgather as allgather,
+        grouped_allgather as grouped_allgather,
+    )
+    from hvd_tf._tensorflow.ops.alltoall import alltoall as alltoall
+    from hvd_tf._tensorflow.ops.broadcast import (
+        broadcast as broadcast,
+        grouped_broadcast as grouped_broadcast,
+    )
+    from hvd_tf._tensorflow.ops.reducescatter import (
+        reducescatter as reducescatter,
+        grouped_reducescatter as grouped_reducescatter,
+    )
+    from hvd_tf._tensorflow.ops.barrier import barrier as barrier
+    from hvd_tf._tensorflow.ops.join import join as join
+    from hvd_tf._tensorflow.compression import Compression as Compression
+    from hvd_tf._tensorflow.ops.queries import (
+        rank_op as rank_op,
+        size_op as size_op,
+        local_rank_op as local_rank_op,
+        local_size_op as local_size_op,
+        process_set_included_op as process_set_included_op,
+    )
+    from hvd_tf._tensorflow.training.variables import (
+        broadcast_ as broadcast_,
+        broadcast_variables as broadcast_variables,
+        broadcast_global_variables as broadcast_global_variables,
+    )
+    from hvd_tf._tensorflow.training.tape import (
+        DistributedGradientTape as DistributedGradientTape,
+        PartialDistributedGradientTape as PartialDistributedGradientTape,
+    )
+    from hvd_tf._tensorflow.session.config import session_config as session_config
+    from hvd_tf._tensorflow.session.monitored import (
+        BroadcastGlobalVariablesHook as BroadcastGlobalVariablesHook,
+        MonitoredTrainingSession as MonitoredTrainingSession,
+    )
+    from hvd_tf._tensorflow.session.supervisor import Supervisor as Supervisor
+    from hvd_tf._tensorflow.training.replicas import (
+        check_replicas as check_replicas,
+        CheckReplicasHook as CheckReplicasHook,
+    )
+    from hvd_tf._tensorflow.export.strip import strip_collectives as strip_collectives
+    from hvd_tf._tensorflow.session.estimator import run_config as run_config
+    from hvd_tf._distributed_optimizer import DistributedOptimizer as DistributedOptimizer
+    from hvd_tf._keras.batch_norm import SyncBatchNormalization as SyncBatchNormalization
+else:
+    from hvd_tf._lazy import NAMES as __all__, listing as __dir__, load as __getattr__

@@ -2,7 +2,14 @@
 
 
 class HorovodInternalError(RuntimeError):
-    """A collective outside TensorFlow's ops has failed."""
+    """A collective outside TensorFlow's ops has failed, as when a rank has left the job.
+
+    Example:
+        >>> try:
+        ...     hvd.allgather_object(metrics)
+        ... except hvd.HorovodInternalError:
+        ...     save_checkpoint()
+    """
 
 
 class HostsUpdatedInterrupt(RuntimeError):

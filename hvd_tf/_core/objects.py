@@ -63,7 +63,23 @@ def broadcast_object(
     name: Optional[str] = None,
     process_set: Any = global_process_set,
 ) -> Any:
-    """The root's object: itself on the root, and a copy elsewhere. ``session`` is not needed."""
+    """Returns the root's object: itself on the root, and a copy elsewhere.
+
+    Args:
+        obj: Anything that cloudpickle can pickle. It matters only on the root.
+        root_rank: The rank in the job whose object all get.
+        session: Ignored. No framework op is involved.
+        name: Pairs the call with those of the other ranks. Without it, calls pair up in order.
+        process_set: The ranks that take part.
+
+    Raises:
+        ValueError: The root is not in the set, or the set is not registered.
+        pickle.PicklingError: The root cannot pickle its object. Every rank raises it.
+        HorovodInternalError: The ranks name different roots, or one has left the job.
+
+    Example:
+        >>> epoch = hvd.broadcast_object(epoch, root_rank=0)
+    """
     is_root = job.rank() == root_rank
     id_of(process_set)
     if root_rank not in process_set.ranks:
@@ -80,6 +96,19 @@ def broadcast_object_fn(
     name: Optional[str] = None,
     process_set: Any = global_process_set,
 ) -> Callable[[Any], Any]:
+    """Returns a function that passes its one argument to ``broadcast_object``, and raises its
+    errors.
+
+    Args:
+        root_rank: The rank in the job whose object all get.
+        session: Ignored. No framework op is involved.
+        name: Pairs the call with those of the other ranks. Without it, calls pair up in order.
+        process_set: The ranks that take part.
+
+    Example:
+        >>> share = hvd.broadcast_object_fn(name="epoch")
+        >>> epoch = share(epoch)
+    """
     return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
 
 
@@ -89,7 +118,22 @@ def allgather_object(
     name: Optional[str] = None,
     process_set: Any = global_process_set,
 ) -> List[Any]:
-    """A copy of each member's object, in rank order."""
+    """Returns a copy of each member's object, in rank order.
+
+    Args:
+        obj: Anything that cloudpickle can pickle.
+        session: Ignored. No framework op is involved.
+        name: Pairs the call with those of the other ranks. Without it, calls pair up in order.
+        process_set: The ranks that take part.
+
+    Raises:
+        ValueError: ``init`` has not been called, or the set is not registered.
+        pickle.PicklingError: A rank cannot pickle its object. Every rank raises it.
+        HorovodInternalError: A rank has left the job.
+
+    Example:
+        >>> total = sum(hvd.allgather_object(len(examples)))
+    """
     job.current()
     return list(
         map(pickle.loads, _gather_pickles(obj, True, name or "allgather_object", process_set))

@@ -8,7 +8,20 @@ from hvd_tf._core import job
 
 
 class ProcessSet:
-    """Some of the job's ranks. Pass it to ``init`` or ``add_process_set`` before using it."""
+    """Some of the job's ranks. Pass it to ``init`` or ``add_process_set`` before using it.
+
+    Args:
+        ranks_or_comm: Ranks of the job, or an mpi4py communicator.
+
+    Raises:
+        ValueError: The argument is neither.
+
+    Example:
+        >>> even = hvd.ProcessSet([0, 2])
+        >>> hvd.init(process_sets=[even])
+        >>> if even.included():
+        ...     total = hvd.allreduce(x, op=hvd.Sum, process_set=even)
+    """
 
     def __init__(self, ranks_or_comm: Any) -> None:
         self.process_set_id: Optional[int] = None
@@ -26,10 +39,15 @@ class ProcessSet:
         self.ranks = sorted(map(int, ranks))
 
     def size(self) -> Optional[int]:
+        """The number of members, or None if the set is not registered."""
         return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> Optional[int]:
-        """This rank's place among the members."""
+        """This rank's place among the members, or None if the set is not registered.
+
+        Raises:
+            ValueError: This rank is not a member.
+        """
         if self.process_set_id is None or not self.ranks:
             return None
         if not self.included():
@@ -37,6 +55,7 @@ class ProcessSet:
         return self.ranks.index(job.rank())
 
     def included(self) -> Optional[bool]:
+        """Whether this rank is a member. None for a communicator that ``init`` has not seen."""
         if self.ranks is None:
             return None
         if self is global_process_set:

@@ -13,7 +13,14 @@ def refuse_import(feature: str) -> NoReturn:
 
 
 class Elastic:
-    """Stands for every elastic class and function, so that only a call fails, not an import."""
+    """Stands for every elastic class and function, so that only a call fails, not an import.
+
+    Raises:
+        NotImplementedError: Always.
+
+    Example:
+        >>> hvd.elastic.run(train)  # raises
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(message("elastic training"))

@@ -51,7 +51,34 @@ def run(
 ) -> List[Any]:
     """Calls ``func(*args, **kwargs)`` in new processes, and returns the results by rank.
 
-    The function calls ``init`` itself. If it raises, so does this, with the same exception.
+    Args:
+        func: Runs on every rank, and calls ``init`` itself. It and its result must be picklable.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        num_proc: The number of ranks.
+        hosts: As in "node1:2,node2:2". By default, the scheduler's allocation or this machine.
+        hostfile: A file of hosts, in place of ``hosts``.
+        start_timeout: The seconds in which each host must answer; 30 by default.
+        ssh_port: For the other hosts.
+        ssh_identity_file: For the other hosts.
+        output_filename: A folder that also gets each rank's output.
+        verbose: Prints the mpirun command.
+        mpi_args: More arguments for mpirun, in one string.
+        network_interfaces: The interfaces for MPI and NCCL.
+        executable: The Python to run; by default, this one.
+        np, network_interface: Deprecated forms of ``num_proc`` and ``network_interfaces``.
+        min_num_proc, min_np, host_discovery_script: These ask for elastic training.
+        max_num_proc, max_np, slots, reset_limit, cooldown_range, disable_cache, use_gloo, use_mpi:
+            Accepted for Horovod's sake, and ignored.
+
+    Raises:
+        Exception: Whatever the function raised, with the rank's traceback as its cause.
+        ValueError: The hosts are malformed or too few, or arguments conflict.
+        RuntimeError: A host cannot be reached, or a rank ended without returning.
+        NotImplementedError: Elastic training was asked for.
+
+    Example:
+        >>> accuracies = hvd.run(train, args=(0.1,), num_proc=4)
     """
     if min_num_proc or min_np or host_discovery_script:
         raise NotImplementedError(unsupported.message("elastic training"))

@@ -27,11 +27,11 @@ class Launcher(_Launcher):
         self._demand = demand
 
     def kill(self, signum: Any) -> None:
-        """The workers end with their call."""
+        """Nothing to do: ``launch`` ends the workers on any exception."""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
         given = inspect.signature(function).bind(*args, **kwargs).arguments
-        # "best" and "last" mean the driver's files.
+        # A ckpt_path of "best" or "last" means a file of the driver's, so resolve it here.
         path = given["ckpt_path"] = trainer._checkpoint_connector._select_ckpt_path(
             trainer.state.fn, given.get("ckpt_path"), given["model"] is not None, True
         )
@@ -43,11 +43,11 @@ class Launcher(_Launcher):
         try:
             executor.start(extra_env_vars=env)
             calls = executor._begin(_work, [call], None)
-            outcomes = executor._running().results(calls, lambda news: tune.report(*news))
+            outcomes = executor._running().results(calls, lambda report: tune.report(*report))
         finally:
             executor.shutdown()
         first, *others = map(cloudpickle.loads, outcomes)
-        _recover(trainer, first)
+        _restore_on_driver(trainer, first)
         if trainer.state.fn != TrainerFn.PREDICTING:
             return first["result"]
         return predictions.merge([each["result"] for each in (first, *others)], first["nested"])
@@ -68,11 +68,11 @@ def _work(call: bytes) -> bytes:
     outcome = {"result": function(**arguments)}
     hvd.join()
     if hvd.rank() == 0:
-        outcome.update(_findings(trainer, arguments["ckpt_path"]))
+        outcome.update(_driver_state(trainer, arguments["ckpt_path"]))
     return cloudpickle.dumps(move_data_to_device(outcome, "cpu"))
 
 
-def _findings(trainer: Any, loaded: Any) -> Dict[str, Any]:
+def _driver_state(trainer: Any, loaded: Any) -> Dict[str, Any]:
     is_fit = trainer.state.fn == TrainerFn.FITTING
     callbacks = [
         {name: getattr(callback, name) for name in _CALLBACK_FIELDS if hasattr(callback, name)}
@@ -91,18 +91,18 @@ def _findings(trainer: Any, loaded: Any) -> Dict[str, Any]:
     }
 
 
-def _recover(trainer: Any, findings: Dict[str, Any]) -> None:
-    if findings["weights"] is not None:
+def _restore_on_driver(trainer: Any, state: Dict[str, Any]) -> None:
+    if state["weights"] is not None:
         # Layers that the model makes in its setup hook exist only on the workers.
-        trainer.lightning_module.load_state_dict(findings["weights"], strict=False)
-    for name, contents in findings["files"].items():
+        trainer.lightning_module.load_state_dict(state["weights"], strict=False)
+    for name, contents in state["files"].items():
         if _read([name]).get(name) != contents:
             draft = Path(f"{name}.part")
             draft.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(contents)
             draft.replace(name)
-    for callback, fields in zip(trainer.checkpoint_callbacks, findings["callbacks"]):
+    for callback, fields in zip(trainer.checkpoint_callbacks, state["callbacks"]):
         vars(callback).update(fields)
-    vars(trainer.state).update(findings["state"])
-    trainer.callback_metrics.update(findings["callback_metrics"])
-    trainer.logged_metrics.update(findings["logged_metrics"])
+    vars(trainer.state).update(state["state"])
+    trainer.callback_metrics.update(state["callback_metrics"])
+    trainer.logged_metrics.update(state["logged_metrics"])

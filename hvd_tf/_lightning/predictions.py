@@ -21,7 +21,7 @@ def _with_blocks(kind: Any) -> Any:
 
 
 def in_blocks(loader: Any) -> Any:
-    """Lightning's sampler for predicting would deal the examples out in turn."""
+    """Gives each rank one contiguous block. Lightning's sampler would interleave them."""
     sampler: Any = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
     if isinstance(sampler, UnrepeatedDistributedSampler) and not isinstance(sampler, _Blocks):
         sampler.__class__ = _with_blocks(sampler.__class__)

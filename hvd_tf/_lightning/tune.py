@@ -34,9 +34,20 @@ def report(metrics: Dict[str, Any], files: Dict[str, bytes]) -> None:
 
 
 class TuneReportCallback(Callback):
-    """Reports rank 0's metrics: all, one name, a list, or ``{tune_name: lightning_name}``.
+    """Reports rank 0's metrics to Ray Tune.
 
-    ``on`` is a hook's name without ``on_``, or a list of them.
+    Args:
+        metrics: What to report: all by default, one name, a list, or ``{tune_name:
+            lightning_name}``.
+        on: A hook's name without ``on_``, or a list of them.
+
+    Raises:
+        ValueError: Lightning has no such hook, or the hook fires outside a Tune trial.
+        KeyError: A metric had not been logged when the hook fired.
+        RuntimeError: Ray Tune is not installed.
+
+    Example:
+        >>> Trainer(callbacks=[TuneReportCallback({"loss": "val_loss"})])
     """
 
     def __init__(self, metrics: Any = None, on: Any = "validation_end") -> None:
@@ -72,7 +83,22 @@ class TuneReportCallback(Callback):
 
 
 class TuneReportCheckpointCallback(TuneReportCallback):
-    """The same, with a full Lightning checkpoint called ``filename`` in each report."""
+    """Reports rank 0's metrics to Ray Tune, each time with a full Lightning checkpoint.
+
+    Args:
+        metrics: What to report: all by default, one name, a list, or ``{tune_name:
+            lightning_name}``.
+        filename: The checkpoint's name in the report's folder.
+        on: A hook's name without ``on_``, or a list of them.
+
+    Raises:
+        ValueError: Lightning has no such hook, or the hook fires outside a Tune trial.
+        KeyError: A metric had not been logged when the hook fired.
+        RuntimeError: Ray Tune is not installed.
+
+    Example:
+        >>> Trainer(callbacks=[TuneReportCheckpointCallback("val_loss")])
+    """
 
     def __init__(
         self, metrics: Any = None, filename: str = "checkpoint", on: Any = "validation_end"
@@ -93,7 +119,20 @@ def get_tune_resources(
     use_gpu: bool = False,
     cpus_per_worker: Optional[float] = None,
 ) -> Any:
-    """What one trial needs: a CPU for its own process, and a bundle for each worker."""
+    """What one trial needs: a CPU for its own process, and a bundle for each worker.
+
+    Args:
+        num_workers: The trial's number of workers.
+        num_cpus_per_worker: The CPUs of each.
+        use_gpu: Whether each needs a GPU.
+        cpus_per_worker: The deprecated form of ``num_cpus_per_worker``.
+
+    Raises:
+        RuntimeError: Ray Tune is not installed.
+
+    Example:
+        >>> tune.with_resources(train, get_tune_resources(num_workers=2))
+    """
     if cpus_per_worker is not None:
         warnings.warn(
             "cpus_per_worker is now num_cpus_per_worker.", PendingDeprecationWarning, stacklevel=2

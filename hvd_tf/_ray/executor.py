@@ -21,7 +21,30 @@ class Settings:
 
 
 class RayExecutor:
-    """Runs functions on a job of Ray actors. Give ``num_workers``, or else ``num_hosts``."""
+    """Runs functions on a job of Ray actors. Give ``num_workers``, or else ``num_hosts``.
+
+    Args:
+        settings: From ``create_settings``.
+        num_workers: The number of workers, packed wherever they fit.
+        num_hosts: The number of nodes, each with ``num_workers_per_host`` workers.
+        num_workers_per_host: Goes with ``num_hosts``.
+        cpus_per_worker: The CPUs that Ray reserves for each.
+        use_gpu: Whether Ray reserves GPUs as well.
+        gpus_per_worker: How many; one by default.
+        use_current_placement_group: Inside a placement group, such as a Tune trial's, use that one.
+        min_workers, max_workers: These ask for elastic training.
+        reset_limit, cooldown_range, elastic_timeout, override_discovery: Ignored.
+
+    Raises:
+        ValueError: The counts are missing, invalid or in conflict.
+        NotImplementedError: Elastic training was asked for.
+
+    Example:
+        >>> executor = RayExecutor(num_workers=4)
+        >>> executor.start()
+        >>> results = executor.run(train, args=[0.1])
+        >>> executor.shutdown()
+    """
 
     @classmethod
     def create_settings(
@@ -32,6 +55,18 @@ class RayExecutor:
         placement_group_timeout_s: float = 100,
         nics: Optional[Set[str]] = None,
     ) -> Settings:
+        """Makes the ``settings`` of an executor.
+
+        Args:
+            timeout_s: The limit on starting and on connecting the workers.
+            ssh_identity_file: Where to write ``ssh_str``. hvd_tf itself uses no ssh on Ray.
+            ssh_str: A private key, written only if that file does not exist.
+            placement_group_timeout_s: The limit on waiting for resources.
+            nics: The network interfaces for MPI and NCCL.
+
+        Example:
+            >>> settings = RayExecutor.create_settings(timeout_s=60, nics={"eth0"})
+        """
         if ssh_str and ssh_identity_file and not os.path.exists(ssh_identity_file):
             with open(os.open(ssh_identity_file, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
                 file.write(ssh_str)
@@ -91,7 +126,22 @@ class RayExecutor:
         executable_kwargs: Optional[Dict[str, Any]] = None,
         extra_env_vars: Optional[Dict[str, Any]] = None,
     ) -> None:
-        """Starts the workers, and an instance of the class in each. Call ``hvd.init()`` there."""
+        """Starts the workers. Code that runs there calls ``hvd.init()`` itself.
+
+        Args:
+            executable_cls: A class, of which each worker makes an instance for ``execute``.
+            executable_args: Its positional arguments.
+            executable_kwargs: Its keyword arguments.
+            extra_env_vars: Environment variables for the workers.
+
+        Raises:
+            RuntimeError: The executor is running already.
+            TimeoutError: The cluster lacks the resources, or the workers did not connect.
+            ValueError: The inherited placement group is too small.
+
+        Example:
+            >>> executor.start(Trainer, executable_kwargs={"rate": 0.1})
+        """
         if self._group and self._group.is_running:
             raise RuntimeError("This RayExecutor is running already. Call shutdown() first.")
         if not ray.is_initialized():
@@ -108,22 +158,71 @@ class RayExecutor:
     def run(
         self, fn: Callable[..., Any], args: Any = None, kwargs: Any = None, callbacks: Any = None
     ) -> List[Any]:
-        """Runs ``fn(*args, **kwargs)`` on all workers, and returns the results in rank order."""
+        """Runs ``fn(*args, **kwargs)`` on all workers, and returns the results in rank order.
+
+        Args:
+            fn: The function.
+            args: Its positional arguments.
+            kwargs: Its keyword arguments.
+            callbacks: Ignored.
+
+        Raises:
+            RuntimeError: The executor has no workers.
+            ray.exceptions.RayError: A worker raised or died. All workers are then ended.
+
+        Example:
+            >>> losses = executor.run(train, args=[0.1])
+        """
         return self._running().results(self._begin(fn, args, kwargs))
 
     def run_remote(self, fn: Callable[..., Any], args: Any = None, kwargs: Any = None) -> List[Any]:
-        """The same, but returns ``ObjectRef``s at once."""
+        """Starts ``fn(*args, **kwargs)`` on all workers, and returns ``ObjectRef``s at once.
+
+        Args:
+            fn: The function.
+            args: Its positional arguments.
+            kwargs: Its keyword arguments.
+
+        Raises:
+            RuntimeError: The executor has no workers.
+
+        Example:
+            >>> losses = ray.get(executor.run_remote(train, args=[0.1]))
+        """
         calls = self._begin(fn, args, kwargs)
         self._running().watch(list(calls))
         return calls
 
     def execute(self, fn: Callable[[Any], Any], callbacks: Any = None) -> List[Any]:
-        """Runs ``fn(instance)`` on all workers."""
+        """Runs ``fn(instance)`` on all workers, and returns the results in rank order.
+
+        Args:
+            fn: Takes the worker's instance of the class given to ``start``.
+            callbacks: Ignored.
+
+        Raises:
+            RuntimeError: The executor has no workers.
+            ray.exceptions.RayError: A worker raised or died. All workers are then ended.
+
+        Example:
+            >>> losses = executor.execute(lambda trainer: trainer.train())
+        """
         group = self._running()
         return group.results([worker.execute.remote(fn) for worker in group.workers])
 
     def execute_single(self, fn: Callable[[Any], Any]) -> Any:
-        """Runs ``fn(instance)`` on rank 0."""
+        """Runs ``fn(instance)`` on rank 0, and returns the result.
+
+        Args:
+            fn: Takes the worker's instance of the class given to ``start``.
+
+        Raises:
+            RuntimeError: The executor has no workers.
+            ray.exceptions.RayError: A worker raised or died. All workers are then ended.
+
+        Example:
+            >>> weights = executor.execute_single(lambda trainer: trainer.weights())
+        """
         group = self._running()
         return group.results([group.workers[0].execute.remote(fn)])[0]
 

@@ -17,6 +17,13 @@ def tell_driver(message: Any) -> None:
 
 
 class BaseHorovodWorker:
+    """The class of the actors that ``RayExecutor`` starts, one for each rank.
+
+    Example:
+        >>> worker = ray.remote(BaseHorovodWorker).remote()
+        >>> ray.get(worker.hostname.remote())
+    """
+
     executable: Any = None
 
     def __repr__(self) -> str:

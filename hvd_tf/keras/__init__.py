@@ -1,13 +1,17 @@
 """Data-parallel Keras: ``import hvd_tf.keras as hvd``."""
 
 from hvd_tf._core.basics import *
-from hvd_tf._keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
-from hvd_tf._keras.values import (
-    allgather,
-    allreduce,
-    broadcast,
-    broadcast_global_variables,
-    reducescatter,
+from hvd_tf._keras.optimizer import (
+    DistributedOptimizer as DistributedOptimizer,
+    PartialDistributedOptimizer as PartialDistributedOptimizer,
+    load_model as load_model,
 )
-from hvd_tf._tensorflow.compression import Compression
-from hvd_tf.keras import callbacks
+from hvd_tf._keras.values import (
+    allgather as allgather,
+    allreduce as allreduce,
+    broadcast as broadcast,
+    broadcast_global_variables as broadcast_global_variables,
+    reducescatter as reducescatter,
+)
+from hvd_tf._tensorflow.compression import Compression as Compression
+from hvd_tf.keras import callbacks as callbacks

@@ -1,9 +1,12 @@
 """Callbacks for ``model.fit``."""
 
 from hvd_tf._keras.callbacks import (
-    BestModelCheckpoint,
-    BroadcastGlobalVariablesCallback,
-    CheckReplicasCallback,
-    MetricAverageCallback,
+    BestModelCheckpoint as BestModelCheckpoint,
+    BroadcastGlobalVariablesCallback as BroadcastGlobalVariablesCallback,
+    CheckReplicasCallback as CheckReplicasCallback,
+    MetricAverageCallback as MetricAverageCallback,
 )
-from hvd_tf._keras.schedules import LearningRateScheduleCallback, LearningRateWarmupCallback
+from hvd_tf._keras.schedules import (
+    LearningRateScheduleCallback as LearningRateScheduleCallback,
+    LearningRateWarmupCallback as LearningRateWarmupCallback,
+)

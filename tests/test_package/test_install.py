@@ -48,6 +48,7 @@ def test_an_installed_copy_trains(source, repository, tmp_path):
     site = tmp_path / "a site"
     installed = attempt("-m", "pip", "install", "--no-deps", "--target", site, requirement)
     assert installed.returncode == 0, installed.stdout
+    assert (site / "hvd_tf" / "py.typed").exists()
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     program = "import runpy, hvd_tf._core.binding.library as l; print(l.engine())\n"
     program += "runpy.run_path('session.py')"

@@ -64,7 +64,20 @@ def adopt(sets: List[ProcessSet], is_dynamic: bool) -> None:
 
 
 def add_process_set(process_set: Any) -> ProcessSet:
-    """Registers a ``ProcessSet`` or a list of ranks. Every rank of the job must call it."""
+    """Registers a process set, and returns it. Every rank of the job must call it.
+
+    Args:
+        process_set: A ``ProcessSet``, or a list of ranks.
+
+    Raises:
+        ValueError: ``init`` was not given ``process_sets="dynamic"``, the ranks are invalid or
+            differ between callers, or such a set exists.
+        NotImplementedError: The set was made from a communicator.
+
+    Example:
+        >>> hvd.init(process_sets="dynamic")
+        >>> pair = hvd.add_process_set([0, 1])
+    """
     _require_dynamic("add_process_set")
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
@@ -77,7 +90,18 @@ def add_process_set(process_set: Any) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Returns whether there was a set to remove. Every rank of the job must call it."""
+    """Removes a process set, and returns whether there was one. Every rank must call it.
+
+    Args:
+        process_set: A registered set. The global one stays.
+
+    Raises:
+        ValueError: ``init`` was not given ``process_sets="dynamic"``, or the ranks name different
+            sets.
+
+    Example:
+        >>> hvd.remove_process_set(pair)
+    """
     _require_dynamic("remove_process_set")
     set_id = process_set.process_set_id
     if not set_id:

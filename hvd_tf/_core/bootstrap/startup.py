@@ -18,8 +18,19 @@ _comms: List[Any] = []
 def init(comm: Any = None, process_sets: Any = None) -> None:
     """Connects the ranks. Every rank must call it; without a launcher, the job has one rank.
 
-    ``comm`` limits the job to an mpi4py communicator, or to a list of world ranks in that order.
-    ``process_sets`` is a list of ``ProcessSet`` objects to register, or "dynamic".
+    Args:
+        comm: Limits the job to an mpi4py communicator, or to a list of world ranks in that order.
+        process_sets: A list of ``ProcessSet`` objects to register, or "dynamic" to allow
+            ``add_process_set``.
+
+    Raises:
+        ValueError: An argument or an environment variable is invalid, or the ranks' sets differ.
+        RuntimeError: There is no usable MPI library, or a launcher started several processes that
+            MPI did not connect.
+
+    Example:
+        >>> hvd.init()
+        >>> print(hvd.rank(), hvd.size())
     """
     sets, is_dynamic = registry.parse(process_sets)
     if job.is_initialized():
@@ -97,7 +108,11 @@ def _start(MPI: Any, limits: settings.StallLimits) -> None:
 
 
 def shutdown() -> None:
-    """Ends collectives, for the peers too. It runs by itself at exit, and ``init`` may follow."""
+    """Ends collectives, for the peers too. It runs by itself at exit, and ``init`` may follow.
+
+    Example:
+        >>> hvd.shutdown()
+    """
     if job.is_initialized():
         job.set_topology(None)
         registry.forget_all()
