@@ -53,7 +53,8 @@ def agree(variables: Sequence[Any], root_rank: int, process_set: Any, name: str)
 
 def agreed_path(variable: Any) -> Optional[str]:
     """The root's name for the variable, if the ranks' own names differed."""
-    return vars(compat.backing(variable)).get(_AGREED_PATH)
+    # While Keras 3 builds a model symbolically, a variable has None behind it.
+    return getattr(compat.backing(variable), _AGREED_PATH, None)
 
 
 def _correspond(first: List[_Description], second: List[_Description]) -> bool:
