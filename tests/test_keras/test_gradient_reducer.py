@@ -37,6 +37,7 @@ def traced(function):
     return tf.function(function, autograph=False)
 
 
+@pytest.mark.legs("tf2.15")
 @on(2)
 @pytest.mark.parametrize("reducer", ["optimizer", "tape", "script"])
 @pytest.mark.parametrize("parts_traced", ["", "compute", "apply", "compute apply", "step"])

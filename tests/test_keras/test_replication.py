@@ -68,6 +68,7 @@ def test_only_the_root_resumes(family, suffix, name, tmp_path):
 
 
 @pytest.mark.skipif(IS_1, reason="graph mode has no custom loops")
+@pytest.mark.legs("latest")
 @on(2)
 @pytest.mark.parametrize("is_traced", [False, True])
 def test_only_the_root_resumes_in_a_custom_loop(is_traced, tmp_path):

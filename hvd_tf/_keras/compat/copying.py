@@ -27,7 +27,7 @@ def copy_optimizer(optimizer: Any) -> Any:
             memo[id(part._tracker)] = None  # or copying a list would track its variables again
         _share_the_rest(vars(part).values(), memo)
     for key, part in parts.items():
-        vars(memo[key]).update(copy.deepcopy(vars(part), memo))
+        memo[key].__dict__.update(copy.deepcopy(vars(part), memo))
         if IS_KERAS_3:
             _copy_tracker(part, memo[key])
     return memo[id(optimizer)]

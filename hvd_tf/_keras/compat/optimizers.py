@@ -28,7 +28,7 @@ def loss_scaler_classes() -> List[Any]:
 
 def innermost(optimizer: Any) -> Any:
     """The optimizer that a loss scaler wraps, or else this one."""
-    if not isinstance(optimizer, tuple(loss_scaler_classes())):
+    if not issubclass(type(optimizer), tuple(loss_scaler_classes())):
         return optimizer
     return optimizer._optimizer if IS_TENSORFLOW_1 else optimizer.inner_optimizer
 
