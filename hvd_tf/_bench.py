@@ -74,7 +74,7 @@ def _most(value: float) -> float:
 
 
 def measure(name: str, size: int) -> Tuple[int, float, int]:
-    """The bytes used, the median seconds on the slowest rank, and the most wrong values on any."""
+    """The bytes used, the mean seconds on the slowest rank, and the most wrong values on any."""
     kind = COLLECTIVES[name].kind
     parts = 1 if kind in (library.ALLREDUCE, library.BROADCAST) else job.size()
     count = max(1, size // _FLOAT_BYTES // parts) * parts
@@ -93,8 +93,8 @@ def measure(name: str, size: int) -> Tuple[int, float, int]:
     repeats = int(np.clip(_SECONDS_PER_SIZE / _most(timed(1)[0]), 3, 1000))
     output.fill(np.nan)
     _most(0)
-    # A root may run ahead of the others, so the mean over the series counts for a broadcast.
-    seconds = (statistics.mean if kind == library.BROADCAST else statistics.median)(timed(repeats))
+    # The mean, since ranks can take turns at waiting for each other.
+    seconds = statistics.mean(timed(repeats))
     return count * _FLOAT_BYTES, _most(seconds), int(_most(np.count_nonzero(output != expected)))
 
 

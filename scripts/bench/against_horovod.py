@@ -1,11 +1,9 @@
 """The suites on TensorFlow 1.15, where Horovod is the peer."""
 
-import math
 from typing import Any, Dict, List, Sequence
 
 import cases
-import numpy as np
-from cases import CHAIN, RESNET, TABLE, TRAINING
+from cases import RESNET, TABLE, TRAINING
 from contest import Contender, Figures, geometric_mean, hold, print_table
 
 HOROVOD = {
@@ -14,6 +12,7 @@ HOROVOD = {
     "cycle 0, no fusion": {"HOROVOD_CYCLE_TIME": "0", "HOROVOD_FUSION_THRESHOLD": "0"},
     "cycle 0, one thread": {"HOROVOD_CYCLE_TIME": "0", "SESSION_THREADS": "1"},
     "cycle 0.1, fusion 2 MB": {"HOROVOD_CYCLE_TIME": "0.1", "HOROVOD_FUSION_THRESHOLD": "2000000"},
+    "cycle 5, fusion 256 MB": {"HOROVOD_CYCLE_TIME": "5", "HOROVOD_FUSION_THRESHOLD": "268435456"},
 }
 HEADER = ["Case", "hvd_tf", "Horovod, defaults", "Horovod, best", "Its setting"]
 HEADER += ["Ratio to defaults", "Ratio to best"]
@@ -87,22 +86,6 @@ def crowded(options: Any) -> None:
     print_table("More ranks than cores", header, rows)
 
 
-def network(options: Any) -> None:
-    chain = hold(both([CHAIN], "1+1"), options.launches)
-    print_table("Two hosts", HEADER, rows_of(chain, [CHAIN]))
-    layouts = {"One rank a host": "1+1", "Two ranks a host": "2+2"}
-    limited = {name: ours([RESNET], layout, link="1gbit") for name, layout in layouts.items()}
-    payload = sum(4 * int(np.prod(shape)) for shape in TABLE[RESNET][0])
-    print_table(
-        f"{RESNET} over 1 Gbit/s",
-        ["Layout", "ms", "Gradients, as % of the link's rate", "MB sent by a host"],
-        [
-            [name, each[RESNET], payload * 8 / each[RESNET] / 1e4, each[f"{RESNET}: link"] / 1e6]
-            for name, each in hold(limited, options.launches).items()
-        ],
-    )
-
-
 def growth(options: Any) -> None:
     few, small = "1,000 tensors of 1 KiB", "128 MiB"
     many, large = cases.GROWTH
@@ -145,8 +128,5 @@ def scale(options: Any) -> None:
     columns = [f"{name}: {what}" for name in (one, RESNET) for what in ("messages", "bytes")]
     measured = [[each[c] for c in columns] for each in hold(contenders, options.launches).values()]
     rows = [[str(hosts), *row] for hosts, row in zip(counts, measured)]
-    # The most that any size needed for each doubling of the hosts.
-    worst = np.max([np.divide(r, math.log2(h)) for h, r in zip(counts, measured)], 0)
-    rows.append(["1,024 (projected)", *(worst * 10)])
     header = ["Hosts", "Messages, one tensor", "Bytes", "Messages, 161 tensors", "Bytes"]
     print_table("Control traffic of the busiest host, in a step", header, rows)

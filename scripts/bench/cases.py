@@ -1,6 +1,7 @@
 """What every framework's benchmark shares: the table's cases, their values, and the clock."""
 
 import json
+import os
 import statistics
 import time
 from typing import Any, Callable, Dict, List, Tuple
@@ -36,15 +37,24 @@ TORCH_SIZES = {
 }
 OTHERS = [f"{kind}, 16 MiB" for kind in ("broadcast", "allgather", "reducescatter", "alltoall")]
 OTHERS += ["sparse gradient, a million rows", "fp16 compression, 16 MiB"]
+OVERLAP = "a backward pass as long as its gradients take"
+# Its layers, each with one gradient.
+OVERLAP_SHAPES: List[Shape] = [(2 * MIB,)] * 50
 WIDTHS = [784, 2048, 2048, 2048, 10]
 BATCH = 32
 SECONDS_PER_CASE = 0.6
+# Steps this long are bound by a link, and vary little.
+SLOW_STEP_SECONDS = 0.5
 
 
 def pattern(shape: Shape, index: int = 0) -> np.ndarray:
     """Small whole numbers, so that every sum and half is exact even in float16."""
     period = np.roll(np.arange(251, dtype=np.float32), index)
     return np.tile(period, np.prod(shape) // 251 + 1)[: np.prod(shape)].reshape(shape)
+
+
+def total_bytes(shapes: List[Shape]) -> int:
+    return sum(4 * int(np.prod(shape)) for shape in shapes)
 
 
 def batch(rank: int) -> Tuple[np.ndarray, np.ndarray]:
@@ -66,9 +76,16 @@ def median_ms(step: Callable[[], Any], comm: Any, seconds: float = SECONDS_PER_C
             times.append(time.perf_counter() - start)
         return times
 
-    count = np.array([np.clip(seconds / min(timed(4)), 7, 3000)], np.int64)
-    comm.Bcast(count)
-    return statistics.median(timed(count[0])) * 1000
+    def on_rank_0(value: float) -> float:
+        shared = np.array([value], np.float64)
+        comm.Bcast(shared)
+        return shared[0]
+
+    is_slow = on_rank_0(min(timed(2))) > SLOW_STEP_SECONDS
+    count = 3 if is_slow else int(on_rank_0(np.clip(seconds / min(timed(2)), 7, 3000)))
+    # With a delay, hosts can take turns at waiting, so that short and long steps alternate.
+    average = statistics.mean if os.environ.get("LINK_HAS_DELAY") else statistics.median
+    return average(timed(count)) * 1000
 
 
 def publish(figures: Dict[str, float], rank: int) -> None:

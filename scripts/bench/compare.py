@@ -1,15 +1,18 @@
 """Runs suites of benchmarks, and prints their tables. Times are in milliseconds."""
 
 import argparse
+import importlib
 import subprocess
 from pathlib import Path
 
-# Each suite's environment.
+# Each suite's environment, and its module.
 SUITES = {
-    **dict.fromkeys(["table", "network", "growth", "crowded", "timeline", "scale"], "bench"),
-    "function": "latest",
-    "torch": "torch",
-    "ray": "torch",
+    **dict.fromkeys(
+        ["table", "growth", "crowded", "timeline", "scale"], ("bench", "against_horovod")
+    ),
+    **dict.fromkeys(["links", "network", "projection"], ("bench", "on_links")),
+    "function": ("latest", "against_others"),
+    **dict.fromkeys(["torch", "ray"], ("torch", "against_others")),
 }
 
 
@@ -17,21 +20,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--launches", type=int, default=5, help="for each contender")
     parser.add_argument("--ranks", type=int, default=2, help="for the table")
+    parser.add_argument("--hosts", type=int, choices=[2, 4, 8], action="append", help="for links")
     parser.add_argument("--plot", type=Path, help="an SVG file for the table's ratios")
     parser.add_argument("--here", action="store_true", help="use this Python for every suite")
     parser.add_argument("names", nargs="*", help=f"{', '.join(SUITES)}, or rows of the table")
     options = parser.parse_args()
+    options.hosts = options.hosts or [2, 4, 8]
     options.cases = [name for name in options.names if name not in SUITES]
     suites = [name for name in options.names if name in SUITES]
     for suite in suites or (["table"] if options.cases else SUITES):
+        environment, module = SUITES[suite]
         if options.here:
-            import against_horovod
-            import against_others
-
-            getattr(against_horovod if SUITES[suite] == "bench" else against_others, suite)(options)
+            getattr(importlib.import_module(module), suite)(options)
             continue
-        command = [Path(__file__).parents[1] / "python", SUITES[suite], __file__, "--here", suite]
+        command = [Path(__file__).parents[1] / "python", environment, __file__, "--here", suite]
         command += [f"--launches={options.launches}", f"--ranks={options.ranks}", *options.cases]
+        command += [f"--hosts={hosts}" for hosts in options.hosts]
         subprocess.run(command + [f"--plot={options.plot}"] * bool(options.plot), check=True)
 
 

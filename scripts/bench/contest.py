@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence
 
 import numpy as np
+from harness.hosts import Link
 from harness.launch import ROOT, TESTS, Hvdrun, Launch
 
 FOLDER = Path(__file__).parent
@@ -20,7 +21,7 @@ class Contender(NamedTuple):
     arguments: Sequence[str]
     layout: Any = 2  # as in the tests; None to start without mpirun
     env: Dict[str, str] = {}
-    link: Optional[str] = None  # the rate of each host's link
+    link: Optional[Link] = None
 
 
 def launch(contender: Contender) -> Figures:
@@ -29,10 +30,8 @@ def launch(contender: Contender) -> Figures:
     if contender.layout is None:
         job: Launch = Hvdrun(1, arguments, env, command=[sys.executable])
     else:
-        job = Launch(contender.layout, arguments, env)
+        job = Launch(contender.layout, arguments, env, link=contender.link)
     with job:
-        if contender.link:
-            job.hosts.limit(contender.link)
         if job.wait(1800) != 0:
             sys.exit(f"{contender} failed:\n{job.output[-6000:]}")
         return json.loads(re.findall(r"figures: (\{.*\})", job.output)[0])

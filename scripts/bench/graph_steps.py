@@ -117,7 +117,35 @@ class Case:
             for actual, expected in zip(*session.run([[grad for grad, _ in pairs], whole]))
         )
 
+    def overlapped(self) -> Work:
+        """Each layer's backward pass sleeps, as the host does while a GPU computes."""
+        seconds = float(os.environ["BACKWARD_SECONDS"]) / len(cases.OVERLAP_SHAPES)
+
+        @tf.custom_gradient
+        def slow(value: Any) -> Any:
+            def backward(grad: Any) -> Any:
+                return tf.reshape(
+                    tf.py_func(lambda g: time.sleep(seconds) or g, [grad], tf.float32), []
+                )
+
+            return tf.identity(value), backward
+
+        weights = [self.variable(np.zeros(shape, "f")) for shape in cases.OVERLAP_SHAPES]
+        loss = tf.constant(0.0)
+        for weight in weights:
+            loss = slow(loss + weight[0] * (rank + 1))
+        optimizer = tf.train.GradientDescentOptimizer(0.001)
+        if self.hvd is not Alone:
+            optimizer = self.hvd.DistributedOptimizer(optimizer)
+        pairs = optimizer.compute_gradients(loss, weights)
+        mean = rank + 1 if self.hvd is Alone else (size + 1) / 2
+        return optimizer.apply_gradients(pairs), lambda session: all(
+            grad[0] == mean == grad.sum() for grad in session.run([grad for grad, _ in pairs])
+        )
+
     def build(self) -> Work:
+        if self.name == cases.OVERLAP:
+            return self.overlapped()
         if self.name == cases.TRAINING:
             return self.training()
         if self.name.startswith("sparse"):
@@ -159,9 +187,8 @@ def measure(hvd: Any, name: str) -> Dict[str, float]:
         figures[name] = cases.median_ms(lambda: session.run(step), comm, seconds)
         figures[f"{name}: memory"] = resident_mib() - before
         before = bytes_on_link()
-        session.run(step)
-        figures[f"{name}: link"] = bytes_on_link() - before
         cases.require(check(session), name)
+        figures[f"{name}: link"] = bytes_on_link() - before
     return figures
 
 

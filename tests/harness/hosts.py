@@ -1,11 +1,15 @@
-"""Hosts made of network namespaces, joined by a bridge in a namespace of its own."""
+"""Hosts made of network namespaces, joined by a bridge or by a switch with a rate and a delay."""
 
+import functools
 import json
 import os
 import shlex
 import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
-NAMES = ["alpha", "beta", "gamma", "delta", "epsilon", *(f"host{i}" for i in range(6, 17))]
+NAMES = ["alpha", "beta", "gamma", "delta", "epsilon", *(f"host{i}" for i in range(6, 33))]
 SUBNET = "10.203.0"
 
 # Stands in for ssh: enters the host's namespace and takes its name.
@@ -26,8 +30,25 @@ def ip(*arguments):
     return subprocess.run(["ip", *arguments], check=True, capture_output=True, timeout=30).stdout
 
 
+class Link(NamedTuple):
+    """Each host's port, in each direction."""
+
+    bits_per_second: float
+    delay: float  # seconds, one way from host to host
+    congestion_control: str = "cubic"  # Linux's default, whatever this machine has chosen
+
+
+@functools.lru_cache(maxsize=None)
+def _switch_folder():
+    folder = tempfile.TemporaryDirectory(prefix="hvd")
+    flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-o", f"{folder.name}/switch"]
+    subprocess.run(["g++", Path(__file__).with_name("switch.cc"), *flags], check=True)
+    return folder
+
+
 class Hosts:
-    def __init__(self, count, folder):
+    def __init__(self, count, folder, link=None):
+        self._link, self._switch = link, None
         self.names = NAMES[:count]
         self.prefix = f"hvdtf{os.getpid()}{os.urandom(2).hex()}"
         self.agent = folder / "ssh"
@@ -40,22 +61,45 @@ class Hosts:
 
     def __enter__(self):
         try:
-            hub = self._add("hub")
-            ip("-n", hub, "link", "add", "switch", "up", "type", "bridge")
-            for i, name in enumerate(self.names):
-                host = self._add(name)
-                peer = ["peer", "name", "eth0", "netns", host]
-                ip("-n", hub, "link", "add", "name", name, "type", "veth", *peer)
-                ip("-n", hub, "link", "set", "dev", name, "master", "switch", "up")
+            hosts = [self._add(name) for name in self.names]
+            self._join_by_switch(hosts) if self._link else self._join_by_bridge(hosts)
+            for i, host in enumerate(hosts):
                 ip("-n", host, "address", "add", f"{SUBNET}.{i + 1}/24", "dev", "eth0")
                 ip("-n", host, "link", "set", "eth0", "up")
                 ip("-n", host, "link", "set", "lo", "up")
+                if self._link:
+                    route = [
+                        f"{SUBNET}.0/24",
+                        "dev",
+                        "eth0",
+                        "congctl",
+                        self._link.congestion_control,
+                    ]
+                    ip("-n", host, "route", "replace", *route)
         except BaseException:
             self.__exit__()
             raise
         return self
 
+    def _join_by_bridge(self, hosts):
+        hub = self._add("hub")
+        ip("-n", hub, "link", "add", "switch", "up", "type", "bridge")
+        for name, host in zip(self.names, hosts):
+            peer = ["peer", "name", "eth0", "netns", host]
+            ip("-n", hub, "link", "add", "name", name, "type", "veth", *peer)
+            ip("-n", hub, "link", "set", "dev", name, "master", "switch", "up")
+
+    def _join_by_switch(self, hosts):
+        command = [f"{_switch_folder().name}/switch", *map(str, self._link[:2]), *hosts]
+        self._switch = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self._switch.stdout.readline() == b"ready\n"
+        for host in hosts:
+            # A slow link stands for a fast one in slowed time, which TCP would take for idleness.
+            ip("netns", "exec", host, "sysctl", "net.ipv4.tcp_slow_start_after_idle=0")
+
     def __exit__(self, *_):
+        if self._switch:
+            self._switch.communicate(timeout=30)
         while self._made:
             ip("netns", "delete", self._made.pop())
 
@@ -67,22 +111,6 @@ class Hosts:
     def cut(self, name):
         """Drops the host's packets without telling either end."""
         ip("-n", f"{self.prefix}-hub", "link", "set", "dev", name, "nomaster")
-
-    def limit(self, rate):
-        """Limits what each host sends, as to "1gbit"."""
-        for name in self.names:
-            shaper = ["qdisc", "add", "dev", "eth0", "root", "tbf", "rate", rate]
-            ip(
-                "netns",
-                "exec",
-                f"{self.prefix}-{name}",
-                "tc",
-                *shaper,
-                "burst",
-                "128k",
-                "limit",
-                "8m",
-            )
 
     def bytes_sent(self, name):
         (link,) = json.loads(ip("-n", f"{self.prefix}-{name}", "-j", "-s", "link", "show", "eth0"))

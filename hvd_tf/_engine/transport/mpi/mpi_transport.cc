@@ -1,18 +1,58 @@
 #include "transport/mpi/mpi_transport.h"
 
+#include <cstring>
+#include <tuple>
+
 #include "transport/shm/local_alltoall.h"
 #include "transport/shm/local_broadcast.h"
 #include "transport/shm/local_reduction.h"
 
 namespace hvdtf {
+namespace {
+// A chunk for each step that it spends on its own host.
+constexpr size_t kLeastWindowBytes = 3 * (256 << 10);
+}  // namespace
 
 MpiTransport::MpiTransport(const Channel& channel, SharedSegment& segment)
     : topology_(channel.topology),
       segment_(segment),
+      pings_(channel),
       scratch_(segment.buffers.chunk_bytes),
       router_(channel.topology),
       pipeline_(channel, segment),
       remote_alltoall_(channel) {}
+
+// Each leader pings the next host while it answers the one before.
+Duration MpiTransport::measure_round_trip() {
+  const int hosts = topology_.host_count();
+  const int next = topology_.hosts[(topology_.host + 1) % hosts][0];
+  const int previous = topology_.hosts[(topology_.host + hosts - 1) % hosts][0];
+  Duration shortest = Duration::max();
+  for (int attempt = 0; attempt < 4; ++attempt) {
+    const auto start = Clock::now();
+    for (auto [to, from, tag] : {std::tuple(next, previous, Transfers::kToOwner),
+                                 std::tuple(previous, next, Transfers::kFromOwner)}) {
+      pings_.receive(&ping_bytes_[0], 1, from, tag);
+      pings_.send(&ping_bytes_[1], 1, to, tag);
+      poll_until([&] { return pings_.done() || (segment_.fault().check(), false); });
+    }
+    shortest = std::min(shortest, Clock::now() - start);
+  }
+  return shortest;
+}
+
+Window& MpiTransport::window() {
+  if (window_) return *window_;
+  char* shared = segment_.buffers.slot(0, segment_.barrier.step());
+  Duration round_trip;
+  if (topology_.is_leader()) {
+    round_trip = measure_round_trip();
+    std::memcpy(shared, &round_trip, sizeof round_trip);
+  }
+  segment_.barrier.wait();
+  std::memcpy(&round_trip, shared, sizeof round_trip);
+  return window_.emplace(kLeastWindowBytes + 2 * router_.rotation_bytes(), round_trip);
+}
 
 NetworkPipeline::Stages MpiTransport::reduction_stages(LocalReduction& local,
                                                        const JoinedRanks& joined) {
@@ -51,7 +91,7 @@ void MpiTransport::allreduce(const Reductions& reductions, const JoinedRanks& jo
     collect(chunk, result);
     progress(local.completed_by(chunk));
   };
-  pipeline_.run(spans_of(reductions), stages);
+  pipeline_.run(spans_of(reductions), stages, window());
   progress(reductions.size());
 }
 
@@ -61,7 +101,7 @@ void MpiTransport::reducescatter(const Reductions& reductions) {
   stages.route = [&](const Chunk& chunk, std::vector<Route>& routes) {
     router_.route_reducescatter(chunk, routes);
   };
-  pipeline_.run(spans_of(reductions), stages);
+  pipeline_.run(spans_of(reductions), stages, window());
 }
 
 void MpiTransport::broadcast(const Broadcasts& broadcasts) {
@@ -73,17 +113,18 @@ void MpiTransport::broadcast(const Broadcasts& broadcasts) {
     router_.route_broadcast(chunk, local.bytes(), forwards, routes);
   };
   stages.collect = [&](const Chunk& chunk, const char* result) { local.collect(chunk, result); };
-  pipeline_.run(spans_of(broadcasts), stages);
+  pipeline_.run(spans_of(broadcasts), stages, window());
 }
 
 void MpiTransport::alltoall(const Alltoall& alltoall) {
-  remote_alltoall_.start(alltoall);
+  remote_alltoall_.start(alltoall, window());
   remote_alltoall_.make_progress();
   local_alltoall(topology_, segment_, alltoall, [&] { remote_alltoall_.make_progress(); });
   poll_until([&] { return remote_alltoall_.make_progress() || (segment_.fault().check(), false); });
 }
 
 void MpiTransport::abort() {
+  pings_.cancel();
   pipeline_.cancel();
   remote_alltoall_.cancel();
 }

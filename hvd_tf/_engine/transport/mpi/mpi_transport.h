@@ -22,10 +22,16 @@ class MpiTransport : public Transport {
   void abort() override;
 
  private:
+  // These are collectives at their first call.
+  Window& window();
+  Duration measure_round_trip();
   NetworkPipeline::Stages reduction_stages(LocalReduction& local, const JoinedRanks& joined);
 
   const Topology& topology_;
   SharedSegment& segment_;
+  Transfers pings_;
+  char ping_bytes_[2] = {};
+  std::optional<Window> window_;
   std::vector<char> scratch_;
   Router router_;
   NetworkPipeline pipeline_;

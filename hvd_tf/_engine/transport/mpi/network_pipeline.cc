@@ -12,6 +12,10 @@ NetworkPipeline::NetworkPipeline(const Channel& channel, SharedSegment& segment)
   }
 }
 
+bool NetworkPipeline::has_room(size_t window_bytes) const {
+  return !free_.empty() && in_flight_.size() * segment_.buffers.chunk_bytes <= window_bytes;
+}
+
 // A buffer that was collected in this step may still be read by a slower rank.
 NetworkPipeline::Buffer* NetworkPipeline::take_buffer() {
   auto found = std::find_if(free_.rbegin(), free_.rend(), [&](const Buffer* buffer) {
@@ -55,18 +59,22 @@ void NetworkPipeline::make_progress(const Stages& stages) {
   }
 }
 
-void NetworkPipeline::run(const std::vector<Chunker::Span>& spans, const Stages& stages) {
+void NetworkPipeline::run(const std::vector<Chunker::Span>& spans, const Stages& stages,
+                          Window& window) {
   // A whole number of messages, where a chunk holds several.
   size_t chunk_bytes = segment_.buffers.chunk_bytes;
   if (chunk_bytes > Transfers::kMessageBytes) chunk_bytes -= chunk_bytes % Transfers::kMessageBytes;
   Chunker chunker(topology_, chunk_bytes, spans);
   Buffer *published = nullptr, *filled = nullptr;  // in the step before
 
+  window.restart();
   for (size_t lane = 0;;) {
     const uint64_t step = segment_.barrier.step();
     if (filled) start(*filled, stages);
 
-    Buffer* entering = chunker.is_exhausted() ? nullptr : take_buffer();
+    const size_t window_bytes = segment_.window(step - 1);
+    auto may_enter = [&] { return !chunker.is_exhausted() && has_room(window_bytes); };
+    Buffer* entering = may_enter() ? take_buffer() : nullptr;
     if (entering) {
       chunker.cut(entering->chunk);
       entering->lane = lane++;
@@ -81,14 +89,16 @@ void NetworkPipeline::run(const std::vector<Chunker::Span>& spans, const Stages&
     while (!in_flight_.empty() && step > 0 && has_returned(*in_flight_.front(), step - 1)) {
       Buffer* buffer = in_flight_.front();
       stages.collect(buffer->chunk, buffer->data);
+      window.note_arrival(buffer->chunk.bytes);
       buffer->usable_from = step + 1;
       free_.push_back(buffer);
       in_flight_.pop_front();
     }
     if (in_flight_.empty() && chunker.is_exhausted()) return;
 
+    if (topology_.is_leader()) segment_.window(step) = window.bytes();
     make_progress(stages);
-    const bool has_local_work = published || filled || !(chunker.is_exhausted() || free_.empty());
+    const bool has_local_work = published || filled || may_enter();
     if (!has_local_work && carries(*in_flight_.front())) {
       poll_until([&] {
         segment_.fault().check();

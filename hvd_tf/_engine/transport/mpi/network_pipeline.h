@@ -5,6 +5,7 @@
 
 #include "transport/chunker.h"
 #include "transport/mpi/inter_host_exchange.h"
+#include "transport/mpi/window.h"
 #include "transport/shm/segment.h"
 
 namespace hvdtf {
@@ -15,8 +16,8 @@ namespace hvdtf {
 //   `-- one step each, -'  `-- as many steps as the network takes, -'
 //       by all local ranks      by the one local rank that carries the chunk
 //
-// A new chunk enters in every step, and chunks leave as they return. So the bytes in flight grow
-// to what the link holds, and stop at ChunkBuffers::kWindowBytes. The hosts need not agree on that.
+// A new chunk enters in every step while the window has room, and chunks leave as they return. A
+// host's ranks follow their leader's window. Different hosts need not agree on it.
 class NetworkPipeline {
  public:
   struct Stages {
@@ -30,7 +31,7 @@ class NetworkPipeline {
 
   NetworkPipeline(const Channel& channel, SharedSegment& segment);
 
-  void run(const std::vector<Chunker::Span>& spans, const Stages& stages);
+  void run(const std::vector<Chunker::Span>& spans, const Stages& stages, Window& window);
   void cancel();
 
  private:
@@ -45,6 +46,7 @@ class NetworkPipeline {
     uint64_t usable_from = 0;
   };
 
+  bool has_room(size_t window_bytes) const;
   Buffer* take_buffer();
   bool carries(const Buffer& buffer) const;
   bool has_returned(const Buffer& buffer, uint64_t by_step) const;

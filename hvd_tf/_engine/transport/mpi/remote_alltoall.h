@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "mpi/transfers.h"
+#include "transport/mpi/window.h"
 #include "transport/transport.h"
 
 namespace hvdtf {
@@ -16,8 +17,8 @@ class RemoteAlltoall {
  public:
   explicit RemoteAlltoall(const Channel& channel) : channel_(channel) {}
 
-  // The argument must last until make_progress() has returned true.
-  void start(const Alltoall& alltoall);
+  // The arguments must last until make_progress() has returned true.
+  void start(const Alltoall& alltoall, Window& window);
   bool make_progress();
   void cancel();
 
@@ -25,7 +26,8 @@ class RemoteAlltoall {
   struct Message {
     Transfers transfer;
     std::vector<char> buffer;
-    char* to = nullptr;
+    int peer = 0;
+    size_t at = 0;  // in the block
   };
   // What is left to send, or to receive.
   struct Direction {
@@ -40,10 +42,12 @@ class RemoteAlltoall {
   };
 
   template <class Post, class Complete>
-  bool advance(Direction& direction, Post post, Complete complete);
+  bool advance(Direction& direction, size_t until, Post post, Complete complete);
 
   const Channel channel_;
   const Alltoall* alltoall_ = nullptr;
+  Window* window_ = nullptr;
+  size_t receivers_ = 0;
   Direction sends_, receives_;
   std::deque<Message> messages_;
   std::vector<Message*> free_;

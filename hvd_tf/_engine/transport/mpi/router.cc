@@ -3,7 +3,7 @@
 namespace hvdtf {
 namespace {
 
-// Every host owns a slice within this many bytes, so that the window holds several for each.
+// With many hosts, slices shrink so that each host owns one within this many bytes.
 constexpr size_t kRotationBytes = 2 << 20;
 // Below this, a message costs more than its bytes.
 constexpr size_t kSmallestSlice = 2 << 10;
@@ -12,6 +12,10 @@ constexpr size_t kSpareBytes = 128 << 10;
 constexpr int kMostDirectHosts = 16;
 
 }  // namespace
+
+size_t Router::rotation_bytes() const {
+  return std::min(kRotationBytes, topology_.host_count() * Transfers::kMessageBytes);
+}
 
 bool Router::is_small(size_t bytes) const {
   const int hosts = topology_.host_count();

@@ -11,6 +11,9 @@ class Router {
  public:
   explicit Router(const Topology& topology) : topology_(topology) {}
 
+  // Within this many bytes of a large allreduce, every host owns a slice.
+  size_t rotation_bytes() const;
+
   // `total_bytes` is the size of the whole operation.
   void route_allreduce(const Chunk& chunk, size_t total_bytes, std::vector<Route>& routes);
   void route_reducescatter(const Chunk& chunk, std::vector<Route>& routes) const;

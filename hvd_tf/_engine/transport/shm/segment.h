@@ -17,6 +17,8 @@ class SharedSegment {
     // For each result buffer, the step in which its chunk came back from the network, plus one.
     // The barrier orders the buffer itself.
     std::atomic<uint64_t> returned_in[ChunkBuffers::kMostResults];
+    // The leader's window in bytes. It is written in one step and read in the next, like a slot.
+    size_t windows[2];
     // Elects the rank that prints a host's report. It orders nothing.
     alignas(64) std::atomic<bool> has_reported;
   };
@@ -37,6 +39,7 @@ class SharedSegment {
   NegotiationTable& table() { return header_->table; }
   const Fault& fault() const { return header_->table.fault; }
   std::atomic<uint64_t>& returned_in(size_t result) { return header_->returned_in[result]; }
+  size_t& window(uint64_t step) { return header_->windows[step % 2]; }
   bool is_first_to_report() { return !header_->has_reported.exchange(true); }
 
   // Records a fatal error, and wakes the host's ranks to see it.

@@ -1,0 +1,129 @@
+"""The suites between hosts, on TensorFlow 1.15."""
+
+from typing import Any, Dict, List
+
+import cases
+import network_model
+from against_horovod import HEADER, HOROVOD, both, ours, rows_of
+from cases import CHAIN, OVERLAP, RESNET, TABLE
+from contest import Contender, Figures, hold, print_table
+from harness.hosts import Link
+
+# In slowed time, these hold as many bytes in flight as 100 Gbit/s with 25 us.
+FAST, SLOW = Link(1e9, 0.0025), Link(0.5e9, 0.005)
+LINKS = {2: FAST, 4: FAST, 8: SLOW}
+LARGE = [RESNET, "128 MiB"]
+SMALL = ["one float", CHAIN, "1,000 tensors of 1 KiB"]
+# Little or no fusion pays the latency for every few tensors, so more hosts get only the others.
+SETTINGS_FOR_MANY = ["defaults", "cycle 0, one thread", "cycle 5, fusion 256 MB"]
+PROBE_BYTES = 64 * 2**20
+
+
+def one_rank_each(hosts: int) -> str:
+    return "+".join("1" * hosts)
+
+
+def on_link(contenders: Dict[str, Contender], link: Link, **env: str) -> Dict[str, Contender]:
+    """The hosts share cores, so MPI must yield them while it waits."""
+    env.update(LINK_HAS_DELAY="1", OMPI_MCA_mpi_yield_when_idle="1")
+    return {
+        name: each._replace(link=link, env={**each.env, **env}) for name, each in contenders.items()
+    }
+
+
+def size_of(name: str) -> int:
+    return cases.total_bytes(TABLE[name][0])
+
+
+def limit_ms(name: str, hosts: int, link: Link) -> float:
+    return network_model.limit(size_of(name), hosts, link) * 1000
+
+
+def predicted_ms(name: str, hosts: int, link: Link, without_link: Figures) -> float:
+    shapes, depth = TABLE[name]
+    # A step's first gradient leaves at once, and the others follow in a second batch.
+    on_network = depth * network_model.predict(size_of(name), hosts, link, min(len(shapes), 2))
+    return on_network * 1000 + without_link.get(name, 0)
+
+
+def links(options: Any) -> None:
+    for hosts in options.hosts:
+        link, layout = LINKS[hosts], one_rank_each(hosts)
+        settings = SETTINGS_FOR_MANY if hosts > 2 else list(HOROVOD)
+        contenders = on_link(both(SMALL + LARGE, layout, settings), link)
+        times = hold({**contenders, "no link": ours(SMALL, layout)}, options.launches)
+        rows = []
+        for name, mine, _, best, setting, _, ratio in rows_of(times, LARGE + SMALL):
+            shares: List[Any] = [100 * limit_ms(name, hosts, link) / ms for ms in (mine, best)]
+            shares = shares if name in LARGE else ["", ""]
+            model = predicted_ms(name, hosts, link, times["no link"])
+            rows.append([name, mine, shares[0], best, shares[1], setting, ratio, model])
+        header = ["Case", "hvd_tf", "% of limit", "Horovod, best", "% of limit", "Its setting"]
+        title = f"{hosts} hosts, {link.bits_per_second / 1e9:g} Gbit/s, {link.delay * 1000:g} ms"
+        print_table(title, [*header, "Ratio", "Model"], rows)
+
+
+def network(options: Any) -> None:
+    uneven_hosts(options.launches)
+    each_collective(options.launches)
+    overlap(options.launches)
+    names = [CHAIN, RESNET]
+    times = hold(
+        both(names, "1+1", ["defaults", "cycle 0, one thread", "cycle 0.1, fusion 2 MB"]),
+        options.launches,
+    )
+    print_table("Two hosts, with no limit and no delay", HEADER, rows_of(times, names))
+
+
+def uneven_hosts(launches: int) -> None:
+    times = hold(on_link({"hvd_tf": ours(LARGE, "1+2+3")}, FAST), launches)["hvd_tf"]
+    print_table(
+        "3 hosts with 1, 2 and 3 ranks, 1 Gbit/s, 2.5 ms",
+        ["Case", "hvd_tf", "% of limit"],
+        [[name, times[name], 100 * limit_ms(name, 3, FAST) / times[name]] for name in LARGE],
+    )
+
+
+def each_collective(launches: int) -> None:
+    probe = Contender("link_probe.py", [], one_rank_each(4))
+    contenders = {
+        algorithm: on_link({"": probe}, FAST._replace(congestion_control=algorithm))[""]
+        for algorithm in ("cubic", "bbr")
+    }
+    cubic, bbr = hold(contenders, launches).values()
+    # The share of the 64 MiB that the busiest link must carry.
+    shares = {"plain TCP": 1, "allreduce": 1.5, "broadcast": 1}
+    rows = []
+    for name, ms in cubic.items():
+        limit = shares.get(name, 0.75) * PROBE_BYTES * 8000 / FAST.bits_per_second
+        rows.append([name, ms, 100 * limit / ms, 100 * limit / bbr[name]])
+    header = ["64 MiB", "hvd_tf", "% of limit", "% of limit, with BBR"]
+    print_table("Each collective on 4 hosts, 1 Gbit/s, 2.5 ms", header, rows)
+
+
+def overlap(launches: int) -> None:
+    seconds = network_model.limit(cases.total_bytes(cases.OVERLAP_SHAPES), 2, FAST)
+    contenders = both([OVERLAP], "1+1", ["defaults", "cycle 0"])
+    contenders["no communication"] = Contender("graph_steps.py", ["none", OVERLAP], "1+1")
+    times = hold(on_link(contenders, FAST, BACKWARD_SECONDS=str(seconds)), launches)
+    longer = max(seconds * 1000, times["no communication"][OVERLAP])
+    rows = [["the gradients at the link's rate", seconds * 1000, seconds * 1000 / longer]]
+    rows += [[name, each[OVERLAP], each[OVERLAP] / longer] for name, each in times.items()]
+    print_table(
+        "Overlap on 2 hosts, 1 Gbit/s, 2.5 ms", ["Step", "ms", "Times the longer part"], rows
+    )
+
+
+def projection(_: Any) -> None:
+    link, per_message = Link(100e9, 25e-6), 1e-6
+    rows = []
+    for hosts in (8, 64, 1024):
+        one, whole = (
+            network_model.predict(size_of(name), hosts, link, batches, per_message) * 1000
+            for name, batches in [("one float", 1), (RESNET, 2)]
+        )
+        rows.append([f"{hosts:,}", one, whole, 100 * limit_ms(RESNET, hosts, link) / whole])
+    header = ["Hosts", "One float", RESNET, "% of limit"]
+    print_table(
+        "Projected for 100 Gbit/s, 25 us, and 1 us of a core for each message", header, rows
+    )
