@@ -4,46 +4,54 @@
 #include "transport/metadata.h"
 
 namespace hvdtf {
+namespace {
 
-void GpuExecutor::mark_ready(Request& request) try {
-  std::unique_lock<std::mutex> lock(opening_);
-  if (!driver_) driver_.emplace(libraries_.cuda.c_str());
-  cuda::Context context = nullptr;
-  driver_->check(driver_->cuStreamGetCtx(request.stream, &context), "inspecting the stream");
-  if (!device_) device_.emplace(*driver_, context);
-  lock.unlock();
-  if (context != device_->context) {
-    throw Error(HVDTF_INVALID, "this rank has already used another GPU, and a rank has only one");
+// With one batch running and one queued behind it, the device has no gap to fill.
+constexpr size_t kEnoughBatches = 2;
+// Gathering more saves little, and makes the first tensors wait for the last to be computed.
+constexpr size_t kEnoughBytes = 8 << 20;
+
+}  // namespace
+
+void GpuExecutor::mark_ready(Request& request) {
+  try {
+    std::unique_lock<std::mutex> lock(opening_);
+    if (!driver_) driver_.emplace(libraries_.cuda.c_str());
+    cuda::Context context = nullptr;
+    driver_->check(driver_->cuStreamGetCtx(request.stream, &context), "inspecting the stream");
+    if (!device_) device_.emplace(*driver_, context);
+    lock.unlock();
+    if (context != device_->context) {
+      throw Error(HVDTF_INVALID, "this rank has already used another GPU, and a rank has only one");
+    }
+    Device::Scope scope(*device_);
+    if (!device_->is_capturing(request.stream)) {
+      request.ready = device_->mark(request.stream);
+      return;
+    }
+  } catch (const Error& error) {
+    throw Error(HVDTF_INVALID, "cannot run on this GPU: ", error.what(),
+                ". Pin one CUDA GPU with hvd.session_config(), or place the op on the CPU.");
   }
-  Device::Scope scope(*device_);
-  request.ready = device_->mark(request.stream);
-} catch (const Error& error) {
-  throw Error(HVDTF_INVALID, "cannot run on this GPU: ", error.what(),
-              ". Pin one CUDA GPU with hvd.session_config(), or place the op on the CPU.");
+  throw Error(HVDTF_INVALID, "it cannot be captured in a CUDA graph. Call it outside the capture.");
 }
 
 void GpuExecutor::connect_nccl() {
   const int rank = topology_.rank;
   const std::string mine =
       library_.emplace(libraries_.nccl).facts(rank, topology_.hostnames[rank], device_->bus_id());
-  const NcclAvailability found(gather_texts(host_, topology_.size, mine));
+  const NcclAvailability found(gather_texts(host_, topology_.size, mine), topology_.job_ranks);
   if (!found.obstacle) {
-    communicator_.emplace(*library_->api, segment_.fault()).connect(topology_, host_);
-    nccl_.emplace(*device_, *communicator_, *staged_, rank, found.oldest_version, libraries_.ptx);
+    const auto answers = gather_numbers(host_, topology_.size, {library_->has_bfloat16()});
+    const bool has_bfloat16 = *std::min_element(answers.begin(), answers.end());
+    communicator_.emplace(*library_->api, segment_.fault()).connect(topology_, host_, *device_);
+    nccl_.emplace(*device_, *communicator_, *staged_, topology_, has_bfloat16, libraries_.ptx);
     connected_ = &*communicator_;
   } else if (rank == 0 && topology_.size > 1) {
-    announce("GPU tensors are staged through host memory, which is slower, because " +
-             *found.obstacle + ".");
+    announce(text("GPU tensors", topology_.set_id ? text(" of process set ", topology_.set_id) : "",
+                  " are staged through host memory, which is slower, because ", *found.obstacle,
+                  "."));
   }
-}
-
-Transport& GpuExecutor::choose_transport(const JoinedRanks& joined) {
-  if (!staged_) staged_.emplace(&*device_, topology_, host_, segment_.fault());
-  // A joined rank may have no device open. And the kernels of two communicators can deadlock
-  // unless all ranks launch them in one order, which only holds within a process set.
-  if (!joined.ranks.empty() || topology_.set_id != 0) return *staged_;
-  if (!library_) connect_nccl();
-  return nccl_ ? static_cast<Transport&>(*nccl_) : *staged_;
 }
 
 void GpuExecutor::start_completion_thread() {
@@ -58,25 +66,57 @@ void GpuExecutor::start_completion_thread() {
 
 void GpuExecutor::run(const Requests& requests, const JoinedRanks& joined) {
   auto leave_unfinished = [](Request&) {};
-  if (joined.contains(topology_.rank)) {
+  const bool has_joined = joined.contains(topology_.rank);
+  // A rank that joined before the set connected may have no device open.
+  if (has_joined && !nccl_) {
     StagedTransport follower(nullptr, topology_, host_, segment_.fault());
     return run_collectives({topology_, joined, follower, host_, leave_unfinished}, requests);
   }
   Device::Scope scope(*device_);
-  Transport& transport = choose_transport(joined);
+  if (!staged_) staged_.emplace(&*device_, topology_, host_, segment_.fault());
+  const bool connects = !library_ && joined.ranks.empty();
+  std::optional<LaunchOrder::Turn> turn;
+  if (nccl_ || connects)
+    turn.emplace(*libraries_.order, topology_, host_, segment_.fault(), *device_);
+  if (connects) connect_nccl();
   if (!completion_) start_completion_thread();
-  for (const Request* request : requests) device_->follow(request->ready);
+  const Requests own = has_joined ? Requests() : requests;
+  for (Request* request : own) {
+    device_->follow(request->ready);
+    request->ready.reset();
+  }
   // An output that is allocated only now may still be in use by work on the framework's stream.
   auto on_allocation = [&](const Request& request) {
     device_->follow(device_->mark(request.stream));
   };
+  Transport& transport = nccl_ ? static_cast<Transport&>(*nccl_) : *staged_;
   run_collectives({topology_, joined, transport, host_, leave_unfinished, on_allocation}, requests);
-  completion_->add(device_->mark(device_->stream), requests);
+  const Device::Event finished = device_->mark(device_->stream);
+  if (turn) turn->end_with(finished);
+  completion_->add(finished, own);
+}
+
+bool GpuExecutor::is_worth_waiting() {
+  if (completion_->unfinished() < kEnoughBatches || segment_.fault().raised()) return false;
+  bool is_all_on_gpu = true;
+  size_t gathered = 0;
+  pending_.for_each([&](const Request& request) {
+    is_all_on_gpu &= request.on_gpu;
+    if (request.ready) gathered += request.bytes();
+  });
+  return is_all_on_gpu && gathered < kEnoughBytes;
+}
+
+void GpuExecutor::let_requests_gather() {
+  if (!nccl_) return;
+  for (const auto start = Clock::now(); is_worth_waiting();)
+    std::this_thread::sleep_for(std::min<Duration>(poll_interval(start), 1ms));
 }
 
 void GpuExecutor::shut_down() try {
   if (!staged_) return;
   completion_.reset();
+  libraries_.order->retire(*device_);
   Device::Scope scope(*device_);
   if (segment_.fault().raised()) {
     if (communicator_) communicator_->abort();

@@ -4,6 +4,7 @@
 
 #include "gpu/completion_thread.h"
 #include "transport/nccl/availability.h"
+#include "transport/nccl/launch_order.h"
 #include "transport/nccl/nccl_transport.h"
 #include "transport/shm/segment.h"
 #include "transport/staged/staged_transport.h"
@@ -16,6 +17,7 @@ class GpuExecutor {
  public:
   struct Libraries {
     std::string cuda, nccl, ptx;
+    std::shared_ptr<LaunchOrder> order = std::make_shared<LaunchOrder>();  // of all the job's sets
   };
 
   GpuExecutor(const Libraries& libraries, const Topology& topology, SharedSegment& segment,
@@ -32,12 +34,15 @@ class GpuExecutor {
 
   // These run in the agreed order.
   void run(const Requests& requests, const JoinedRanks& joined);
+  // Between batches: while the device has enough to do, waits for small requests to gather into
+  // the next one. Ranks still cut their batches together, however long each of them waits.
+  void let_requests_gather();
   // Finishes what is on the device, or aborts it after a fault, and frees our device memory.
   void shut_down();
 
  private:
   void start_completion_thread();
-  Transport& choose_transport(const JoinedRanks& joined);
+  bool is_worth_waiting();
   void connect_nccl();
 
   const Libraries libraries_;

@@ -42,6 +42,7 @@ constexpr bool is_same_call(R (*)(Ours...), S (*)(Theirs...)) {
   static_assert(std::string_view(#name suffix) == SYMBOL(name), #name); \
   static_assert(is_same_call((int (*)(__VA_ARGS__)) nullptr, &::name), #name);
 HVDTF_CUDA_CALLS(X)
+HVDTF_CUDA_CAPTURE_CALLS(X)
 #undef X
 
 #define X(name, since, result, ...) \
@@ -53,11 +54,15 @@ HVDTF_NCCL_CALLS(X)
 SAME(cuda::kNotReady, CUDA_ERROR_NOT_READY);
 SAME(cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
 SAME(cuda::kEventDisableTiming, CU_EVENT_DISABLE_TIMING);
+SAME(cuda::kCaptureRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
+SAME(cuda::kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE);
+SAME(nccl::kCudaError, ncclUnhandledCudaError);
 SAME(nccl::kInProgress, ncclInProgress);
 SAME(nccl::kWithAbort, NCCL_VERSION(2, 4, 0));
 SAME(nccl::kWithSend, NCCL_VERSION(2, 7, 0));
 SAME(nccl::kWithBfloat16, NCCL_VERSION(2, 10, 0));
 SAME(nccl::kWithNonBlocking, NCCL_VERSION(2, 14, 0));
+SAME(nccl::kWithThreadPerGroup, NCCL_VERSION(2, 23, 0));
 SAME(nccl::kWithSharedGpus, NCCL_VERSION(2, 30, 0));
 SAME(nccl::kSum, ncclSum);
 SAME(nccl::kProd, ncclProd);

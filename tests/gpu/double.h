@@ -20,6 +20,10 @@ inline void require(bool condition, const char* rule) {
   std::abort();
 }
 
+inline int setting(const char* name, int otherwise) {
+  return std::getenv(name) ? std::atoi(std::getenv(name)) : otherwise;
+}
+
 // Device addresses are host memory with a bit set that makes the CPU fault on them.
 constexpr uintptr_t kDeviceBit = uintptr_t{1} << 60;
 inline bool is_device(const void* address) { return uintptr_t(address) & kDeviceBit; }
@@ -32,7 +36,7 @@ inline char* behind_device(const void* address) {
 // Work runs later, in order, on a thread of the stream's own.
 class Stream {
  public:
-  Stream() {
+  explicit Stream(int device) : device(device) {
     std::thread([this] {
       for (;;) {
         std::unique_lock<std::mutex> lock(mutex_);
@@ -43,20 +47,27 @@ class Stream {
         lock.unlock();
         if (was_idle) std::this_thread::sleep_for(std::chrono::microseconds(500));
         work();
+        --unfinished_;
       }
     }).detach();
   }
 
   void defer(std::function<void()> work) {
     std::lock_guard<std::mutex> lock(mutex_);
+    ++unfinished_;
     queue_.push_back(std::move(work));
     changed_.notify_one();
   }
+
+  bool is_idle() const { return unfinished_ == 0; }
+
+  const int device;
 
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> queue_;
+  std::atomic<int> unfinished_{0};
 };
 
 inline void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
@@ -66,10 +77,14 @@ inline void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100));
 extern "C" {
 // What has happened so far, for tests to read.
 struct Counters {
-  std::atomic<int64_t> launches, nccl_calls, copies, device_bytes;
+  std::atomic<int64_t> launches, nccl_calls, copies, device_bytes, nccl_groups, nccl_threads,
+      nccl_bytes, bytes_to_host,
+      devices_used;  // the last has a bit for each device whose context was retained
 };
 extern Counters double_counters;
 
+fake::Stream* double_stream(fake::Stream* or_default);
+void double_synchronize();  // every stream of the current device
 int cuCtxPushCurrent_v2(void*);
 int cuCtxPopCurrent_v2(void**);
 int cuStreamCreateWithPriority(fake::Stream**, unsigned, int);

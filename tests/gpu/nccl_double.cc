@@ -1,5 +1,6 @@
 // An NCCL whose ranks trade files. Its work is deferred on the stream, and it enforces the rules
-// of the version that DOUBLE_NCCL_VERSION names. From call DOUBLE_NCCL_FAIL_AT on, it fails.
+// of the version that DOUBLE_NCCL_VERSION names. From call DOUBLE_NCCL_FAIL_AT on, it fails. In
+// group DOUBLE_NCCL_HANG_AT, where 0 is the set-up, it waits for a peer that never connects.
 
 #include <unistd.h>
 
@@ -17,12 +18,13 @@ using namespace fake;
 
 namespace {
 
-constexpr int kRemoteError = 6, kInProgress = 7, kBfloat16 = 9;
+constexpr int kInvalidArgument = 4, kInvalidUsage = 5, kRemoteError = 6, kInProgress = 7;
+constexpr int kBfloat16 = 9;
 constexpr size_t kSizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 
-int setting(const char* name, int otherwise) {
-  return std::getenv(name) ? std::atoi(std::getenv(name)) : otherwise;
-}
+// NCCL holds such a text. A test makes an older build by changing it in the library's file.
+const volatile char kBuild[] = "NCCL version 2+cuda12.4";
+bool has_cuda_11() { return kBuild[sizeof kBuild - 4] != '0'; }
 int version() { return setting("DOUBLE_NCCL_VERSION", 22703); }
 
 struct Id {
@@ -33,7 +35,9 @@ struct Config {
   unsigned magic, version;
   int blocking;
 };
+enum Kind { kAllReduce, kBroadcast, kAllGather, kReduceScatter, kTransfer };
 struct Call {
+  Kind kind;
   const char* from;
   char* to;
   size_t count;
@@ -59,20 +63,30 @@ constexpr decltype(&combine<float>) kCombine[] = {
     combine<int8_t>,   combine<uint8_t>,  combine<int32_t>, combine<uint32_t>, combine<int64_t>,
     combine<uint64_t>, combine<_Float16>, combine<float>,   combine<double>,   combine<Brain>};
 
+// Two communicators' kernels may not fit on the GPU together, and then each can wait for the other.
+struct Running {
+  Running() { require(++count == 1, "two communicators run at once"); }
+  ~Running() { --count; }
+  static inline std::atomic<int> count{0};
+};
+
 struct Comm {
   std::string file(long number, int of_rank) const {
     return path + "-" + std::to_string(number) + "-" + std::to_string(of_rank);
   }
 
   void exchange(const Call& call, long number) {
+    Running running;
     if (number >= setting("DOUBLE_NCCL_FAIL_AT", 1 << 30)) error = kRemoteError;
     const size_t bytes = call.count * kSizes[call.type];
-    const long shape[] = {long(call.count), call.type, call.op, call.root};
+    const long shape[] = {call.kind, long(call.count), call.type, call.op, call.root};
+    const size_t parts = call.kind == kReduceScatter ? size : 1;
+    double_counters.nccl_bytes += bytes;
     auto gives = [&](int someone) { return call.root < 0 || call.root == someone; };
     if (!error) {
       std::ofstream out(file(number, rank) + "~");
       out.write((const char*)shape, sizeof shape);
-      if (gives(rank)) out.write(behind_device(call.from), bytes);
+      if (gives(rank)) out.write(behind_device(call.from), bytes * parts);
       out.close();
       std::rename((file(number, rank) + "~").c_str(), file(number, rank).c_str());
     }
@@ -83,10 +97,15 @@ struct Comm {
         nap();
       }
       std::ifstream in(file(number, peer));
-      long theirs[4];
+      long theirs[5];
       in.read((char*)theirs, sizeof theirs);
-      require(std::equal(shape, shape + 4, theirs), "the ranks make different NCCL calls");
+      require(std::equal(shape, shape + 5, theirs), "the ranks make different NCCL calls");
       if (!gives(peer)) continue;
+      if (call.kind == kAllGather) {
+        in.read(behind_device(call.to) + peer * bytes, bytes);
+        continue;
+      }
+      if (call.kind == kReduceScatter) in.seekg(rank * bytes, std::ios::cur);
       bool is_first = peer == std::max(call.root, 0);
       in.read(is_first ? behind_device(call.to) : more.data(), bytes);
       if (!is_first) kCombine[call.type](behind(call.to), more.data(), call.count, call.op);
@@ -95,6 +114,7 @@ struct Comm {
   }
 
   void transfer(const Call& call) {
+    Running running;
     auto [sender, receiver] = call.to ? std::pair(call.peer, rank) : std::pair(rank, call.peer);
     long number = transfers[{call.peer, call.to != nullptr}]++;
     std::string name = file(number, sender) + "-to-" + std::to_string(receiver);
@@ -109,6 +129,9 @@ struct Comm {
     require(aborted || (in && in.peek() == EOF), "a send and its receive differ in size");
     unlink(name.c_str());
   }
+
+  // Whether it has to connect to a peer that will never answer.
+  bool is_stuck() const { return groups == setting("DOUBLE_NCCL_HANG_AT", -1); }
 
   void launch() {
     // The transfers of a group progress together.
@@ -128,7 +151,7 @@ struct Comm {
   bool is_blocking;
   int polls_needed;  // a non-blocking call takes effect only when it has been polled
   std::vector<Call> group{};
-  long calls = 0;
+  long calls = 0, groups = 0;
   std::map<std::pair<int, bool>, long> transfers{};
   std::atomic<int> error{0};
   std::atomic<bool> aborted{false};
@@ -137,26 +160,58 @@ struct Comm {
 thread_local Comm* grouping = nullptr;
 thread_local bool in_group = false;
 
+thread_local bool was_non_blocking = false;
+
 int end_group() {
   in_group = false;
   Comm* comm = std::exchange(grouping, nullptr);
+  require(comm || !was_non_blocking || version() < 22300 || version() >= 22600,
+          "an empty group follows a stale pointer");
   if (!comm) return 0;
-  if (comm->is_blocking) return comm->launch(), 0;
+  ++double_counters.nccl_groups;
+  ++comm->groups;
+  was_non_blocking = !comm->is_blocking;
+  if (comm->is_blocking) {
+    while (comm->is_stuck() && !comm->aborted) nap();
+    return comm->aborted ? kRemoteError : (comm->launch(), 0);
+  }
+  double_counters.nccl_threads += version() >= 22300;
   return comm->polls_needed = 3, kInProgress;
 }
 
 int enqueue(Comm* comm, const Call& call) {
   require(!comm->aborted && comm->polls_needed == 0, "a call on a communicator that is not ready");
-  require(call.type != kBfloat16 || version() >= 21000, "bfloat16 needs NCCL 2.10");
+  if (call.type == kBfloat16 && (version() < 21000 || !has_cuda_11())) return kInvalidArgument;
   ++double_counters.nccl_calls;
   (grouping = comm)->group.push_back(call);
   return in_group ? 0 : end_group();
 }
 
+// Buffers may overlap only where NCCL's documents call the operation in place.
+void require_apart_or_in_place(const char* part, const char* whole, size_t bytes, Comm* comm) {
+  require(part == whole + comm->rank * bytes || part + bytes <= whole ||
+              part >= whole + comm->size * bytes,
+          "the buffers overlap");
+}
+
+bool has_one_version(const Comm& comm) {
+  const std::string own = comm.file(0, comm.rank) + "-version";
+  require(symlink(std::to_string(version()).c_str(), own.c_str()) == 0, "an id was used twice");
+  for (int peer = 0; peer < comm.size; ++peer) {
+    char theirs[16] = "";
+    while (readlink((comm.file(0, peer) + "-version").c_str(), theirs, 15) < 0) nap();
+    if (std::atoi(theirs) != version()) return false;
+  }
+  return true;
+}
+
 int make(Comm** comm, int size, Id id, int rank, bool is_blocking) {
   int device;
   require(cuCtxGetDevice(&device) == 0, "NCCL needs a current context");
+  is_blocking = setting("NCCL_COMM_BLOCKING", is_blocking);
   *comm = new Comm{id.path, size, rank, is_blocking, is_blocking ? 0 : 3};
+  if (!has_one_version(**comm) && version() >= 22300) return kInvalidUsage;
+  while (is_blocking && (*comm)->is_stuck()) nap();
   return is_blocking ? 0 : kInProgress;
 }
 
@@ -167,7 +222,7 @@ extern "C" {
 int ncclGetVersion(int* code) { return *code = version(), 0; }
 const char* ncclGetErrorString(int) { return "remote process exited or there was a network error"; }
 int ncclGetUniqueId(Id* id) {
-  static int made = 0;
+  static std::atomic<int> made{0};
   std::snprintf(id->path, sizeof id->path, "%s/%d.%d", std::getenv("TMPDIR"), getpid(), made++);
   return 0;
 }
@@ -185,24 +240,33 @@ int ncclCommAbort(Comm* comm) {
 }
 int ncclCommGetAsyncError(Comm* comm, int* state) {
   require(!comm->aborted, "polled after abort");
-  if (comm->polls_needed > 0 && --comm->polls_needed == 0) comm->launch();
+  if (comm->polls_needed > 0 && !comm->is_stuck() && --comm->polls_needed == 0) comm->launch();
   return *state = comm->polls_needed ? kInProgress : comm->error.load(), 0;
 }
 int ncclGroupStart() { return in_group = true, 0; }
 int ncclGroupEnd() { return end_group(); }
 int ncclSend(const char* from, size_t count, int type, int peer, Comm* comm, Stream* stream) {
   require(version() >= 2700, "sending needs NCCL 2.7");
-  return enqueue(comm, {from, nullptr, count * kSizes[type], type, 0, 0, stream, peer});
+  return enqueue(comm, {kTransfer, from, nullptr, count * kSizes[type], type, 0, 0, stream, peer});
 }
 int ncclRecv(char* to, size_t count, int type, int peer, Comm* comm, Stream* stream) {
-  return enqueue(comm, {nullptr, to, count * kSizes[type], type, 0, 0, stream, peer});
+  return enqueue(comm, {kTransfer, nullptr, to, count * kSizes[type], type, 0, 0, stream, peer});
 }
 int ncclAllReduce(const char* from, char* to, size_t count, int type, int op, Comm* comm,
                   Stream* stream) {
-  return enqueue(comm, {from, to, count, type, op, -1, stream});
+  return enqueue(comm, {kAllReduce, from, to, count, type, op, -1, stream});
 }
 int ncclBroadcast(const char* from, char* to, size_t count, int type, int root, Comm* comm,
                   Stream* stream) {
-  return enqueue(comm, {from, to, count, type, 0, root, stream});
+  return enqueue(comm, {kBroadcast, from, to, count, type, 0, root, stream});
+}
+int ncclAllGather(const char* from, char* to, size_t count, int type, Comm* comm, Stream* stream) {
+  require_apart_or_in_place(from, to, count * kSizes[type], comm);
+  return enqueue(comm, {kAllGather, from, to, count, type, 0, -1, stream});
+}
+int ncclReduceScatter(const char* from, char* to, size_t count, int type, int op, Comm* comm,
+                      Stream* stream) {
+  require_apart_or_in_place(to, from, count * kSizes[type], comm);
+  return enqueue(comm, {kReduceScatter, from, to, count, type, op, -1, stream});
 }
 }

@@ -21,12 +21,14 @@ class EngineCopy:
         shutil.copytree(ENGINE.parent, folder / "hvd_tf", ignore=shutil.ignore_patterns("*.so"))
         self.python_path = f"{folder}:{TESTS}"
         self.sources = folder / "hvd_tf" / "_engine"
-        self._compiler = [*COMPILER, *flags, f"-I{self.sources}"]
+        self._compiler = [*COMPILER, *flags, "-I."]
         self.build(self.sources.rglob("*.cc"))
 
     def build(self, changed):
         def compile_one(source):
-            subprocess.run([*self._compiler, "-c", source, "-o", f"{source}.o"], check=True)
+            source = source.relative_to(self.sources)  # so that ccache knows it in any copy
+            command = [*self._compiler, "-c", source, "-o", f"{source}.o"]
+            subprocess.run(command, check=True, cwd=self.sources)
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(compile_one, changed))

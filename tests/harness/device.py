@@ -1,5 +1,6 @@
 """Arrays in device memory, through the CUDA driver: the real one or the double."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -50,12 +51,25 @@ class Device:
         """Keeps the double's stream busy, as a backward pass would."""
         self.driver.double_stall(self.stream, milliseconds)
 
-    def counters(self):
-        names = ["launches", "nccl_calls", "copies", "device_bytes"]
-        return dict(zip(names, (ctypes.c_int64 * 4).in_dll(self.driver, "double_counters")))
+    @contextlib.contextmanager
+    def held(self):
+        """Keeps the double's stream busy until the block ends."""
+        is_released = ctypes.c_bool(False)
+        self.driver.double_hold(self.stream, byref(is_released))
+        yield
+        is_released.value = True
+        self.call("cuStreamSynchronize", self.stream)
 
 
 device = functools.lru_cache(maxsize=None)(Device)
+
+
+def counters():
+    """What the doubles have done so far."""
+    names = ["launches", "nccl_calls", "copies", "device_bytes", "nccl_groups", "nccl_threads"]
+    names += ["nccl_bytes", "bytes_to_host", "devices_used"]
+    driver = ctypes.CDLL(gpu.cuda_library())
+    return dict(zip(names, (ctypes.c_int64 * len(names)).in_dll(driver, "double_counters")))
 
 
 class DeviceArray:
@@ -88,7 +102,8 @@ def to_host(array):
 
 class DeviceCall(Call):
     def __init__(self, kind, arrays, name="", **options):
-        super().__init__(kind, arrays, name, on_gpu=True, stream=device().stream, **options)
+        options.setdefault("stream", device().stream)
+        super().__init__(kind, arrays, name, on_gpu=True, **options)
 
     @staticmethod
     def empty(shape, dtype):

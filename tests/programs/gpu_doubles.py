@@ -1,14 +1,24 @@
-"""Scenarios that need the doubles' counters, stalls or faults. The argument names one."""
+"""Scenarios that need the doubles' counters, stalls or faults. The arguments name them."""
 
+import contextlib
+import ctypes
 import sys
 import time
 
 import numpy as np
-from harness.arrays import Call, allreduce, barrier, start_allreduce
-from harness.device import DeviceCall, device, to_device, to_host
+from harness.arrays import BFLOAT16, Call, allreduce, barrier, start_allreduce
+from harness.device import DeviceCall, counters, device, to_device, to_host
 
 import hvd_tf as hvd
-from hvd_tf._core.binding.library import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST
+from hvd_tf._core.binding.library import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    JOIN,
+    REDUCESCATTER,
+)
+from hvd_tf._core.bootstrap import mpi
 
 
 def say(*words):
@@ -17,6 +27,14 @@ def say(*words):
 
 def ones(count):
     return to_device(np.ones(count, np.float32))
+
+
+@contextlib.contextmanager
+def counting():
+    """Gives a dictionary, which holds how far each counter has moved once the block ends."""
+    before, moved = counters(), {}
+    yield moved
+    moved.update({name: now - before[name] for name, now in counters().items()})
 
 
 def late_input():
@@ -51,9 +69,9 @@ def late_output():
 
 def counts():
     def cost(kind, arrays, **options):
-        before = device().counters()
-        DeviceCall(kind, arrays, **options).result()
-        return [device().counters()[name] - before[name] for name in before]
+        with counting() as moved:
+            DeviceCall(kind, arrays, **options).result()
+        return [*moved.values()][:4]
 
     device()
     say("first", cost(ALLREDUCE, [ones(1)])[3] // 2**20, "MiB")
@@ -61,10 +79,91 @@ def counts():
     say("small", cost(ALLREDUCE, [ones(1000) for _ in range(161)], **small))
     say("large", cost(ALLREDUCE, [ones(2**20) for _ in range(3)]))
     say("broadcast", cost(BROADCAST, [ones(1000) for _ in range(161)])[1:])
-    held = device().counters()["device_bytes"]
+    held = counters()["device_bytes"]
     barrier()
     hvd.shutdown()
-    say("freed", (held - device().counters()["device_bytes"]) // 2**20, "MiB")
+    say("freed", (held - counters()["device_bytes"]) // 2**20, "MiB")
+
+
+def starts_no_threads():
+    DeviceCall(ALLREDUCE, [ones(1)]).result()
+    say("threads", counters()["nccl_threads"])
+
+
+def gathers():
+    """Gradients arrive one by one, while the GPU is still at work on the backward pass."""
+
+    def groups_for(inputs):
+        calls = []
+        with counting() as moved:
+            with device().held():
+                for i, each in enumerate(inputs):
+                    calls.append(DeviceCall(ALLREDUCE, [each], f"gradient {i}"))
+                    time.sleep(0.002 * (1 + hvd.rank()))
+                mpi.start().COMM_WORLD.Barrier()
+            totals = [call.result()[0] for call in calls]
+        assert all((to_host(total) == hvd.size()).all() for total in totals)
+        return moved["nccl_groups"]
+
+    DeviceCall(ALLREDUCE, [ones(1)]).result()
+    groups = groups_for([ones(1000) for _ in range(60)])
+    assert groups <= 4, groups
+    # Neither large tensors nor those on the CPU wait for the GPU.
+    inputs = [ones(1), ones(1), ones(2**21), ones(1)]
+    with device().held():
+        calls = []
+        for each in inputs[:3]:
+            launched = counters()["nccl_groups"]
+            calls.append(DeviceCall(ALLREDUCE, [each]))
+            while counters()["nccl_groups"] == launched:
+                time.sleep(0.001)
+        calls.append(DeviceCall(ALLREDUCE, [inputs[3]]))
+        assert allreduce(1) == hvd.size()
+    assert all((to_host(call.result()[0]) == hvd.size()).all() for call in calls)
+    say("gathered")
+
+
+def stays_on_the_device():
+    """Says what each collective of 4 MiB costs in launches, NCCL's calls, and MiB to the host."""
+
+    def cost(name, kind, dtype=np.float32, **options):
+        inputs = [to_device(np.ones(2**20, np.float32).view(dtype))]
+        to_host(ones(1))
+        with counting() as moved:
+            DeviceCall(kind, inputs, **options).result()
+        say(name, moved["launches"], moved["nccl_calls"], moved["bytes_to_host"] // 2**20)
+        return moved
+
+    cost("allgather", ALLGATHER)
+    assert cost("reducescatter", REDUCESCATTER)["nccl_bytes"] == 2**22 // hvd.size()
+    cost("adasum", ALLREDUCE, op=hvd.Adasum)
+    cost("bfloat16", ALLREDUCE, BFLOAT16)
+    alone = hvd.add_process_set([1])
+    if alone.included():
+        cost("process set", ALLREDUCE, process_set=alone.process_set_id)
+        cost("beside a joined rank", ALLREDUCE)
+    Call(JOIN, [], answer=(ctypes.c_int32 * 1)()).result()
+
+
+def sends_nothing():
+    DeviceCall(ALLREDUCE, [ones(1)]).result()
+    splits = [0, hvd.rank()]
+    (rows,) = DeviceCall(ALLTOALL, [ones(hvd.rank())], splits=splits).result()
+    say("received", to_host(rows).tolist())
+
+
+def captures():
+    """The script captures a graph, while a collective from before is still running."""
+    stream, data = ctypes.c_void_p(), ones(1)
+    device().call("cuStreamCreateWithPriority", ctypes.byref(stream), 1, 0)
+    device().call("cuStreamBeginCapture_v2", stream, 0)
+    (total,) = DeviceCall(ALLREDUCE, [ones(1)]).result()
+    try:
+        DeviceCall(ALLREDUCE, [data], "inside", stream=stream)
+    except ValueError as error:
+        say(error)
+    device().call("cuStreamEndCapture", stream, None)
+    say("captured beside", to_host(total))
 
 
 def overlaps():
@@ -118,4 +217,5 @@ def trains():
 
 if __name__ == "__main__":
     hvd.init(process_sets="dynamic")
-    globals()[sys.argv[1]]()
+    for scenario in sys.argv[1:]:
+        globals()[scenario]()

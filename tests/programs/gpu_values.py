@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import functools
 import itertools
+import random
 
 import numpy as np
 import soak
@@ -29,6 +30,10 @@ def everyones(shape_of_rank, dtype):
     return [reference.values(1, rank, shape_of_rank(rank), dtype) for rank in range(hvd.size())]
 
 
+def own(array):
+    return np.array_split(array, hvd.size())[hvd.rank()]
+
+
 def check(kind, inputs, meaning, is_quotient=False, **options):
     """One grouped call. Every other tensor starts off the alignment that vector loads need."""
     mine = [to_device(arrays[hvd.rank()], i % 2 == 0) for i, arrays in enumerate(inputs)]
@@ -45,33 +50,72 @@ def check_dtype(dtype):
         check(ALLREDUCE, inputs, meaning, op == hvd.Average, op=op)
     check(BROADCAST, inputs, lambda arrays: arrays[-1], root=hvd.size() - 1)
     ragged = [everyones(lambda rank, count=count: (rank + 1, count), dtype) for count in counts]
-    check(ALLGATHER, ragged, np.concatenate)
+    check(ALLGATHER, ragged + inputs, np.concatenate)
 
     size = hvd.size()
-
-    def own(array):
-        return np.array_split(array, size)[hvd.rank()]
 
     blocks = [everyones(lambda _: (size, large), dtype)]
     check(ALLTOALL, blocks, lambda arrays: np.concatenate([*map(own, arrays)]), splits=[1] * size)
     if dtype != "bool":
-        check(REDUCESCATTER, inputs, lambda arrays: own(reference.reduced(arrays, hvd.Sum)))
+        check(
+            REDUCESCATTER, inputs + blocks, lambda arrays: own(reference.reduced(arrays, hvd.Sum))
+        )
 
 
-def check_adasum_sets_and_join():
+def assert_adasum(output, arrays, scale=1):
+    expected = reference.adasum([reference.widened(x).astype(np.float64) for x in arrays]) * scale
+    error = {2: 2**-8, 4: 1e-5, 8: 1e-12}[output.dtype.itemsize]
+    np.testing.assert_allclose(reference.widened(output), expected, error, error)
+
+
+def check_adasum(dtypes, counts=(1, 0, 5003, LARGE_BYTES // 2)):
+    def correlated(count, dtype):
+        common = reference.values(2, 0, (count,), "float32")
+        own_parts = everyones(lambda _: (count,), "float32")
+        return [reference.narrowed(common * (1 - r) + x, dtype) for r, x in enumerate(own_parts)]
+
+    inputs = [correlated(count, dtype) for dtype in dtypes for count in counts]
+    # The first two all but cancel, so a weighted sum of the inputs would lose most of its digits.
+    first, second, *others = correlated(100, "float32") * 2
+    inputs.append([first, second * 2**-18 - first, *others][: hvd.size()])
+    mine = [to_device(arrays[hvd.rank()], i % 2 == 0) for i, arrays in enumerate(inputs)]
+    outputs = DeviceCall(ALLREDUCE, mine, op=hvd.Adasum, pre=0.25, post=2).result()
+    for output, arrays in zip(outputs, inputs):
+        assert_adasum(to_host(output), arrays, 0.5)
+
+
+def check_process_sets(rounds=10):
+    """Sets that overlap in a ring, on which each rank starts collectives in an order of its own."""
     size, rank = hvd.size(), hvd.rank()
+    pairs = {(*sorted([first, (first + 1) % size]),) for first in range(size)}
+    members = [(size - 1,), *(sorted(pairs) if size > 2 else [])]
+    sets = [hvd.add_process_set(ranks) for ranks in members]
     arrays = everyones(lambda _: (5003,), "float32")
+    work = [(0, range(size))] + [(s.process_set_id, s.ranks) for s in sets if s.included()]
+    draw = random.Random(rank)
+    for _ in range(rounds):
+        calls = [
+            (DeviceCall(ALLREDUCE, [to_device(arrays[rank])], process_set=set_id), ranks)
+            for set_id, ranks in draw.sample(work * 3, len(work) * 3)
+        ]
+        for call, ranks in calls:
+            reference.assert_matches(to_host(call.result()[0]), sum(arrays[r] for r in ranks))
+    for each in sets:
+        hvd.remove_process_set(each)
 
-    def reduce(**options):
-        return to_host(DeviceCall(ALLREDUCE, [to_device(arrays[rank])], **options).result()[0])
 
-    np.testing.assert_allclose(reduce(op=hvd.Adasum), reference.adasum(arrays), atol=1e-5)
-    if size == 1:
-        return
-    others = hvd.add_process_set(range(1, size))
-    if rank > 0:
-        reference.assert_matches(reduce(process_set=others.process_set_id), sum(arrays[1:]))
-        reference.assert_matches(reduce(op=hvd.Min), reference.reduced(arrays[1:], hvd.Min))
+def check_join():
+    """Rank 0 has joined."""
+    for count in [5003, LARGE_BYTES] if hvd.rank() else []:
+        arrays = everyones(lambda _, count=count: (count,), "float32")
+
+        def run(kind, arrays=arrays, **options):
+            return to_host(DeviceCall(kind, [to_device(arrays[hvd.rank()])], **options).result()[0])
+
+        for op in (hvd.Sum, hvd.Min):
+            reference.assert_matches(run(ALLREDUCE, op=op), reference.reduced(arrays[1:], op))
+        reference.assert_matches(run(ALLGATHER), np.concatenate(arrays[1:]))
+        assert_adasum(run(ALLREDUCE, op=hvd.Adasum), [arrays[0] * 0, *arrays[1:]])
     Call(JOIN, [], answer=(ctypes.c_int32 * 1)()).result()
 
 
@@ -81,21 +125,31 @@ def check_scaling(dtype, wire, counts):
 
     inputs = [everyones(lambda _, count=count: (count,), dtype) for count in counts]
     check(ALLREDUCE, inputs, meaning, pre=0.5, post=3, wire=wire)
+    check(REDUCESCATTER, inputs, lambda arrays: own(meaning(arrays)), pre=0.5, post=3, wire=wire)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--random", type=int, default=200, help="how many random collectives")
     parser.add_argument("--dtypes", nargs="*", default=reference.DTYPES)
+    parser.add_argument("--small", action="store_true", help="never fill the packing buffer")
     arguments = parser.parse_args()
     hvd.init(process_sets="dynamic")
-    check_adasum_sets_and_join()
+    if hvd.size() > 1:
+        check_join()  # before the ranks have connected
+    floats = [dtype for dtype in arguments.dtypes if dtype in reference.FLOATS]
+    check_adasum(floats)
+    if hvd.size() > 1:
+        check_process_sets()
+        check_join()
     for dtype in arguments.dtypes:
         check_dtype(dtype)
-    for dtype, wire in itertools.product(reference.FLOATS, ["", "float16", "bfloat16"]):
+    for dtype, wire in itertools.product(floats, ["", "float16", "bfloat16"]):
         check_scaling(dtype, wire, [7, 40_001, 40_000, LARGE_BYTES // 2])
     check_scaling("float32", "", [3] * 400)
-    check_scaling("float32", "float16", [5, HUGE_COUNT])
+    if not arguments.small:
+        check_scaling("float32", "float16", [5, HUGE_COUNT])
+        check_adasum(["float64"], [HUGE_COUNT // 5])
     on_device = functools.partial(soak.Case, call=DeviceCall, to_device=to_device, to_host=to_host)
     soak.work("gpu", arguments.random, on_device)
     if hvd.rank() == 0:

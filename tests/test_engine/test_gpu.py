@@ -1,10 +1,8 @@
 """The GPU transports, against doubles of CUDA and NCCL. This tests ordering, not hardware."""
 
-import os
-import subprocess
 import sys
+from pathlib import Path
 
-import gpu_check
 import pytest
 from harness.build import EngineCopy, with_doubles
 from harness.launch import ROOT, TESTS, Launch, run
@@ -14,7 +12,15 @@ from hvd_tf._core import gpu
 pytestmark = pytest.mark.legs("latest")
 
 SCENARIOS = TESTS / "programs" / "gpu_doubles.py"
-FEW_DTYPES = ["--dtypes", "int16", "bfloat16", "complex64"]
+VALUES = TESTS / "programs" / "gpu_values.py"
+FEW_DTYPES = ["--small", "--random", 60, "--dtypes", "int16", "bfloat16", "complex64"]
+
+
+def python_with(*variables):
+    """Runs Python with a rank's own variables, given as shell assignments for each rank."""
+    cases = "".join(f"{rank}) export {words} ;; " for rank, words in enumerate(variables) if words)
+    script = f'case $PMI_RANK$OMPI_COMM_WORLD_RANK in {cases}esac; exec "$@"'
+    return ["sh", "-c", script, "sh", sys.executable]
 
 
 @pytest.mark.parametrize(
@@ -22,31 +28,58 @@ FEW_DTYPES = ["--dtypes", "int16", "bfloat16", "complex64"]
     [
         (3, {}, [], None),
         ("1+1", {"DOUBLE_NCCL_VERSION": "2408"}, FEW_DTYPES, None),
-        ("2+1", {"HVD_TF_NCCL": "None"}, [], "rank 0 has no NCCL (HVD_TF_NCCL is none)"),
+        ("2+1", {"HVD_TF_NCCL": "None"}, ["--small"], "rank 0 has no NCCL (HVD_TF_NCCL is none)"),
         (2, {"DOUBLE_NCCL_VERSION": "2307"}, FEW_DTYPES, "rank 0 has no NCCL (NCCL 2307 is older"),
     ],
     ids=["NCCL", "NCCL 2.4", "staged", "NCCL too old"],
 )
 def test_every_collective_and_dtype(layout, env, options, notice):
-    output = run(layout, [gpu_check.VALUES, *options], env=with_doubles(**env))
+    output = run(layout, [VALUES, *options], env=with_doubles(**env))
     assert "every value is right" in output
-    assert output.count("hvd_tf:") == bool(notice), output
+    assert output.count("hvd_tf: GPU tensors are") == bool(notice), output
     assert not notice or f"staged through host memory, which is slower, because {notice}" in output
 
 
-def test_the_steps_of_gpu_check(tmp_path, capsys):
-    env = with_doubles(DOUBLE_SHARED_GPU="1")
-    gpu_check.check_values(env, "--random", 20, "--dtypes", "float32")
-    assert min(gpu_check.measure(tmp_path, env, rounds=1, repeats=1)) > 0
-    assert capsys.readouterr().out.count("ok: ") == 6
+def test_ranks_with_different_versions_of_nccl_stage():
+    python = python_with("", "DOUBLE_NCCL_VERSION=22705")
+    output = run(2, [SCENARIOS, "late_input"], env=with_doubles(), python=python)
+    assert output.count("right\n") == 2
+    assert "because rank 0 has NCCL 22703 but rank 1 has NCCL 22705." in output
 
 
-def test_gpu_check_without_a_gpu():
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(
-        [ROOT / "scripts" / "gpu-check"], env=env, capture_output=True, timeout=60
-    )
-    assert result.returncode != 0 and b"needs an NVIDIA GPU" in result.stderr
+def test_bfloat16_when_one_rank_has_an_nccl_built_with_cuda_10(tmp_path):
+    env, older = with_doubles(DOUBLE_NCCL_VERSION="21403"), tmp_path / "nccl.so"
+    older.write_bytes(Path(env["HVD_TF_NCCL"]).read_bytes().replace(b"+cuda12.4", b"+cuda10.2"))
+    output = run(2, [VALUES, *FEW_DTYPES], env=env, python=python_with("", f"HVD_TF_NCCL={older}"))
+    assert "every value is right" in output and "staged" not in output
+
+
+@pytest.fixture(scope="module")
+def printed():
+    scenarios = ["captures", "starts_no_threads", "stays_on_the_device"]
+    return run(2, [SCENARIOS, *scenarios], env=with_doubles()).splitlines()
+
+
+def test_nccl_starts_no_thread_for_a_group(printed):
+    assert printed.count("threads 0") == 2
+
+
+def test_a_graph_capture_survives_and_cannot_hold_a_collective(printed):
+    assert printed.count("captured beside [2.]") == 2
+    assert sum("'inside': it cannot be captured in a CUDA graph" in line for line in printed) == 2
+
+
+def test_what_stays_on_the_device(printed):
+    """The numbers are kernel launches, NCCL calls, and MiB copied to the host."""
+    for line in ["allgather 0 1 0", "reducescatter 0 1 0", "adasum 2 5 0", "bfloat16 0 1 0"]:
+        assert printed.count(line) == 2, printed
+    assert {"process set 0 1 0", "beside a joined rank 2 1 0"} <= {*printed}
+
+
+def test_an_alltoall_in_which_a_rank_has_no_part():
+    env = with_doubles(DOUBLE_NCCL_VERSION="22403", NCCL_COMM_BLOCKING="0")
+    output = run(2, [SCENARIOS, "sends_nothing"], env=env)
+    assert "received []" in output and "received [1.0]" in output
 
 
 @pytest.mark.parametrize("nccl", [{}, {"HVD_TF_NCCL": "none"}], ids=["NCCL", "staged"])
@@ -105,19 +138,26 @@ def test_ranks_that_disagree_on_the_device():
     assert output.count("then 2.0") == 2
 
 
-@pytest.mark.parametrize("layout", [2, "1+1"])
-def test_an_nccl_error_on_one_rank_aborts_and_raises_on_all(layout):
+@pytest.mark.parametrize(
+    "layout, version, rank_0, fails_at, aborts",
+    [
+        (2, 22703, "", 5, 2),
+        ("1+1", 21803, "", 5, 2),
+        (2, 22703, "DOUBLE_NCCL_HANG_AT=6", 5, 2),
+        (2, 22703, "DOUBLE_NCCL_HANG_AT=0", 0, 1),
+    ],
+    ids=["blocking", "non-blocking", "a peer held in a call", "a peer held in the set-up"],
+)
+def test_an_nccl_error_on_one_rank_raises_on_all(layout, version, rank_0, fails_at, aborts):
     """The peer of the failed rank sees only that its own NCCL call never ends."""
-    on_rank_1 = (
-        '[ "$PMI_RANK$OMPI_COMM_WORLD_RANK" = 1 ] && export DOUBLE_NCCL_FAIL_AT=5; exec "$@"'
-    )
-    # The first rank to exit after a fault ends the job, so both linger.
+    # The first rank to exit after a fault ends the job, so both wait for the other's report.
     program = "import runpy, time; runpy.run_module('programs.gpu_doubles', None, '__main__')\n"
-    program += "time.sleep(2)"
-    python = ["sh", "-c", on_rank_1, "sh", sys.executable]
-    with Launch(layout, ["-c", program, "trains"], with_doubles(), python=python) as job:
-        assert job.wait() != 0
-        assert job.output.count("the communicator was aborted") == 2, job.output
+    program += "time.sleep(60)"
+    python = python_with(rank_0, f"DOUBLE_NCCL_FAIL_AT={fails_at}")
+    env = with_doubles(DOUBLE_NCCL_VERSION=str(version))
+    with Launch(layout, ["-c", program, "trains"], env, python=python) as job:
+        job.wait_for("raised:", count=2)
+        assert job.output.count("the communicator was aborted") == aborts, job.output
         raised = [line for line in job.output.splitlines() if line.startswith("raised:")]
         assert len(raised) == 2 and all(
             "rank 1 on" in line and "NCCL error 6" in line for line in raised
@@ -129,7 +169,7 @@ def test_an_nccl_error_on_one_rank_aborts_and_raises_on_all(layout):
     [
         ({}, ["CUDA:        driver for 12.4", "NCCL:        2.27.3 (", "GPU tensors: NCCL\n"]),
         (
-            {"DOUBLE_SHARED_GPU": "1", "DOUBLE_NCCL_VERSION": "2708"},
+            {"DOUBLE_GPU_COUNT": "1", "DOUBLE_NCCL_VERSION": "2708"},
             ["2.7.8 (", "ranks 0 and 1 share a GPU"],
         ),
         ({"CUDA_VISIBLE_DEVICES": "", "_HVD_TF_CUDA_DOUBLE": "none"}, ["no driver", "no GPU"]),

@@ -7,18 +7,14 @@ namespace {
 
 using Values = std::vector<double>;
 
-Range slice(const Reduction& tensor, int rank, int size) {
-  return Range{0, tensor.bytes()}.slice(rank, size);
-}
-
 // This rank's slice of every rank's tensor. Zeros, which Adasum ignores, stand for joined ranks.
 std::vector<Values> exchange_slices(const Context& context, const Reduction& tensor) {
   const int me = context.topology.rank, size = context.topology.size;
-  const size_t own_bytes = slice(tensor, me, size).size();
+  const size_t own_bytes = tensor.slice(me, size).size();
   std::vector<char> received(own_bytes * size);
   Alltoall exchange{{}, 0};
   for (int rank = 0; rank < size; ++rank) {
-    const Range theirs = slice(tensor, rank, size);
+    const Range theirs = tensor.slice(rank, size);
     const bool has_input = !context.joined.contains(me);
     exchange.blocks.push_back({has_input ? tensor.input + theirs.begin : nullptr,
                                has_input ? theirs.size() : 0, received.data() + rank * own_bytes,
@@ -65,14 +61,14 @@ void adasum(const Context& context, const Reduction& tensor) {
 
   // Scaling every input scales the result alike.
   for (double& value : slices[0]) value *= tensor.formula.prescale * tensor.formula.postscale;
-  std::vector<char> own(slice(tensor, context.topology.rank, size).size());
+  std::vector<char> own(tensor.slice(context.topology.rank, size).size());
   if (!own.empty()) {
     convert(kFloat64, reinterpret_cast<char*>(slices[0].data()), tensor.dtype, own.data(),
             slices[0].size());
   }
   Broadcasts broadcasts;
   for (int rank = 0; rank < size; ++rank) {
-    const Range range = slice(tensor, rank, size);
+    const Range range = tensor.slice(rank, size);
     broadcasts.push_back(
         {rank, own.data(), tensor.output ? tensor.output + range.begin : nullptr, range.size()});
   }

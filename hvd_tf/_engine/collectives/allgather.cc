@@ -17,9 +17,7 @@ void run(const Context& context, const Requests& requests) {
     for (size_t i = 0; i < request->tensors.size(); ++i)
       tensors.push_back({request, i, !has_joined});
   }
-  Broadcasts broadcasts;
-  plan_ragged(context, tensors, broadcasts);
-  context.transport.broadcast(broadcasts);
+  gather_ragged(context, tensors);
   context.finish_all(requests);
 }
 

@@ -31,6 +31,8 @@ void run(const Context& context, const Requests& requests) {
   if (!sums.empty())
     context.transport.allreduce(reductions, context.joined, std::ref(finish_complete));
 
+  if (adasums.empty()) return;
+  adasum_tensors = context.transport.adasum(adasum_tensors, context.joined, context.host);
   for (const Reduction& tensor : adasum_tensors) {
     context.transport.run_on_host(tensor,
                                   [&](const Reduction& on_host) { adasum(context, on_host); });

@@ -24,8 +24,8 @@ void run(const Context& context, const Requests& requests) {
       }
     }
   }
-  if (!strings.empty()) plan_ragged(context, strings, broadcasts);
-  context.transport.broadcast(broadcasts);
+  if (!strings.empty()) gather_ragged(context, strings);
+  if (!broadcasts.empty()) context.transport.broadcast(broadcasts);
   context.finish_all(requests);
 }
 

@@ -4,8 +4,7 @@
 
 namespace hvdtf {
 
-void plan_ragged(const Context& context, const std::vector<RaggedTensor>& tensors,
-                 Broadcasts& broadcasts) {
+void gather_ragged(const Context& context, const std::vector<RaggedTensor>& tensors) {
   const Topology& topology = context.topology;
   std::vector<uint64_t> mine;  // the rows and the bytes of each
   for (const auto& [request, index, is_contributed] : tensors) {
@@ -15,6 +14,7 @@ void plan_ragged(const Context& context, const std::vector<RaggedTensor>& tensor
   }
   const std::vector<uint64_t> all = gather_numbers(context.host, topology.size, mine);
 
+  std::vector<Broadcasts> parts(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     auto rows_of = [&](int rank) { return all[rank * mine.size() + 2 * i]; };
     auto bytes_of = [&](int rank) { return all[rank * mine.size() + 2 * i + 1]; };
@@ -28,10 +28,11 @@ void plan_ragged(const Context& context, const std::vector<RaggedTensor>& tensor
     const char* from = request.tensors[tensors[i].index].input;
     char* to = context.allocate(request, tensors[i].index, rows, first_row, bytes);
     for (int rank = 0; rank < topology.size; ++rank) {
-      if (bytes_of(rank) > 0) broadcasts.push_back({rank, from, to, bytes_of(rank)});
+      if (bytes_of(rank) > 0) parts[i].push_back({rank, from, to, bytes_of(rank)});
       if (to) to += bytes_of(rank);
     }
   }
+  context.transport.allgather(parts, context.joined);
 }
 
 }  // namespace hvdtf

@@ -11,8 +11,7 @@ struct RaggedTensor {
   bool is_contributed;  // by this rank
 };
 
-// Exchanges the sizes, allocates the outputs, and adds a broadcast for each contribution.
-void plan_ragged(const Context& context, const std::vector<RaggedTensor>& tensors,
-                 Broadcasts& broadcasts);
+// Exchanges the sizes, allocates the outputs, and gathers the contributions.
+void gather_ragged(const Context& context, const std::vector<RaggedTensor>& tensors);
 
 }  // namespace hvdtf

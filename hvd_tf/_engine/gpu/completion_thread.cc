@@ -23,6 +23,7 @@ CompletionThread::~CompletionThread() {
 }
 
 void CompletionThread::add(Device::Event finished, Requests requests) {
+  ++unfinished_;
   {
     std::lock_guard<std::mutex> lock(mutex_);
     batches_.push_back({std::move(finished), std::move(requests)});
@@ -44,6 +45,7 @@ void CompletionThread::run() try {
       device_.await(batch.finished, check_);
     }
     check_();  // NCCL's kernels also return when they fail
+    --unfinished_;
     for (Request* request : batch.requests) pending_.finish(*request);
   }
 } catch (const std::exception& error) {

@@ -23,6 +23,8 @@ class CompletionThread {
   ~CompletionThread();
 
   void add(Device::Event finished, Requests requests);
+  // The batches that the device has yet to finish.
+  size_t unfinished() const { return unfinished_; }
 
  private:
   struct Batch {
@@ -41,6 +43,7 @@ class CompletionThread {
   std::condition_variable changed_;
   std::deque<Batch> batches_;
   bool stopping_ = false;
+  std::atomic<size_t> unfinished_{0};  // a hint, which orders nothing
   std::thread thread_;
 };
 

@@ -2,13 +2,19 @@
 
 namespace hvdtf {
 
-Device::Scope::Scope(const Device& device) : driver_(device.driver) {
-  driver_.check(driver_.cuCtxPushCurrent(device.context), "entering the framework's context");
+Device::Scope::Scope(const cuda::Driver& driver, cuda::Context context) : driver_(driver) {
+  driver_.check(driver_.cuCtxPushCurrent(context), "entering the framework's context");
+  exchange_capture_mode();
 }
 
 Device::Scope::~Scope() {
+  exchange_capture_mode();
   cuda::Context popped;
   driver_.cuCtxPopCurrent(&popped);
+}
+
+void Device::Scope::exchange_capture_mode() {
+  if (auto exchange = driver_.cuThreadExchangeStreamCaptureMode) exchange(&capture_mode_);
 }
 
 Device::Device(const cuda::Driver& driver, cuda::Context context)
@@ -32,6 +38,13 @@ std::string Device::bus_id() const {
   driver.check(driver.cuCtxGetDevice(&ordinal), "finding the GPU");
   driver.check(driver.cuDeviceGetPCIBusId(id, sizeof id, ordinal), "finding the GPU");
   return id;
+}
+
+bool Device::is_capturing(cuda::Stream on) const {
+  int status = cuda::kNotCapturing;
+  if (driver.cuStreamIsCapturing)
+    driver.check(driver.cuStreamIsCapturing(on, &status), "inspecting the stream");
+  return status != cuda::kNotCapturing;
 }
 
 Device::Event Device::mark(cuda::Stream on) {
@@ -58,6 +71,14 @@ bool Device::has_passed(const Event& event) const {
   int result = driver.cuEventQuery(event.get());
   if (result != cuda::kNotReady) driver.check(result, "running queued work");
   return result == 0;
+}
+
+void Device::copy(char* to, const char* from, size_t bytes) const {
+  driver.check(driver.cuMemcpyAsync(to, from, bytes, stream), "copying");
+}
+
+void Device::fill_with_zeros(char* to, size_t bytes) const {
+  driver.check(driver.cuMemsetD8Async(to, 0, bytes, stream), "filling memory");
 }
 
 }  // namespace hvdtf

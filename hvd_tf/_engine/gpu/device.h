@@ -16,15 +16,20 @@ class Device {
   // Goes back to the device for reuse when its last owner releases it.
   using Event = std::shared_ptr<void>;
 
-  // Makes the context current on this thread, as every other call here needs.
+  // Makes the context current on this thread, as every other call here needs. It also relaxes the
+  // thread's capture mode, or polling an event would break another thread's capture of a graph.
   class Scope {
    public:
-    explicit Scope(const Device& device);
+    explicit Scope(const Device& device) : Scope(device.driver, device.context) {}
+    Scope(const cuda::Driver& driver, cuda::Context context);
     Scope(const Scope&) = delete;
     ~Scope();
 
    private:
+    void exchange_capture_mode();
+
     const cuda::Driver& driver_;
+    int capture_mode_ = cuda::kCaptureRelaxed;
   };
 
   Device(const cuda::Driver& driver, cuda::Context context);
@@ -32,11 +37,15 @@ class Device {
   ~Device();
 
   std::string bus_id() const;
+  bool is_capturing(cuda::Stream on) const;
   // Marks all that has been queued on a stream so far.
   Event mark(cuda::Stream on);
   // Makes our stream wait. The calling thread does not.
   void follow(const Event& event) const;
   bool has_passed(const Event& event) const;
+  // These queue work on our stream.
+  void copy(char* to, const char* from, size_t bytes) const;
+  void fill_with_zeros(char* to, size_t bytes) const;
 
   // Blocks this thread, calling check() all the while, which may throw to give up.
   template <class Check>

@@ -14,8 +14,10 @@ constexpr int kWithAbort = 2400;
 constexpr int kWithSend = 2700;
 constexpr int kWithBfloat16 = 21000;
 constexpr int kWithNonBlocking = 21400;
+constexpr int kWithThreadPerGroup = 22300;  // on a non-blocking communicator
 constexpr int kWithSharedGpus = 23000;
 
+constexpr int kCudaError = 1;
 constexpr int kInProgress = 7;
 enum Op { kSum, kProd, kMax, kMin };
 enum Type { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBf16 };
@@ -46,6 +48,8 @@ struct Config {
   X(ncclGroupEnd, 0, int, void)                                                        \
   X(ncclSend, kWithSend, int, const void*, size_t, int, int, Comm, void*)              \
   X(ncclRecv, kWithSend, int, void*, size_t, int, int, Comm, void*)                    \
+  X(ncclAllGather, 0, int, const void*, void*, size_t, int, Comm, void*)               \
+  X(ncclReduceScatter, 0, int, const void*, void*, size_t, int, int, Comm, void*)      \
   X(ncclAllReduce, 0, int, const void*, void*, size_t, int, int, Comm, void*)          \
   X(ncclBroadcast, 0, int, const void*, void*, size_t, int, int, Comm, void*)
 

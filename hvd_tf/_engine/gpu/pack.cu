@@ -1,4 +1,4 @@
-// The packing kernel. scripts/build-kernels compiles it to pack.ptx, which is what ships.
+// Our kernels. scripts/build-kernels compiles them to pack.ptx, which is what ships.
 
 #define HVDTF_DEVICE __attribute__((device, always_inline)) inline
 
@@ -14,9 +14,14 @@ HVDTF_DEVICE unsigned short float_to_float16(float value) {
   return bits;
 }
 
-#include "gpu/pack_kernel.h"
+#include "gpu/dot_kernel.h"
 
 extern "C" __attribute__((global)) void hvdtf_pack(const hvdtf::pack_kernel::Table table) {
   hvdtf::pack_kernel::run_thread(table, __nvvm_read_ptx_sreg_ctaid_x(),
                                  __nvvm_read_ptx_sreg_tid_x());
+}
+
+extern "C" __attribute__((global)) void hvdtf_dots(const hvdtf::dot_kernel::Table table) {
+  hvdtf::dot_kernel::run_thread(table, __nvvm_read_ptx_sreg_ctaid_x(),
+                                __nvvm_read_ptx_sreg_tid_x());
 }

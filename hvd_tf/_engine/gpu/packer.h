@@ -3,11 +3,11 @@
 #include <vector>
 
 #include "gpu/device.h"
-#include "gpu/pack_table.h"
+#include "gpu/dot_table.h"
 
 namespace hvdtf {
 
-// Copies, scales and casts many tensors in one launch of our kernel.
+// Launches our kernels. The main one copies, scales and casts many tensors at once.
 class Packer {
  public:
   struct Cast {
@@ -32,11 +32,15 @@ class Packer {
 
   // Queues one launch for each run of up to kMostItems moves with the same cast.
   void run(const std::vector<Move>& moves) const;
+  void add_dot_products(dot_kernel::Table table, unsigned vectors) const;
 
  private:
+  void launch(void* kernel, unsigned blocks, void* table) const;
+
   const Device& device_;
   void* module_ = nullptr;
-  void* kernel_ = nullptr;
+  void* pack_ = nullptr;
+  void* dots_ = nullptr;
 };
 
 }  // namespace hvdtf

@@ -1,10 +1,11 @@
-// What the collectives ask of a transport: four ways to move bytes between the ranks of a set.
+// What the collectives ask of a transport: a few ways to move bytes between the ranks of a set.
 #pragma once
 
 #include <functional>
 #include <vector>
 
 #include "kernels/reduce.h"
+#include "util/range.h"
 #include "util/topology.h"
 
 namespace hvdtf {
@@ -15,6 +16,8 @@ struct Reduction {
 
   size_t bytes() const { return count * kDtypes[dtype].size; }
   size_t wire_bytes() const { return count * kDtypes[formula.dtype].size; }
+  // One rank's share of the bytes.
+  Range slice(int rank, int ranks) const { return Range{0, bytes()}.slice(rank, ranks); }
 
   Dtype dtype;
   Formula formula;    // its dtype is the one on the wire
@@ -62,12 +65,22 @@ class Transport {
 
   virtual void allreduce(
       const Reductions&, const JoinedRanks&, const Progress& = [](size_t) {}) = 0;
-  // Each reduction has an owner.
+  // A tensor gives one reduction for each rank as the owner, in order, with adjacent inputs.
   virtual void reducescatter(const Reductions&) = 0;
-  // With every rank as a root, this is an allgather.
   virtual void broadcast(const Broadcasts&) = 0;
+  // A tensor gives one broadcast from each rank that has bytes, in order, with adjacent outputs.
+  virtual void allgather(const std::vector<Broadcasts>& tensors, const JoinedRanks&) {
+    Broadcasts all;
+    for (const Broadcasts& parts : tensors) all.insert(all.end(), parts.begin(), parts.end());
+    broadcast(all);
+  }
   virtual void alltoall(const Alltoall&) = 0;
 
+  // For a transport that has an Adasum of its own. Returns the tensors that it leaves to
+  // run_on_host(). `host` is for host memory.
+  virtual Reductions adasum(const Reductions& tensors, const JoinedRanks&, Transport& /*host*/) {
+    return tensors;
+  }
   // Runs an algorithm that reads and writes the tensor with the CPU.
   virtual void run_on_host(const Reduction& tensor,
                            const std::function<void(const Reduction&)>& algorithm) {

@@ -17,15 +17,16 @@ struct NcclLibrary {
   // What this rank tells the others before a transport is chosen, as one line of text.
   std::string facts(int rank, const std::string& hostname, const std::string& bus_id) const;
 
+  bool has_bfloat16() const;
+
   std::optional<nccl::Api> api;
   std::string problem;  // why there is none
 };
 
 struct NcclAvailability {
-  // Takes every rank's facts.
-  explicit NcclAvailability(const Texts& facts);
+  // Takes the facts of a process set's ranks, and their numbers in the job if those differ.
+  explicit NcclAvailability(const Texts& facts, const std::vector<int>& job_ranks = {});
 
-  int oldest_version;
   std::optional<std::string> obstacle;
 };
 

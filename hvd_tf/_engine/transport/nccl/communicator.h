@@ -1,25 +1,31 @@
 #pragma once
 
+#include <memory>
 #include <mutex>
+#include <thread>
 #include <vector>
 
+#include "gpu/device.h"
 #include "gpu/nccl_api.h"
 #include "transport/transport.h"
 #include "util/fault.h"
 
 namespace hvdtf {
 
-// An NCCL communicator over all ranks. From NCCL 2.14 it is non-blocking, so that a lost peer
-// cannot hold a thread inside NCCL and it can be aborted safely.
+// An NCCL communicator over the ranks of a process set, which a fault can always abort.
+//
+// It is non-blocking where that is free: from NCCL 2.14 to 2.22. Later versions would start a
+// thread for every group. Otherwise a lost peer can hold a caller inside NCCL, so a thread of our
+// own makes the communicator, and then stands by to abort a call that outlasts a fault.
 class Communicator {
  public:
   struct Call {
-    bool is_broadcast;
+    enum Kind { kAllreduce, kBroadcast, kAllgather, kReducescatter } kind;
     nccl::Type type;
     int op_or_root;
     const char* from;
     char* to;
-    size_t count;
+    size_t count;  // of one rank's part, in an allgather or a reducescatter
   };
 
   Communicator(const nccl::Api& api, const Fault& fault) : api_(api), fault_(fault) {}
@@ -27,26 +33,34 @@ class Communicator {
   ~Communicator();
 
   // A collective.
-  void connect(const Topology& topology, Transport& host);
+  void connect(const Topology& topology, Transport& host, const Device& device);
   // Returns once the calls are queued on the stream, as one group.
   void run(const std::vector<Call>& calls, void* stream);
   void run(const Alltoall& alltoall, void* stream);
   // Throws if NCCL has failed. Any thread may call it.
   void check_health() { is_ready(); }
   void abort();
+  int version() const { return api_.version; }
 
  private:
+  struct Setup;
+
   // queue() passes the result of each of its calls to the function that it is given.
   template <class Queue>
   void run_group(Queue queue);
   void check(int result) const;
   bool is_ready();
   void wait_until_ready();
+  void stand_by();
 
   const nccl::Api& api_;
   const Fault& fault_;
   std::mutex mutex_;  // NCCL allows one thread at a time on a communicator
-  nccl::Comm comm_ = nullptr;
+  // Whoever exchanges it for null ends the communicator.
+  std::atomic<nccl::Comm> comm_{nullptr};
+  std::atomic<bool> is_in_group_{false};  // a hint for stand_by(), which orders nothing
+  std::shared_ptr<Setup> setup_;
+  std::thread thread_;
 };
 
 }  // namespace hvdtf

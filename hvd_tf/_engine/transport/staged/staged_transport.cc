@@ -50,14 +50,14 @@ void StagedTransport::alltoall(const Alltoall& whole) {
       const size_t offset = part.blocks.size() * cell, sent = piece_size(block.sent, at, cell);
       part.blocks.push_back(
           {pinned(0) + offset, sent, pinned(1) + offset, piece_size(block.received, at, cell)});
-      if (sent) copy(pinned(0) + offset, block.from + at, sent);
+      if (sent) device_->copy(pinned(0) + offset, block.from + at, sent);
     }
     await(device_->mark(device_->stream));
     host_.alltoall(part);
     for (size_t rank = 0; rank < part.blocks.size(); ++rank) {
       const Alltoall::Block& block = part.blocks[rank];
       char* to = whole.blocks[rank].to;
-      if (to && block.received) copy(to + at, block.to, block.received);
+      if (to && block.received) device_->copy(to + at, block.to, block.received);
     }
   }
 }
@@ -76,10 +76,6 @@ void StagedTransport::run_on_host(const Reduction& tensor,
   });
 }
 
-void StagedTransport::copy(char* to, const char* from, size_t bytes) const {
-  device_->driver.check(device_->driver.cuMemcpyAsync(to, from, bytes, device_->stream), "staging");
-}
-
 void StagedTransport::await(const Device::Event& event) const {
   if (event) device_->await(event, [&] { fault_.check(); });
 }
@@ -94,8 +90,9 @@ void StagedTransport::stage(const Reductions& reductions,
     for (const auto& [span, first, place] : chunk.pieces) {
       const Reduction& whole = reductions[span];
       char* bytes = memory ? memory + place.begin : nullptr;
-      on_host.push_back({whole.dtype, whole.formula, bytes, whole.output ? bytes : nullptr,
-                         place.size() / kDtypes[whole.dtype].size, whole.owner});
+      on_host.push_back({whole.dtype, whole.formula, whole.input ? bytes : nullptr,
+                         whole.output ? bytes : nullptr, place.size() / kDtypes[whole.dtype].size,
+                         whole.owner});
     }
     reduce(on_host);
   });
@@ -114,7 +111,7 @@ void StagedTransport::stage(const std::vector<Operand>& operands, const Exchange
     if (index == chunks.size() || !device_) return nullptr;
     for (const auto& [span, first, place] : chunks[index].pieces) {
       const char* from = operands[span].from;
-      if (from) copy(pinned(index) + place.begin, from + first, place.size());
+      if (from) device_->copy(pinned(index) + place.begin, from + first, place.size());
     }
     return device_->mark(device_->stream);
   };
@@ -125,7 +122,7 @@ void StagedTransport::stage(const std::vector<Operand>& operands, const Exchange
     exchange(chunks[index], pinned(index));
     for (const auto& [span, first, place] : chunks[index].pieces) {
       char* to = operands[span].to;
-      if (to) copy(to + first, pinned(index) + place.begin, place.size());
+      if (to) device_->copy(to + first, pinned(index) + place.begin, place.size());
     }
     fetched = next;
   }

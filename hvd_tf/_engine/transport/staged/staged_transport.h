@@ -38,7 +38,6 @@ class StagedTransport : public Transport {
   void stage(const std::vector<Operand>& operands, const Exchange& exchange);
   void stage(const Reductions& reductions, const std::function<void(const Reductions&)>& reduce);
   char* pinned(size_t half);
-  void copy(char* to, const char* from, size_t bytes) const;
   void await(const Device::Event& event) const;
 
   Device* const device_;
