@@ -56,6 +56,10 @@ class Mpirun(NamedTuple):
         """
         return 10 if self.library.open_mpi else 1
 
+    def is_lost_peer(self, status: int) -> bool:
+        """Open MPI 5 ends a rank with MPI_ERR_UNKNOWN when a peer's socket closes."""
+        return self.library.open_mpi >= 5 and status == 14
+
     def signal_for_ranks(self, number: signal.Signals) -> signal.Signals:
         """What ranks get when this mpirun is told to stop. Only Hydra passes on Ctrl-C as it is."""
         is_passed_on = number == signal.SIGQUIT or (

@@ -128,10 +128,12 @@ class Monitor:
         self._ended.add(rank)
         if kind == b"hold":
             self._held.add(rank)
-        if kind == b"exit" and status and not self._status and not self._stopped_by:
+        # The rank that caused a failure may report it after a rank that only lost its peer.
+        is_cause_unknown = not self._status or self._mpirun.is_lost_peer(self._status)
+        if kind == b"exit" and status and is_cause_unknown and not self._stopped_by:
             self._status, self._deadline = status, time.monotonic() + self._mpirun.grace_seconds
             print(f"hvdrun: rank {rank} exited with status {status}.", file=sys.stderr)
-            if self._listener:
+            if self._listener and not self._mpirun.is_lost_peer(status):
                 self._listener(rank, b"exit", b"")
         if self._held and len(self._ended) == self._size:
             self._send("TERM", self._held)
