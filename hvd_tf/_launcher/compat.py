@@ -49,6 +49,11 @@ class Mpirun(NamedTuple):
         return 1 if self.library.open_mpi >= 5 else 0
 
     @property
+    def tags_every_line(self) -> bool:
+        """Open MPI 5's raw output has one tag for each read, which may hold several lines."""
+        return self.library.open_mpi < 5
+
+    @property
     def grace_seconds(self) -> float:
         """How long to wait for mpirun after a rank has failed.
 
@@ -137,7 +142,9 @@ def _open_mpi(
         settings.update({f"{name}_if_include": ",".join(plan.interfaces) for name in names})
     for name, value in settings.items():
         env.setdefault(name, value)
-    options = ["--allow-run-as-root", "--tag-output", "--hostfile", str(hostfile)]
+    # Without "raw", Open MPI 5 holds a progress bar back until a line ends.
+    tagging = ["--output", "tag:raw"] if library.open_mpi >= 5 else ["--tag-output"]
+    options = ["--allow-run-as-root", *tagging, "--hostfile", str(hostfile)]
     given = {word.lstrip("-") for word in plan.mpi_arguments}
     if "bind-to" not in given:
         options += ["--bind-to", "none"]

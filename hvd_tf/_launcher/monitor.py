@@ -45,7 +45,7 @@ class Monitor:
         self._size, self._mark, self._listener = size, mark, listener
         self._selector = selectors.DefaultSelector()
         for name in ("stdout", "stderr"):
-            stream = name, output.Demultiplexer(mpirun.tag_padding)
+            stream = name, output.Demultiplexer(mpirun.tag_padding, mpirun.tags_every_line)
             self._selector.register(getattr(process, name), selectors.EVENT_READ, stream)
         self._signals: Deque[signal.Signals] = collections.deque()
         self._shells: Dict[int, wrapper.Process] = {}  # by rank

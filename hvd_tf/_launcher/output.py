@@ -19,7 +19,8 @@ _ENDS = (b"\n", b"\r")
 class Demultiplexer:
     """One of mpirun's streams. It mixes pieces of the ranks' lines, each with a tag before it."""
 
-    def __init__(self, tag_padding: int) -> None:
+    def __init__(self, tag_padding: int, tags_every_line: bool = True) -> None:
+        self._tags_every_line = tags_every_line
         self._padding = tag_padding
         self._unread = b""
         self._rank: Optional[int] = None
@@ -58,7 +59,7 @@ class Demultiplexer:
             yield self._rank, self._unfinished.pop(self._rank, b"") + line
             if line.endswith(b"\n"):
                 self._redrawing.pop(self._rank, None)
-                self._rank = None
+                self._rank = None if self._tags_every_line else self._rank
             else:
                 self._redrawing[self._rank] = 0
         self._unfinished[self._rank] = self._unfinished.get(self._rank, b"") + piece[end:]

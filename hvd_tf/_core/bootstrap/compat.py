@@ -115,13 +115,15 @@ def forget_outer_launcher() -> None:
             del os.environ[name]
 
 
-def unlink_library_segments() -> None:
+def unlink_library_segments(is_alone: bool = False) -> None:
     """MPICH 5 removes its shared-memory files only in MPI_Finalize, so a fault would leave them.
 
-    Call it once every rank of the host has started MPI, and so has mapped them.
+    Call it once every rank of the host has started MPI, and so has mapped them. Open MPI 5
+    leaves its file to mpirun to remove, so a process that runs alone removes that one too.
     """
+    prefix = b"(?:mpich_|sm_segment)" if is_alone else b"mpich_"
     with open("/proc/self/maps", "rb") as maps:
-        paths = set(re.findall(rb" (/dev/shm/mpich_\w+)\n", maps.read()))
+        paths = set(re.findall(rb" (/dev/shm/%s[\w.-]+)\n" % prefix, maps.read()))
     for path in paths:
         with contextlib.suppress(FileNotFoundError):  # another rank has removed it already
             os.unlink(path)

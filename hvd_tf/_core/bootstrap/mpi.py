@@ -30,7 +30,7 @@ def start() -> Any:
             launchers.refuse_protocol(compat.describe(MPI))
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
     if MPI.COMM_WORLD.size == 1 and not _is_from_store:
-        compat.unlink_library_segments()  # a refused process does not reach MPI_Finalize
+        compat.unlink_library_segments(is_alone=True)
         launchers.require_size_of_one(compat.describe(MPI))
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise RuntimeError(
