@@ -8,15 +8,13 @@
 #include "transport/shm/shm_transport.h"
 
 namespace hvdtf {
-namespace {
 
-std::unique_ptr<Transport> make_host_transport(const Channel& channel, SharedSegment& segment) {
-  if (channel.topology.host_count() == 1)
-    return std::make_unique<ShmTransport>(channel.topology, segment);
-  return std::make_unique<MpiTransport>(channel, segment);
+std::unique_ptr<Transport> Executor::make_host_transport(const Channel& channel) {
+  if (topology_.host_count() == 1) return std::make_unique<ShmTransport>(topology_, segment_);
+  return std::make_unique<MpiTransport>(channel, segment_, [this] {
+    if (may_offer_ahead_) leader_->offer_ahead();
+  });
 }
-
-}  // namespace
 
 Executor::Executor(const Channel& channel, const GpuExecutor::Libraries& libraries,
                    SharedSegment& segment, PendingRequests& pending, SubmissionQueue& queue,
@@ -26,7 +24,7 @@ Executor::Executor(const Channel& channel, const GpuExecutor::Libraries& librari
       pending_(pending),
       queue_(queue),
       leader_(leader),
-      host_(make_host_transport(channel, segment)),
+      host_(make_host_transport(channel)),
       gpu_(libraries, topology_, segment, *host_, pending) {}
 
 void Executor::run(const std::vector<Match>& matches) {
@@ -52,7 +50,10 @@ void Executor::run(const std::vector<Match>& matches) {
     }
   }
   if (!on_gpu.empty()) gpu_.run(on_gpu, joined_);
+  // A refusal makes the ranks withdraw requests, which an open offer would hold back.
+  may_offer_ahead_ = leader_ && refusals.empty();
   if (!on_cpu.empty()) run_on_cpu(on_cpu, matches[0].is_eager());
+  may_offer_ahead_ = false;
   if (!refusals.empty()) refuse(refusals);
   // Empty tensors need no step, but the negotiation table needs a barrier between batches.
   if (segment_.barrier.step() == first_step) segment_.barrier.wait();

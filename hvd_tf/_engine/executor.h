@@ -24,6 +24,7 @@ class Executor {
     bool is_agreed;  // and so refused only because a rank has joined
   };
 
+  std::unique_ptr<Transport> make_host_transport(const Channel& channel);
   void run_on_cpu(const Requests& requests, bool is_eager);
   void refuse(const std::vector<Refusal>& refusals);
   bool has_joined() const { return joined_.contains(topology_.rank); }
@@ -36,6 +37,7 @@ class Executor {
   const std::unique_ptr<Transport> host_;
   GpuExecutor gpu_;
   JoinedRanks joined_;
+  bool may_offer_ahead_ = false;
   uint64_t keys_run_ = 0;
 };
 

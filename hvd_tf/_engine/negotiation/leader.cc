@@ -38,6 +38,11 @@ void Leader::note_changes() {
   has_unoffered_changes_ = true;
 }
 
+void Leader::offer_ahead() {
+  note_changes();
+  if (distance_ == 0 && has_keys() && !agreed_.leaving_rank) begin_round();
+}
+
 void Leader::negotiate() {
   note_changes();
   if (distance_ == 0) {

@@ -15,6 +15,9 @@ class Leader {
 
   // Starts a round if one is due, and takes it as far as it goes without waiting.
   void negotiate();
+  // While a batch's last bytes are in flight: starts the next round if this host has keys ready,
+  // so that the link does not idle while the hosts agree.
+  void offer_ahead();
   // How long the next call can wait, unless the table changes.
   Duration pause() const;
   // Whether this host is waiting for the others.

@@ -13,13 +13,13 @@ namespace {
 constexpr size_t kLeastWindowBytes = 3 * (256 << 10);
 }  // namespace
 
-MpiTransport::MpiTransport(const Channel& channel, SharedSegment& segment)
+MpiTransport::MpiTransport(const Channel& channel, SharedSegment& segment, std::function<void()> on_drain)
     : topology_(channel.topology),
       segment_(segment),
       pings_(channel),
       scratch_(segment.buffers.chunk_bytes),
       router_(channel.topology),
-      pipeline_(channel, segment),
+      pipeline_(channel, segment, std::move(on_drain)),
       remote_alltoall_(channel) {}
 
 // Each leader pings the next host while it answers the one before.

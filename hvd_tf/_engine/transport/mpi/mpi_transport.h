@@ -13,7 +13,8 @@ class LocalReduction;
 // cancelled, and do not fix the order of summing.
 class MpiTransport : public Transport {
  public:
-  MpiTransport(const Channel& channel, SharedSegment& segment);
+  // See NetworkPipeline for on_drain.
+  MpiTransport(const Channel& channel, SharedSegment& segment, std::function<void()> on_drain);
 
   void allreduce(const Reductions&, const JoinedRanks&, const Progress&) override;
   void reducescatter(const Reductions&) override;

@@ -4,8 +4,8 @@
 
 namespace hvdtf {
 
-NetworkPipeline::NetworkPipeline(const Channel& channel, SharedSegment& segment)
-    : topology_(channel.topology), segment_(segment) {
+NetworkPipeline::NetworkPipeline(const Channel& channel, SharedSegment& segment, std::function<void()> on_drain)
+    : topology_(channel.topology), segment_(segment), on_drain_(std::move(on_drain)) {
   for (size_t index = 0; index < segment.buffers.result_count; ++index) {
     buffers_.push_back({index, segment.buffers.result(index), InterHostExchange(channel)});
     free_.push_back(&buffers_.back());
@@ -57,6 +57,7 @@ void NetworkPipeline::make_progress(const Stages& stages) {
     segment_.returned_in(in_second_hop_.front()->index) = segment_.barrier.step() + 1;
     in_second_hop_.pop_front();
   }
+  if (is_draining_) on_drain_();
 }
 
 void NetworkPipeline::run(const std::vector<Chunker::Span>& spans, const Stages& stages,
@@ -96,6 +97,7 @@ void NetworkPipeline::run(const std::vector<Chunker::Span>& spans, const Stages&
     }
     if (in_flight_.empty() && chunker.is_exhausted()) return;
 
+    is_draining_ = chunker.is_exhausted() && !published && !filled;
     if (topology_.is_leader()) segment_.window(step) = window.bytes();
     make_progress(stages);
     const bool has_local_work = published || filled || may_enter();

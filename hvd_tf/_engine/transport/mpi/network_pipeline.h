@@ -29,7 +29,8 @@ class NetworkPipeline {
     std::function<void(const Chunk&, const char* result)> collect;
   };
 
-  NetworkPipeline(const Channel& channel, SharedSegment& segment);
+  // on_drain() is called again and again once an operation's last chunk has been sent off.
+  NetworkPipeline(const Channel& channel, SharedSegment& segment, std::function<void()> on_drain);
 
   void run(const std::vector<Chunker::Span>& spans, const Stages& stages, Window& window);
   void cancel();
@@ -55,6 +56,8 @@ class NetworkPipeline {
 
   const Topology& topology_;
   SharedSegment& segment_;
+  const std::function<void()> on_drain_;
+  bool is_draining_ = false;
   std::deque<Buffer> buffers_;
   // These two are the same on all of the host's ranks.
   std::vector<Buffer*> free_;  // the last is the likeliest to be in the cache
