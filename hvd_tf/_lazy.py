@@ -9,7 +9,7 @@ _NAMES_BY_MODULE = {
     "cross_size is_homogeneous mpi_built mpi_enabled mpi_threads_supported gloo_built gloo_enabled "
     "nccl_built cuda_built rocm_built ddl_built ccl_built ProcessSet global_process_set "
     "add_process_set remove_process_set Average Sum Adasum Min Max Product HorovodInternalError "
-    "start_timeline stop_timeline elastic",
+    "BitwiseAnd BitwiseOr BitwiseXor start_timeline stop_timeline elastic",
     "_core.objects": "broadcast_object broadcast_object_fn allgather_object",
     "_launcher.function": "run",
     "_tensorflow.ops.allreduce": "allreduce grouped_allreduce",

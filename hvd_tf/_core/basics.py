@@ -35,6 +35,9 @@ from hvd_tf._core.process_sets import (
 from hvd_tf._core.reductions import (
     Adasum as Adasum,
     Average as Average,
+    BitwiseAnd as BitwiseAnd,
+    BitwiseOr as BitwiseOr,
+    BitwiseXor as BitwiseXor,
     Max as Max,
     Min as Min,
     Product as Product,

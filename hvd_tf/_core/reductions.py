@@ -1,4 +1,4 @@
-"""The reduction ops, numbered as in Horovod and in the engine's header."""
+"""The reduction ops, numbered as in the engine's header and, up to Product, in Horovod."""
 
 import warnings
 from typing import Optional
@@ -9,6 +9,9 @@ Adasum = 2
 Min = 3
 Max = 4
 Product = 5
+BitwiseAnd = 6
+BitwiseOr = 7
+BitwiseXor = 8
 
 NAMES = {
     Average: "Average",
@@ -17,6 +20,9 @@ NAMES = {
     Min: "Min",
     Max: "Max",
     Product: "Product",
+    BitwiseAnd: "BitwiseAnd",
+    BitwiseOr: "BitwiseOr",
+    BitwiseXor: "BitwiseXor",
 }
 
 

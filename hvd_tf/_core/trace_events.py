@@ -46,6 +46,7 @@ class EventWriter(threading.Thread):
             self._recording, self._rows = record.recording, {}
         title = record.key[: record.key_bytes].decode(errors="replace")
         title = "<unnamed calls>" if title.startswith("<unnamed call") else title
+        title = title or "<unnamed messages>"
         rows = self._rows.setdefault(title, [])
         row = next((i for i, end in enumerate(rows) if end <= record.called), len(rows))
         ids = {"pid": zlib.crc32(title.encode()) // 4 + 1, "tid": row * self._size + self._rank + 1}
@@ -59,10 +60,14 @@ class EventWriter(threading.Thread):
         called, started = (max(0, t - self._zero) / 1000 for t in (record.called, record.started))
         waited = (record.started - record.called) / 1000
         yield {"ph": "X", "name": f"NEGOTIATE_{kind}", **ids, "ts": called, "dur": waited}
-        args = {"tensor": title, "rank": self._rank, "set": record.process_set}
-        args.update(number=record.number, bytes=record.bytes, waited=waited)
+        # The report reads the events that have a "tensor", and expects them from every member.
+        is_collective = record.peer < 0
+        args: Dict[str, Any] = {"tensor" if is_collective else "message": title}
+        args.update(rank=self._rank, set=record.process_set)
+        args.update({"number": record.number} if is_collective else {"peer": record.peer})
+        args.update(bytes=record.bytes, waited=waited)
         moved = (record.finished - record.started) / 1000
         yield {"ph": "X", "name": kind, **ids, "ts": started, "dur": moved, "args": args}
-        if self.marks_batches and self._last_batch != record.started:
+        if self.marks_batches and is_collective and self._last_batch != record.started:
             self._last_batch = record.started
             yield {"ph": "i", "name": "CYCLE_START", **ids, "ts": started, "s": "g"}

@@ -69,6 +69,7 @@ void close_job(bool exiting) {
   if (!job) return;
   job->stop();
   std::string exiter = job->watchdog.close(exiting);
+  job->messenger.close();
   std::atomic_store(&process.job, {});
   if (!exiting && !exiter.empty()) {
     throw Error(HVDTF_ENDED, "cannot start again, because ", exiter, " has exited");
@@ -103,7 +104,7 @@ const char* hvdtf_adopt_mpi(const hvdtf_mpi* mpi) {
 }
 
 size_t hvdtf_segment_bytes(int ranks_here, int largest_host, int hosts) {
-  return SharedSegment::bytes(ranks_here, largest_host, hosts > 1);
+  return Messenger::inboxes_offset(ranks_here, largest_host, hosts) + ShmLink::bytes(ranks_here);
 }
 
 const char* hvdtf_start(const hvdtf_config* config) {
@@ -154,7 +155,7 @@ int hvdtf_wait(hvdtf_handle* handle, double seconds) {
   auto is_done = [&] { return handle->status >= 0; };
   if (is_done() || seconds == 0) return handle->status;
   std::shared_ptr<Job> job = current_job();
-  if (job && !handle->request.on_gpu) job->progress_inline(handle->request.process_set, is_done);
+  if (job && !handle->request.on_gpu) job->progress_inline(handle->request, is_done);
   handle->event.wait(is_done, 0us, from_seconds(seconds));
   return handle->status;
 }

@@ -29,17 +29,26 @@ enum hvdtf_kind {
   HVDTF_ALLTOALL,
   HVDTF_REDUCESCATTER,
   HVDTF_BARRIER,
-  HVDTF_JOIN
+  HVDTF_JOIN,
+  /* Not collectives: only this rank and one peer take part. */
+  HVDTF_SEND,
+  HVDTF_RECV
 };
 
-/* Horovod's numbers, which saved graphs hold. */
+/* For a receive: as its peer, and as dimension 0 of an output that it will allocate. */
+enum { HVDTF_ANY_SOURCE = -1, HVDTF_ANY_ROWS = -1 };
+
+/* Saved graphs hold these numbers. Up to Product, they are Horovod's. */
 enum hvdtf_reduction {
   HVDTF_AVERAGE,
   HVDTF_SUM,
   HVDTF_ADASUM,
   HVDTF_MIN,
   HVDTF_MAX,
-  HVDTF_PRODUCT
+  HVDTF_PRODUCT,
+  HVDTF_BITWISEAND,
+  HVDTF_BITWISEOR,
+  HVDTF_BITWISEXOR
 };
 
 typedef struct {
@@ -49,7 +58,8 @@ typedef struct {
   size_t bytes; /* strings are opaque bytes, in any encoding that can be concatenated */
   const void* input;
   void* output; /* null to have it allocated. Allreduce and broadcast of numbers need one, which
- may equal input. Reducescatter takes one. The others always allocate */
+ may equal input. Reducescatter takes one. So does a receive, and from Python it needs one.
+ The others always allocate */
 } hvdtf_tensor;
 
 /* Arrays and texts are copied at submission. The tensors' memory must last until done. */
@@ -60,7 +70,7 @@ typedef struct {
   int32_t kind;
   int32_t process_set;
   int32_t reduction;
-  int32_t root; /* a rank of the job */
+  int32_t root; /* a rank of the job: the root, or the peer of a send or receive */
   int32_t wire; /* the 16-bit dtype in which wider floats travel, or -1 */
   double prescale;
   double postscale;
@@ -73,6 +83,10 @@ typedef struct {
   const int32_t* splits; /* alltoall: the rows for each member, or null for equal blocks */
   size_t split_count;
   int32_t* answer; /* host memory. alltoall: the rows from each member. join: the last rank */
+  /* Send and receive. If set, `receipt` gets the peer and then the message's number, which is the
+   * same on both ranks. Requests match only if their `reply_to` is equal: such a number, or 0. */
+  int64_t* receipt;
+  int64_t reply_to;
   int32_t needs_everyone;  /* allgather: fail, rather than take no rows from a joined rank */
   int32_t inline_progress; /* the caller has nothing else to do, so its thread may do the work */
 
@@ -137,8 +151,9 @@ typedef struct {
   size_t key_bytes;
   const char* kind;
   int32_t process_set;
+  int32_t peer;      /* of a send or receive, or else -1 */
   int32_t recording; /* counts the times that the timeline has been started */
-  uint64_t number;   /* its place in the set's order */
+  uint64_t number;   /* a collective's place in the set's order */
   size_t bytes;
   int64_t called;
   int64_t started;

@@ -1,5 +1,7 @@
 #include "job.h"
 
+#include <unistd.h>
+
 namespace hvdtf {
 
 Job::Job(const Mpi& mpi, const hvdtf_config& config)
@@ -9,6 +11,8 @@ Job::Job(const Mpi& mpi, const hvdtf_config& config)
       topology(everyone_->topology),
       machine_rank(config.local_rank),
       machine_size(config.local_size),
+      messenger({mpi, topology, config.everyone.comm}, everyone_->segment,
+                config.everyone.segment_fd, process_sets.messages, process_sets.message_progress),
       watchdog({mpi, topology, config.watch_comm}, config, everyone_->segment, process_sets) {
   process_sets.add(config.everyone, &everyone_->segment, &everyone_->pending);
 }
@@ -16,6 +20,13 @@ Job::Job(const Mpi& mpi, const hvdtf_config& config)
 void Job::add_set(const hvdtf_set& set) {
   if (set.rank < 0) return process_sets.add(set, nullptr, nullptr);
   auto added = std::make_shared<ProcessSet>(mpi_, set, gpu_, process_sets);
+  // Messages of every set go through the global set's inboxes, so this file gives up its own.
+  const Topology& members = added->topology;
+  if (set.segment_fd >= 0) {
+    std::ignore = ftruncate(
+        set.segment_fd,
+        Messenger::inboxes_offset(members.local_size, members.largest_host, members.host_count()));
+  }
   process_sets.add(set, &added->segment, &added->pending);
   std::lock_guard<std::mutex> lock(mutex_);
   subsets_[set.id] = added;
@@ -26,6 +37,7 @@ void Job::remove_set(int id) {
   if (removed) {
     watchdog.waits().set_leaving(true);
     removed->engine.stop();
+    messenger.remove_set(id);
     watchdog.waits().set_leaving(false);
   }
   process_sets.remove(id);
@@ -49,8 +61,12 @@ std::vector<std::shared_ptr<Job::ProcessSet>> Job::own_sets() {
 }
 
 void Job::submit(const hvdtf_request& request, Caller caller) {
-  if (request.process_set == 0) return everyone_->engine.submit(request, caller);
-  if (auto subset = own_set(request.process_set)) return subset->engine.submit(request, caller);
+  auto submit_to = [&](ProcessSet& set) {
+    is_message(request.kind) ? messenger.submit(request, caller, set.topology)
+                             : set.engine.submit(request, caller);
+  };
+  if (request.process_set == 0) return submit_to(*everyone_);
+  if (auto subset = own_set(request.process_set)) return submit_to(*subset);
   std::string message =
       text(kind_name(static_cast<hvdtf_kind>(request.kind)), " ",
            quote({request.key, request.key_bytes}), ": process set ", request.process_set,
@@ -59,20 +75,24 @@ void Job::submit(const hvdtf_request& request, Caller caller) {
   request.done(request.context, HVDTF_INVALID, message.c_str());
 }
 
-void Job::progress_inline(int set_id, const std::function<bool()>& is_done) {
-  if (auto set = own_set(set_id)) set->engine.progress_inline(is_done);
+void Job::progress_inline(const hvdtf_request& request, const std::function<bool()>& is_done) {
+  if (is_message(request.kind)) return messenger.progress_inline(is_done);
+  if (auto set = own_set(request.process_set)) set->engine.progress_inline(is_done);
 }
 
 void Job::notice_cancellation() {
   for (auto& set : own_sets()) set->engine.notice_cancellation();
+  messenger.notice_cancellation();
 }
 
 void Job::stop() {
   if (!running.exchange(false)) return;
   watchdog.waits().set_leaving(true);
   const auto all = own_sets();
+  messenger.leave();
   for (auto& set : all) set->engine.leave();
   for (auto& set : all) set->engine.stop();
+  messenger.stop();
   watchdog.waits().set_leaving(false);
 }
 

@@ -4,6 +4,7 @@
 
 #include "engine.h"
 #include "monitor/watchdog.h"
+#include "point_to_point/messenger.h"
 
 namespace hvdtf {
 
@@ -34,7 +35,7 @@ class Job {
   std::shared_ptr<ProcessSet> own_set(int id);
 
   void submit(const hvdtf_request& request, Caller caller);
-  void progress_inline(int set_id, const std::function<bool()>& is_done);
+  void progress_inline(const hvdtf_request& request, const std::function<bool()>& is_done);
   void notice_cancellation();
   void stop();
 
@@ -54,6 +55,7 @@ class Job {
   const Topology& topology;
   const int machine_rank;
   const int machine_size;
+  Messenger messenger;
   Watchdog watchdog;
   // Picks the one caller that stops the engines. It orders nothing.
   std::atomic<bool> running{true};

@@ -3,6 +3,9 @@
 from hvd_tf._core.basics import (
     Adasum,
     Average,
+    BitwiseAnd,
+    BitwiseOr,
+    BitwiseXor,
     HorovodInternalError,
     Max,
     Min,
@@ -66,6 +69,7 @@ from hvd_tf._torch.ops.reducescatter import (
     reducescatter,
     reducescatter_async,
 )
+from hvd_tf._torch.ops.send_receive import recv, recv_async, send, send_async
 from hvd_tf._torch.training.optimizer import DistributedOptimizer
 from hvd_tf._torch.training.replicas import check_replicas
 from hvd_tf._torch.training.state import (
@@ -78,6 +82,9 @@ from hvd_tf._torch.training.state import (
 __all__ = [
     "Adasum",
     "Average",
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
     "Compression",
     "DistributedOptimizer",
     "HorovodInternalError",
@@ -135,10 +142,14 @@ __all__ = [
     "nccl_built",
     "poll",
     "rank",
+    "recv",
+    "recv_async",
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
+    "send",
+    "send_async",
     "shutdown",
     "size",
     "sparse_allreduce_async",

@@ -1,4 +1,4 @@
-"""Collectives on NumPy arrays, through the binding that PyTorch uses, with no framework."""
+"""Requests on NumPy arrays, through the binding that PyTorch uses, with no framework."""
 
 import ctypes
 
@@ -19,10 +19,12 @@ class Call(calls.Call):
         inputs = self.inputs = list(arrays)
         in_place = fields.pop("in_place", False)
         empty, address = self.empty, self.address
-        keeps_shape = kind in (library.ALLREDUCE, library.BROADCAST)
+        keeps_shape = kind in (library.ALLREDUCE, library.BROADCAST, library.RECV)
         outputs = self._outputs = [
             None if not keeps_shape else x if in_place else empty(x.shape, x.dtype) for x in inputs
         ]
+        if kind in (library.SEND, library.RECV):
+            self.receipt = fields["receipt"] = (ctypes.c_int64 * 2)()
         if kind == library.ALLTOALL:
             splits = fields["splits"]
             self.received = fields["answer"] = (ctypes.c_int32 * len(splits))()
@@ -71,6 +73,22 @@ def start_allreduce(value, name="", **options):
 
 def allreduce(value, name="", **options):
     return start_allreduce(value, name, **options).result()[0]
+
+
+def start_send(value, peer, name="", **options):
+    return Call(library.SEND, [np.array(value)], name, root=peer, **options)
+
+
+def start_recv(like, peer, name="", **options):
+    return Call(library.RECV, [np.asarray(like)], name, root=peer, **options)
+
+
+def send(value, peer, name="", **options):
+    start_send(value, peer, name, inline_progress=True, **options).result()
+
+
+def recv(like, peer, name="", **options):
+    return start_recv(like, peer, name, inline_progress=True, **options).result()[0]
 
 
 def barrier():

@@ -1,4 +1,4 @@
-"""A seeded random mix of collectives, dtypes, shapes, threads and delays. Checks every value."""
+"""A seeded random mix of requests, dtypes, shapes, threads and delays. Checks every value."""
 
 import argparse
 import functools
@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from harness import reference
-from harness.arrays import Call
+from harness.arrays import Call, start_recv, start_send
 
 import hvd_tf as hvd
 from hvd_tf._core.binding import library
@@ -83,9 +83,40 @@ class Case:
         return np.concatenate(arrays)
 
 
-def abandon_one(name):
+class Messages:
+    """A few messages of one name, between pairs that all ranks draw alike."""
+
+    def __init__(self, draw, name):
+        self.name, self.mine = name, []
+        for _ in range(draw.choice([0, 1, 2, 6])):
+            source, dest = draw.randrange(hvd.size()), draw.randrange(hvd.size())
+            shape = [int(2 ** draw.uniform(-1, 19 if draw.random() < 0.2 else 8))]
+            recipe = draw.getrandbits(32), source, shape, draw.choice(reference.DTYPES)
+            is_mismatched = draw.random() < 0.03
+            if hvd.rank() in (source, dest):
+                self.mine.append((source, dest, reference.values(*recipe), is_mismatched))
+
+    def start(self):
+        self.calls = []
+        for source, dest, array, is_mismatched in self.mine:
+            if hvd.rank() == source:
+                self.calls.append((start_send(array, dest, self.name), None, is_mismatched))
+            if hvd.rank() == dest:
+                like = array[None] if is_mismatched else array
+                self.calls.append((start_recv(like, source, self.name), array, is_mismatched))
+
+    def check(self):
+        for call, array, is_mismatched in self.calls:
+            call.exception()
+            assert call.status() == (library.MISMATCH if is_mismatched else library.OK), self.name
+            if array is not None and not is_mismatched:
+                assert call.result()[0].tobytes() == array.tobytes(), self.name
+
+
+def abandon_one(name, draw):
     """A request that no peer will make can always be withdrawn."""
-    call = Call(library.ALLREDUCE, [np.ones(3)], name)
+    kind = draw.choice([library.ALLREDUCE, library.SEND, library.RECV])
+    call = Call(kind, [np.ones(3)], name, root=draw.randrange(hvd.size()))
     call.cancel()
     assert call.exception() and call.status() == library.CANCELLED
 
@@ -97,13 +128,16 @@ def work(seed, count, make_case=Case):
     while done < count:
         burst = min(count - done, shared.choice([1, 2, 8, 40]))
         cases = [case_of(f"{seed} {i}") for i in shared.sample(range(DISTINCT_CASES), burst)]
+        messages = Messages(shared, f"{seed}/0")
         for i in mine.sample(range(burst), burst):
             if mine.random() < 0.005:
                 time.sleep(mine.expovariate(500))
             if mine.random() < 0.01 and hvd.size() > 1:
-                abandon_one(f"{seed} alone {hvd.rank()}")
+                abandon_one(f"{seed} alone {hvd.rank()}", mine)
+            if i == 0:
+                messages.start()
             cases[i].start(f"{seed}/{i}")
-        for case in cases:
+        for case in [*cases, messages]:
             case.check()
         done += burst
     return done

@@ -47,7 +47,7 @@ def test_one_module_imports_tensorflow():
 
 def test_the_engines_folders_include_only_those_below():
     layers = ["util", "kernels", "mpi", "request", "gpu", "negotiation", "transport"]
-    layers += ["collectives", "monitor"]
+    layers += ["collectives", "point_to_point", "monitor"]
     assert {*layers} == {path.name for path in (PACKAGE / "_engine").iterdir() if path.is_dir()}
     for level, layer in enumerate(layers):
         for path in (PACKAGE / "_engine" / layer).rglob("*.[ch]*"):

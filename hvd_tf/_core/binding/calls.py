@@ -1,4 +1,4 @@
-"""Collectives on raw memory, for Python objects and for frameworks that need no compiled shim."""
+"""Requests on raw memory, for Python objects and for frameworks that need no compiled shim."""
 
 import collections
 import contextlib
@@ -21,6 +21,7 @@ Allocator = Callable[[int, int, int], int]
 # Keeps a call's memory alive even if its caller is interrupted, or never waits.
 _unfinished: "collections.OrderedDict[int, Call]" = collections.OrderedDict()
 _numbers = itertools.count(1)
+_ROOTS = {library.SEND: "dest_rank", library.RECV: "source_rank"}
 _INT32 = range(-(2**31), 2**31)
 
 
@@ -48,13 +49,20 @@ class Call:
         **fields: Any,
     ) -> None:
         # ctypes would wrap these silently.
-        for field, argument in ("root", "root_rank"), ("reduction", "op"), ("process_set",) * 2:
+        for field, argument in (
+            ("root", _ROOTS.get(kind, "root_rank")),
+            ("reduction", "op"),
+            ("process_set",) * 2,
+        ):
             if field in fields and operator.index(fields[field]) not in _INT32:
                 raise ValueError(f"{argument} is {fields[field]}, which is out of range.")
         _release_finished()
         self._engine = library.engine()
         self._allocation_error: Optional[BaseException] = None
-        self._memory, self._allocate = memory, (allocate, fields.get("answer"))
+        self._memory, self._allocate = (
+            memory,
+            (allocate, fields.get("answer"), fields.get("receipt")),
+        )
         self._outcome: Optional[Tuple[int, str]] = None
         self._number = next(_numbers)
         array: Any = library.Tensor * len(buffers)

@@ -7,7 +7,8 @@ from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_int64, c_size_
 from typing import Any, Dict, Optional, Tuple
 
 OK, INVALID, MISMATCH, NOT_RUNNING, ENDED, CANCELLED, EXHAUSTED = range(7)
-ALLREDUCE, BROADCAST, ALLGATHER, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(7)
+ALLREDUCE, BROADCAST, ALLGATHER, ALLTOALL, REDUCESCATTER, BARRIER, JOIN, SEND, RECV = range(9)
+ANY_SOURCE = -1
 
 Allocator = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_int64, c_int64, POINTER(c_void_p))
 
@@ -44,6 +45,8 @@ class Request(ctypes.Structure):
         ("splits", POINTER(c_int32)),
         ("split_count", c_size_t),
         ("answer", POINTER(c_int32)),
+        ("receipt", POINTER(c_int64)),
+        ("reply_to", c_int64),
         ("needs_everyone", c_int32),
         ("inline_progress", c_int32),
         ("context", c_void_p),
@@ -110,6 +113,7 @@ class Record(ctypes.Structure):
         ("key_bytes", c_size_t),
         ("kind", c_char_p),
         ("process_set", c_int32),
+        ("peer", c_int32),
         ("recording", c_int32),
         ("number", ctypes.c_uint64),
         ("bytes", c_size_t),

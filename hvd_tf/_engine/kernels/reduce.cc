@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <type_traits>
 
 #include "kernels/arithmetic.h"
@@ -83,6 +84,11 @@ void reduce_dtype(const Formula& formula, const char* const* sources, int source
   if constexpr (std::is_arithmetic_v<Accumulator<T>>) {
     if (formula.reduction == HVDTF_MIN) return run(Smaller());
     if (formula.reduction == HVDTF_MAX) return run(Larger());
+  }
+  if constexpr (std::is_integral_v<T>) {
+    if (formula.reduction == HVDTF_BITWISEAND) return run(std::bit_and<T>());
+    if (formula.reduction == HVDTF_BITWISEOR) return run(std::bit_or<T>());
+    if (formula.reduction == HVDTF_BITWISEXOR) return run(std::bit_xor<T>());
   }
   formula.reduction == HVDTF_PRODUCT ? run(Multiply()) : run(Add());
 }

@@ -43,11 +43,14 @@ class ProcessSetTable {
     for_each([&](int id, SharedSegment&, PendingRequests& pending) {
       pending.for_each([&](const Request& request) { visit(id, request); });
     });
+    messages.for_each([&](const Request& request) { visit(request.set, request); });
   }
 
   // Seconds for which this process has run, kept by the watchdog. It orders nothing.
   std::atomic<double> clock{0};
   Recorder recorder;
+  PendingRequests messages{clock, recorder};  // the sends and receives of every set
+  std::atomic<uint64_t> message_progress{0};  // grows while their packets move. It orders nothing
 
  private:
   struct Set {

@@ -22,16 +22,19 @@ struct Group {
 std::vector<Group> group_waits(const std::vector<Status>& statuses) {
   std::map<std::pair<int, std::string>, std::vector<int>> askers;
   for (size_t rank = 0; rank < statuses.size(); ++rank) {
-    for (const Status::Wait& wait : statuses[rank].waits)
-      askers[{wait.set, wait.name}].push_back(rank);
+    for (const Status::Wait& wait : statuses[rank].waits) {
+      if (!is_message(wait.kind)) askers[{wait.set, wait.name}].push_back(rank);
+    }
   }
   std::vector<Group> groups;
-  std::map<std::pair<int, std::vector<int>>, size_t> index_of;
+  std::map<std::tuple<int, std::vector<int>, std::string>, size_t> index_of;
   for (size_t rank = 0; rank < statuses.size(); ++rank) {
     for (const Status::Wait& wait : statuses[rank].waits) {
-      const std::vector<int>& ranks = askers[{wait.set, wait.name}];
+      const std::vector<int> alone{static_cast<int>(rank)};
+      const std::vector<int>& ranks = is_message(wait.kind) ? alone : askers[{wait.set, wait.name}];
       if (ranks.front() != static_cast<int>(rank)) continue;
-      auto [place, is_new] = index_of.try_emplace({wait.set, ranks}, groups.size());
+      auto [place, is_new] =
+          index_of.try_emplace({wait.set, ranks, peer_text(wait.kind, wait.peer)}, groups.size());
       if (is_new) groups.push_back({ranks, &wait, 0});
       ++groups[place->second].count;
     }
@@ -68,14 +71,39 @@ const char* choose(const std::vector<int>& ranks, const char* one, const char* s
   return ranks.size() == 1 ? one : several;
 }
 
+// What the other end of a send or receive has asked for, towards the rank that waits.
+std::string describe_peer(const Status::Wait& wait, int rank, const std::vector<Status>& statuses,
+                          const std::vector<int>& silent) {
+  if (wait.peer == HVDTF_ANY_SOURCE || std::binary_search(silent.begin(), silent.end(), wait.peer))
+    return "";
+  std::vector<Status::Wait> candidates;
+  for (const Status::Wait& theirs : statuses[wait.peer].waits) {
+    if (is_message(theirs.kind) && theirs.kind != wait.kind && theirs.set == wait.set &&
+        (theirs.peer == rank || theirs.peer == HVDTF_ANY_SOURCE))
+      candidates.push_back(theirs);
+  }
+  const std::string line = text("\n    rank ", wait.peer,
+                                wait.kind == HVDTF_SEND ? " never asked for it" : " never sent it");
+  if (candidates.empty()) return line;
+  auto is_same = [&](const Status::Wait& theirs) { return theirs.name == wait.name; };
+  if (std::any_of(candidates.begin(), candidates.end(), is_same)) {
+    return text("\n    rank ", wait.peer, " waits under that name too. If it is a gradient, ",
+                "the two run their backward passes in different orders");
+  }
+  return text(line, "; its nearest name is ", quote(nearest_name(wait.name, candidates)));
+}
+
 std::string describe_group(const Group& group, const std::vector<Status>& statuses,
                            const std::vector<int>& silent, const ProcessSetTable& process_sets) {
   const Status::Wait& wait = *group.first;
-  std::string lines = text("\n  ", rank_list(group.ranks), choose(group.ranks, " waits", " wait"),
-                           " for ", wait.kind, " ", quote(wait.name));
+  std::string lines =
+      text("\n  ", rank_list(group.ranks), choose(group.ranks, " waits", " wait"), " for ",
+           kind_name(wait.kind), wait.name.empty() ? "" : " " + quote(wait.name),
+           peer_text(wait.kind, wait.peer));
   if (wait.set != 0) lines += text(" in process set ", wait.set);
   if (!wait.origin.empty()) lines += text(" (built at ", printable(wait.origin), ")");
   if (group.count > 1) lines += text(" and ", group.count - 1, " more");
+  if (is_message(wait.kind)) return lines + describe_peer(wait, group.ranks[0], statuses, silent);
 
   std::vector<int> absent;
   for (int rank : process_sets.ranks(wait.set)) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "hvdtf.h"
 #include "util/serialization.h"
 
 namespace hvdtf {
@@ -11,10 +12,11 @@ namespace hvdtf {
 // What one rank is waiting for.
 struct Status {
   struct Wait {
-    std::string kind;
+    hvdtf_kind kind;
     std::string name;
     std::string origin;
     int set;
+    int peer;  // of a send or receive, or else 0
   };
   struct Times {
     double waited = 0;   // for its oldest request
@@ -28,7 +30,8 @@ struct Status {
     Texts texts(1);
     append_bytes(texts[0], times);
     for (const Wait& wait : waits) {
-      texts.insert(texts.end(), {wait.kind, wait.name, wait.origin, std::to_string(wait.set)});
+      texts.insert(texts.end(), {std::to_string(wait.kind), wait.name, wait.origin,
+                                 std::to_string(wait.set), std::to_string(wait.peer)});
     }
     return pack(texts);
   }
@@ -37,8 +40,9 @@ struct Status {
     Texts texts = unpack(encoded);
     Status status;
     std::memcpy(&status.times, texts[0].data(), sizeof(Times));
-    for (size_t i = 1; i + 3 < texts.size(); i += 4) {
-      status.waits.push_back({texts[i], texts[i + 1], texts[i + 2], std::stoi(texts[i + 3])});
+    for (size_t i = 1; i + 4 < texts.size(); i += 5) {
+      status.waits.push_back({static_cast<hvdtf_kind>(std::stoi(texts[i])), texts[i + 1],
+                              texts[i + 2], std::stoi(texts[i + 3]), std::stoi(texts[i + 4])});
     }
     return status;
   }

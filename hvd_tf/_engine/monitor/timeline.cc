@@ -48,9 +48,9 @@ long Timeline::take_records(const hvdtf_record** records) {
     return Duration(time.time_since_epoch()).count();
   };
   for (const Recorder::Record& r : taken_) {
-    taken_views_.push_back({r.name.data(), r.name.size(), kind_name(r.kind), r.set, recordings_,
-                            r.number, r.bytes, nanoseconds(r.called), nanoseconds(r.started),
-                            nanoseconds(r.finished)});
+    taken_views_.push_back({r.name.data(), r.name.size(), kind_name(r.kind), r.set, r.peer,
+                            recordings_, r.number, r.bytes, nanoseconds(r.called),
+                            nanoseconds(r.started), nanoseconds(r.finished)});
   }
   *records = taken_views_.data();
   return taken_.size();

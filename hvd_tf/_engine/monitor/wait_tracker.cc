@@ -7,7 +7,7 @@ double WaitTracker::tick() {
   now_ += std::min(std::chrono::duration<double>(real_now - last_tick_).count(), 0.5);
   last_tick_ = real_now;
   process_sets_.clock = now_;
-  uint64_t steps = 0;
+  uint64_t steps = process_sets_.message_progress;
   process_sets_.for_each(
       [&](int, SharedSegment& segment, PendingRequests&) { steps += segment.barrier.step(); });
   if (steps != last_step_) last_step_ = steps, last_progress_ = now_;
@@ -28,8 +28,8 @@ Status::Times WaitTracker::times() const {
 Status WaitTracker::status() const {
   std::multimap<double, Status::Wait> by_age;
   process_sets_.for_each_request([&](int set, const Request& request) {
-    by_age.insert(
-        {request.submitted, {kind_name(request.kind), request.name, request.origin, set}});
+    const int peer = is_message(request.kind) ? request.root : 0;
+    by_age.insert({request.submitted, {request.kind, request.name, request.origin, set, peer}});
   });
   Status result{times(), {}};
   for (auto& [submitted, wait] : by_age) result.waits.push_back(std::move(wait));

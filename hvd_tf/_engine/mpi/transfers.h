@@ -13,7 +13,7 @@ namespace hvdtf {
 // own, and those of a process set that has failed are never freed.
 class Transfers {
  public:
-  enum Tag { kOffer, kToOwner, kFromOwner, kAlltoall };
+  enum Tag { kOffer, kToOwner, kFromOwner, kAlltoall, kPacket };
   // Open MPI sends up to 64 KiB over TCP without a handshake. A handshake costs a round trip, and
   // queues behind the bytes that come the other way.
   static constexpr size_t kMessageBytes = 60 << 10;

@@ -17,7 +17,7 @@ Request& PendingRequests::add(std::unique_ptr<Request>& request) {
   request->submitted = clock_;
   if (recorder.is_on) request->called = Clock::now();
   std::lock_guard<std::mutex> lock(mutex_);
-  if (requests_.size() == kMaxPending) {
+  if (requests_.size() == kMaxPending && !is_message(request->kind)) {
     throw Error(HVDTF_EXHAUSTED, "this rank already has ", kMaxPending,
                 " collectives pending, which is the limit. Use the grouped forms.");
   }
@@ -35,6 +35,11 @@ Request& PendingRequests::add(std::unique_ptr<Request>& request) {
 Request& PendingRequests::at(const Key& key) {
   std::lock_guard<std::mutex> lock(mutex_);
   return *requests_.at(key);
+}
+
+bool PendingRequests::contains(const Key& key) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  return requests_.count(key);
 }
 
 std::unique_ptr<Request> PendingRequests::extract(const Key& key) {

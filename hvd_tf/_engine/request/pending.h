@@ -23,6 +23,7 @@ class PendingRequests {
   // Throws, and leaves the request with the caller, if its key is in use or there is no room.
   Request& add(std::unique_ptr<Request>& request);
   Request& at(const Key& key);
+  bool contains(const Key& key);
   std::unique_ptr<Request> remove(const Key& key);
   // These free the key, then tell the framework.
   void finish(Request& request);

@@ -16,6 +16,7 @@ class Recorder {
     std::string name;
     hvdtf_kind kind;
     int set;
+    int peer;
     uint64_t number;
     size_t bytes;
     Clock::time_point called, started, finished;
@@ -23,7 +24,9 @@ class Recorder {
 
   void record(const Request& r) {
     if (r.called == Clock::time_point() || r.started == Clock::time_point()) return;
-    Record record{r.name, r.kind, r.set, r.number, r.bytes(), r.called, r.started, Clock::now()};
+    const int peer = is_message(r.kind) ? r.peers[0] : -1;
+    Record record{r.name,    r.kind,   r.set,     peer,        r.number,
+                  r.bytes(), r.called, r.started, Clock::now()};
     std::lock_guard<std::mutex> lock(mutex_);
     records_.push_back(std::move(record));
   }

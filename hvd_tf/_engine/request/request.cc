@@ -28,6 +28,8 @@ void Request::assign(const hvdtf_request& given, Caller caller) {
   splits.reset();
   if (given.splits) splits.emplace(given.splits, given.splits + given.split_count);
   answer = given.answer;
+  receipt = given.receipt;
+  reply_to = given.reply_to;
   needs_everyone = given.needs_everyone || !has(kAllowsJoinedRanks);
   context = given.context;
   allocate = given.allocate;
@@ -50,7 +52,7 @@ void Request::assign(const hvdtf_request& given, Caller caller) {
 }
 
 std::string Request::title() const {
-  return name.empty() ? kind_name(kind) : text(kind_name(kind), " ", quote(name));
+  return text(kind_name(kind), name.empty() ? "" : " " + quote(name), peer_text(kind, root));
 }
 
 size_t Request::bytes() const {
@@ -72,6 +74,10 @@ void Request::validate() const {
   }
   if (!std::isfinite(prescale) || !std::isfinite(postscale)) {
     throw Error(HVDTF_INVALID, "scale factors must be finite, not ", prescale, " and ", postscale);
+  }
+  if (has(kReduces) && is_bitwise(reduction) && (prescale != 1 || postscale != 1)) {
+    throw Error(HVDTF_INVALID, reduction_info(reduction).name, " cannot be scaled by ", prescale,
+                " and ", postscale);
   }
   if (wire >= 0 && !is_half(checked_dtype(wire))) {
     throw Error(HVDTF_INVALID, "cannot compress to ", kDtypes[wire].name);

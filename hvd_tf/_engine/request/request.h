@@ -28,17 +28,17 @@ struct Tensor {
 
 enum class Caller { kNative, kPython };
 
-// One rank's part of one collective.
+// One rank's part of one collective, or of one message.
 struct Request {
   // Overwrites a new or a finished request, reusing its memory.
   void assign(const hvdtf_request& given, Caller caller);
 
   // Throws if the options that all collectives share are wrong.
   void validate() const;
-  // "allreduce 'dense/kernel'"
+  // "allreduce 'dense/kernel'", or "send 'hidden' to rank 1"
   std::string title() const;
   bool cancelled() const { return is_cancelled && is_cancelled(context); }
-  bool has(Trait trait) const { return kCollectives[kind].traits & trait; }
+  bool has(Trait trait) const { return !is_message(kind) && kCollectives[kind].traits & trait; }
   size_t bytes() const;
   // When memory has run out, this returns null and sets missing_memory. The rank still takes part.
   char* allocate_output(size_t index, int64_t rows, int64_t first_row, size_t size);
@@ -53,7 +53,7 @@ struct Request {
   hvdtf_kind kind;
   int set;
   int reduction;
-  int root;
+  int root;  // or the peer
   int wire;
   double prescale;
   double postscale;
@@ -63,6 +63,9 @@ struct Request {
   std::vector<std::string> labels;
   std::optional<std::vector<int32_t>> splits;
   int32_t* answer;
+  int64_t* receipt;
+  int64_t reply_to;
+  std::vector<int> peers;  // the ranks that could be at the other end of a message
   bool needs_everyone;
   bool calls_python;  // to allocate an output, which only the engine's own thread may do
 
@@ -75,7 +78,7 @@ struct Request {
   Key key{};
   uint64_t ticket = 0;        // from the negotiation table; 0 unless it could be withdrawn
   double submitted = 0;       // on the watchdog's clock
-  uint64_t number = 0;        // its place in the set's order
+  uint64_t number = 0;        // its place in the set's order, or among this rank's messages
   Clock::time_point called;   // set for a join, and for the timeline
   Clock::time_point started;  // set for the timeline
   size_t missing_memory = 0;  // the size of an output that could not be allocated

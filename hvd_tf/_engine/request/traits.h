@@ -2,6 +2,7 @@
 #pragma once
 
 #include <iterator>
+#include <string>
 
 #include "hvdtf.h"
 
@@ -41,6 +42,18 @@ inline constexpr CollectiveInfo kCollectives[] = {
 HVDTF_COLLECTIVES(X)
 #undef X
 
-inline const char* kind_name(hvdtf_kind kind) { return kCollectives[kind].name; }
+// Send and receive are no collectives. See point_to_point/.
+inline bool is_message(int kind) { return kind == HVDTF_SEND || kind == HVDTF_RECV; }
+
+inline const char* kind_name(hvdtf_kind kind) {
+  return kind == HVDTF_SEND ? "send" : kind == HVDTF_RECV ? "recv" : kCollectives[kind].name;
+}
+
+// " to rank 1", " from any rank", or nothing for a collective.
+inline std::string peer_text(hvdtf_kind kind, int peer) {
+  if (!is_message(kind)) return "";
+  if (kind == HVDTF_RECV && peer == HVDTF_ANY_SOURCE) return " from any rank";
+  return (kind == HVDTF_SEND ? " to rank " : " from rank ") + std::to_string(peer);
+}
 
 }  // namespace hvdtf

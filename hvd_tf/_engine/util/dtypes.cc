@@ -13,7 +13,10 @@ const ReductionInfo& reduction_info(int code) {
   for (const ReductionInfo& info : kReductions) {
     if (info.code == code) return info;
   }
-  throw Error(HVDTF_INVALID, "op must be Average, Sum, Adasum, Min, Max or Product, not ", code);
+  throw Error(HVDTF_INVALID,
+              "op must be Average, Sum, Adasum, Min, Max, Product, BitwiseAnd, BitwiseOr or "
+              "BitwiseXor, not ",
+              code);
 }
 
 void check_reduction(Dtype dtype, int reduction) {
@@ -26,6 +29,9 @@ void check_reduction(Dtype dtype, int reduction) {
   }
   if (family == Family::kComplex && !info.takes_complex) advice = "Complex numbers have no order.";
   if (reduction == HVDTF_ADASUM && family != Family::kFloat) advice = "It takes real floats.";
+  if (is_bitwise(reduction) && family != Family::kInteger && family != Family::kBool) {
+    advice = "It takes integers and bool.";
+  }
   if (advice) {
     throw Error(HVDTF_INVALID, info.name, " does not apply to ", kDtypes[dtype].name, ". ", advice);
   }

@@ -62,11 +62,20 @@ struct ReductionInfo {
 };
 
 inline constexpr ReductionInfo kReductions[] = {
-    {HVDTF_AVERAGE, "Average", false, true}, {HVDTF_SUM, "Sum", false, true},
-    {HVDTF_MIN, "Min", true, false},         {HVDTF_MAX, "Max", true, false},
-    {HVDTF_PRODUCT, "Product", true, true},  {HVDTF_ADASUM, "Adasum", false, false},
+    {HVDTF_AVERAGE, "Average", false, true},
+    {HVDTF_SUM, "Sum", false, true},
+    {HVDTF_MIN, "Min", true, false},
+    {HVDTF_MAX, "Max", true, false},
+    {HVDTF_PRODUCT, "Product", true, true},
+    {HVDTF_ADASUM, "Adasum", false, false},
+    {HVDTF_BITWISEAND, "BitwiseAnd", true, false},
+    {HVDTF_BITWISEOR, "BitwiseOr", true, false},
+    {HVDTF_BITWISEXOR, "BitwiseXor", true, false},
 };
 
+inline bool is_bitwise(int reduction) {
+  return reduction >= HVDTF_BITWISEAND && reduction <= HVDTF_BITWISEXOR;
+}
 inline bool is_half(Dtype dtype) { return dtype == kFloat16 || dtype == kBfloat16; }
 
 // These throw HVDTF_INVALID.

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "request/request.h"
+
+namespace hvdtf {
+
+// What a send and a receive must have in common to match: the set, the name and `reply_to`.
+using MessageKey = std::tuple<int, std::string, int64_t>;
+
+inline MessageKey message_key(const Request& request) {
+  return {request.set, request.name, request.reply_to};
+}
+
+// All that a receiver is told about a message before it accepts it.
+struct Envelope {
+  static std::string encode(const Request& send);
+  // Consumes the start of the text.
+  static Envelope decode(std::string_view& encoded);
+
+  // Why this receive cannot take the message from that rank, if it cannot.
+  std::optional<std::string> disagreement(const Request& receive, int sender, int receiver) const;
+
+  MessageKey key;
+  Dtype dtype;
+  std::vector<int64_t> shape;
+  uint64_t bytes;
+};
+
+}  // namespace hvdtf

@@ -1,0 +1,67 @@
+#include "point_to_point/mpi_link.h"
+
+namespace hvdtf {
+namespace {
+// The packets on their way to one peer, so that a slow peer holds up no other.
+constexpr size_t kWindow = 64;
+}  // namespace
+
+MpiLink::Transfer& MpiLink::add(Queues& queues, int rank) {
+  if (spares_.empty()) spares_.emplace_back(new Buffer);
+  Transfer& added = queues[rank].emplace_back(Transfer{std::move(spares_.back()), 0});
+  spares_.pop_back();
+  return added;
+}
+
+bool MpiLink::send(int rank, const Packet& packet, std::string_view head, std::string_view tail) {
+  if (outgoing_.count(rank) && outgoing_[rank].size() == kWindow) return false;
+  Transfer& out = add(outgoing_, rank);
+  const size_t bytes = packet.write(head, tail, &out.buffer->packet);
+  out.request = channel_.mpi.send(out.buffer.get(), bytes, rank, Transfers::kPacket, channel_.comm);
+  collect(outgoing_, nullptr);  // most finish at once, and then no thread need poll for them
+  return true;
+}
+
+bool MpiLink::collect(Queues& queues, const Reader& read) {
+  bool has_any = false;
+  for (auto each = queues.begin(); each != queues.end();) {
+    std::deque<Transfer>& queue = each->second;
+    while (!queue.empty() && channel_.mpi.test(queue.front().request)) {
+      std::unique_ptr<Buffer> buffer = std::move(queue.front().buffer);
+      queue.pop_front();
+      if (read) read(buffer->packet);
+      if (spares_.size() < kWindow) spares_.push_back(std::move(buffer));
+      has_any = true;
+    }
+    each = queue.empty() ? queues.erase(each) : std::next(each);
+  }
+  return has_any;
+}
+
+bool MpiLink::receive(const Reader& read) {
+  bool has_any = false;
+  // A probe and not a receive from any source, for the reasons in monitor/mailbox.cc.
+  for (size_t count = 0, misses = 0; count < kWindow && misses < 2; ++count) {
+    const int peer = channel_.mpi.probe(Transfers::kPacket, channel_.comm);
+    misses = peer < 0 ? misses + 1 : 0;
+    if (peer >= 0) {
+      Transfer& in = add(incoming_, peer);
+      in.request = channel_.mpi.receive(in.buffer.get(), sizeof(Buffer), peer, Transfers::kPacket,
+                                        channel_.comm);
+    }
+    has_any |= collect(incoming_, read);
+  }
+  collect(outgoing_, nullptr);
+  return has_any;
+}
+
+void MpiLink::abandon() {
+  for (Queues* queues : {&incoming_, &outgoing_}) {
+    for (auto& [peer, queue] : *queues) {
+      for (Transfer& transfer : queue) transfer.buffer.release();
+    }
+    queues->clear();
+  }
+}
+
+}  // namespace hvdtf
