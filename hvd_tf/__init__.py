@@ -33,6 +33,7 @@ if _typing.TYPE_CHECKING:
         reducescatter as reducescatter,
         grouped_reducescatter as grouped_reducescatter,
     )
+    from hvd_tf._tensorflow.ops.send_receive import send as send, recv as recv
     from hvd_tf._tensorflow.ops.barrier import barrier as barrier
     from hvd_tf._tensorflow.ops.join import join as join
     from hvd_tf._tensorflow.compression import Compression as Compression

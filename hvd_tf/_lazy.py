@@ -17,6 +17,7 @@ _NAMES_BY_MODULE = {
     "_tensorflow.ops.alltoall": "alltoall",
     "_tensorflow.ops.broadcast": "broadcast grouped_broadcast",
     "_tensorflow.ops.reducescatter": "reducescatter grouped_reducescatter",
+    "_tensorflow.ops.send_receive": "send recv",
     "_tensorflow.ops.barrier": "barrier",
     "_tensorflow.ops.join": "join",
     "_tensorflow.compression": "Compression",

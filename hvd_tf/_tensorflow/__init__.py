@@ -10,4 +10,5 @@ from hvd_tf._tensorflow.ops import (  # noqa: F401
     join,
     queries,
     reducescatter,
+    send_receive,
 )

@@ -18,7 +18,7 @@ def strip_collectives(graph_def: Any) -> Any:
 
     Raises:
         TypeError: It is neither.
-        ValueError: It holds a damaged op, or one from a newer hvd_tf.
+        ValueError: It holds a send or a recv, a damaged op, or one from a newer hvd_tf.
 
     Example::
 
@@ -86,6 +86,11 @@ class _Body:
                 self._to_identity(kind)
             elif kind in ("Barrier", "Join", "Query", "Iteration"):
                 self._to_constant(kind)
+            elif kind in ("Send", "Recv"):
+                raise ValueError(
+                    f"{node.name!r} is a {kind.lower()}, which has no meaning without rank "
+                    f"{node.attr['peer'].i}. Build the whole model in one graph to export it."
+                )
             else:
                 raise ValueError(f"{node.name!r} is a {node.op}, which needs a newer hvd_tf.")
         if self._is_function:

@@ -37,7 +37,8 @@ def allreduce(
         device_dense: A ``tf.device`` for the op.
         device_sparse: The same, for ``tf.IndexedSlices``.
         compression: ``Compression.fp16``, or any object with ``compress`` and ``decompress``.
-        op: ``Average`` (the default), ``Sum``, ``Min``, ``Max``, ``Product`` or ``Adasum``.
+        op: ``Average`` (the default), ``Sum``, ``Min``, ``Max``, ``Product``, ``Adasum``,
+            or for integers and bool ``BitwiseAnd``, ``BitwiseOr`` or ``BitwiseXor``.
         prescale_factor: Multiplies each rank's input.
         postscale_factor: Multiplies the result.
         name: What the ranks match this call by. Without one, they match calls by their order.

@@ -17,11 +17,9 @@ class Backward(collective_gradients.Backward):
             i for i, dtype in enumerate(dtypes) if dtype.is_floating or dtype.is_complex
         ]
         self.inputs = [op.inputs[i] for i in self.members]
-        self.grads = [_as_output(grads[i], op.outputs[i]) for i in self.members]
+        self.grads = [as_output(grads[i], op.outputs[i]) for i in self.members]
         self._set_id = op.get_attr("process_set")
-        key = tf.compat.as_str(op.get_attr("key"))
-        if not key and op.get_attr("Q"):  # a named eager call
-            key = tf.compat.as_str(op.inputs[len(dtypes)].numpy())
+        key = key_of(op)
         self._base = key and f"{key}/gradient"
 
     def result(self, grads: Sequence[Any]) -> List[Any]:
@@ -68,7 +66,14 @@ class Backward(collective_gradients.Backward):
         return tf.concat([tensor, tf.zeros_like(like[tf.shape(tensor, out_type=tf.int64)[0] :])], 0)
 
 
-def _as_output(grad: Any, output: Any) -> Any:
+def key_of(op: Any) -> str:
+    key = op.get_attr("key")
+    if not key and op.get_attr("Q"):  # a named eager call
+        key = op.inputs[len(op.get_attr("T"))].numpy()
+    return tf.compat.as_str(key)
+
+
+def as_output(grad: Any, output: Any) -> Any:
     """A dense gradient of the output's dtype, which ``tf.gradients`` does not ask of ``grad_ys``.
 
     An unused output gets zeros, since another rank may use it.

@@ -35,13 +35,13 @@ def base(kind: str, name: Optional[str], tensors: Sequence[Any], ignore_name_sco
     return f"<unnamed {kind} in {function}>" if function else f"<unnamed {kind}>"
 
 
-def numbered(base: str, set_id: int) -> str:
+def numbered(base: str, set_id: int, direction: Any = None) -> str:
     """Tells an op from the earlier ones of the same base in this graph or outermost function."""
     counts = _counts.setdefault(
         compat.outermost_graph(v1.get_default_graph()), collections.Counter()
     )
-    counts[base, set_id] += 1
-    count = counts[base, set_id]
+    counts[base, set_id, direction] += 1
+    count = counts[base, set_id, direction]
     # A base that looks numbered gets a number too, so that no two bases give one key.
     is_plain = count == 1 and not re.search(r" [#@]\d+$| in iteration \d+$", base)
     return base if is_plain else f"{base} #{count}"

@@ -35,14 +35,16 @@ def run(kind: str, base: str, set_id: int, labels: Sequence[str] = (), **argumen
             f"XLA cannot compile the collective {base!r}. Pass jit_compile=False to tf.function "
             "or model.compile, or compile only an inner function that holds no collective."
         )
-    key = keys.numbered(base, set_id)
-    if keys.v1_graph() is not None:
+    # The two ends of a message build different graphs, so each direction of a pair counts alone.
+    direction = (kind, arguments["peer"]) if "peer" in arguments else None
+    key = keys.numbered(base, set_id, direction)
+    if keys.v1_graph() is not None and not direction:
         arguments["graph_number"] = graph_identity.next_number(key, set_id)
         arguments["in_function"] = bool(compat.function_name(graph))
     counters = compat.loop_counters(graph, _ops.hvd_tf_iteration)
     name = "hvd_" + re.sub(r"[^A-Za-z0-9]+", "_", base[-200:]).strip("_")
     outputs = op(qualifiers=counters, key=key, name=name, **arguments)
-    if "tensors" in arguments:
+    if "tensors" in arguments or direction:
         compat.run_independently(tf.nest.flatten(outputs)[0].op)
     return outputs
 
@@ -59,10 +61,14 @@ def query(what: str, set_id: int = 0, name: Optional[str] = None) -> Any:
     return _ops.hvd_tf_query(what=what, process_set=set_id, name=name)
 
 
+def check_dtype(dtype: Any, base: str, reduction: Optional[int] = None) -> None:
+    problem = library.dtype_problem(dtype.name, reduction)
+    if problem:
+        raise TypeError(f"{base!r}: {problem}" if base else problem)
+
+
 def _convert(values: Sequence[Any], base: str, reduction: Optional[int]) -> List[Any]:
     tensors = [tf.convert_to_tensor(value) for value in values]
     for tensor in tensors:
-        problem = library.dtype_problem(tensor.dtype.base_dtype.name, reduction)
-        if problem:
-            raise TypeError(f"{base!r}: {problem}" if base else problem)
+        check_dtype(tensor.dtype.base_dtype, base, reduction)
     return tensors

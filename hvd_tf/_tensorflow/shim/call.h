@@ -52,6 +52,8 @@ inline void decode_strings(const char* encoded, tf::Tensor& tensor) {
 struct Outputs {
   bool have_other_rows = false;  // dimension 0 depends on the peers, so the engine asks for memory
   bool are_the_inputs = false;   // nothing is written, as on the root of a broadcast
+  bool are_none = false;         // as for a send
+  bool is_received = false;      // input 0 holds no data, but the one output's shape
   Int64* first_rows = nullptr;   // if set, receives where this rank's rows start in each output
 };
 
@@ -103,9 +105,14 @@ class Call {
     const int count = tensors.size();
     for (int i = 0; i < count; ++i) {
       const tf::Tensor& input = context_->input(i);
-      for (int d = 0; d < input.dims(); ++d) dimensions.push_back(input.dim_size(d));
       hvdtf_tensor& tensor = tensors[i];
       tensor.dtype = dtypes[i];
+      if (outputs_.is_received) {
+        tensor.ndim = input.NumElements();
+        for (int d = 0; d < tensor.ndim; ++d) dimensions.push_back(input.flat<Int64>()(d));
+        continue;
+      }
+      for (int d = 0; d < input.dims(); ++d) dimensions.push_back(input.dim_size(d));
       tensor.ndim = input.dims();
       if (input.dtype() == tf::DT_STRING) {
         strings_.resize(count);
@@ -116,7 +123,7 @@ class Call {
       }
       tensor.input = data(input);
       tensor.bytes = input.tensor_data().size();
-      if (outputs_.have_other_rows) continue;
+      if (outputs_.have_other_rows || outputs_.are_none) continue;
       tf::Tensor* output;
       if (outputs_.are_the_inputs) {
         context_->set_output(i, input);
@@ -153,13 +160,22 @@ class Call {
     return Status();
   }
 
-  void* allocate_ragged(int index, int64_t rows, int64_t first_row, size_t bytes) try {
-    tf::TensorShape shape = context_->input(index).shape();
+  tf::TensorShape output_shape(int index, int64_t rows) const {
+    const tf::Tensor& input = context_->input(index);
+    tf::TensorShape shape = outputs_.is_received ? tf::TensorShape() : input.shape();
     if (outputs_.have_other_rows) shape.set_dim(0, rows);
+    for (int d = 0; outputs_.is_received && d < input.NumElements(); ++d) {
+      shape.AddDim(d == 0 ? rows : input.flat<Int64>()(d));
+    }
+    return shape;
+  }
+
+  void* allocate_ragged(int index, int64_t rows, int64_t first_row, size_t bytes) try {
     if (outputs_.first_rows) outputs_.first_rows[index] = first_row;
     tf::Tensor* output;
-    if (!allocate(index, shape, &output).ok()) return nullptr;
+    if (!allocate(index, output_shape(index, rows), &output).ok()) return nullptr;
     if (output->dtype() != tf::DT_STRING) return data(*output);
+    if (outputs_.is_received) strings_.resize(1);
     strings_[index].output.resize(bytes);
     return &strings_[index].output[0];
   } catch (const std::bad_alloc&) {

@@ -10,3 +10,4 @@
 #include "join.h"
 #include "queries.h"
 #include "reducescatter.h"
+#include "send_receive.h"

@@ -13,7 +13,8 @@ namespace {
 constexpr size_t kLeastWindowBytes = 3 * (256 << 10);
 }  // namespace
 
-MpiTransport::MpiTransport(const Channel& channel, SharedSegment& segment, std::function<void()> on_drain)
+MpiTransport::MpiTransport(const Channel& channel, SharedSegment& segment,
+                           std::function<void()> on_drain)
     : topology_(channel.topology),
       segment_(segment),
       pings_(channel),

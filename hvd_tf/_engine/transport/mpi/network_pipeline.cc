@@ -4,7 +4,8 @@
 
 namespace hvdtf {
 
-NetworkPipeline::NetworkPipeline(const Channel& channel, SharedSegment& segment, std::function<void()> on_drain)
+NetworkPipeline::NetworkPipeline(const Channel& channel, SharedSegment& segment,
+                                 std::function<void()> on_drain)
     : topology_(channel.topology), segment_(segment), on_drain_(std::move(on_drain)) {
   for (size_t index = 0; index < segment.buffers.result_count; ++index) {
     buffers_.push_back({index, segment.buffers.result(index), InterHostExchange(channel)});
