@@ -6,10 +6,30 @@ from typing import Any, Callable, Dict, Tuple
 
 import torch
 
+# The function of distributed_c10d that makes every group.
+GROUP_MAKER = "_new_process_group_helper"
+
 
 def version_of(tensor: torch.Tensor) -> int:
     """Counts the tensor's changes in place, except those made through ``.data``."""
     return tensor._version
+
+
+def watch_writes(tensor: torch.Tensor) -> bool:
+    """Starts ``is_unwritten``. False for memory that PyTorch did not allocate in the usual way.
+
+    It marks the storage as copy-on-write. No copy is ever made, since the clone is gone at once,
+    but asking for a writable address takes the mark off, through whichever alias.
+    """
+    try:
+        torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def is_in_backward() -> bool:
@@ -28,11 +48,18 @@ def rendezvous_handlers() -> Dict[str, Callable[..., Any]]:
     return _rendezvous_handlers
 
 
+def is_in(store: Any, underlying: Any) -> bool:
+    """Whether the store is a prefix of that one."""
+    return getattr(store, "_underlying_non_prefix_store", None) is underlying
+
+
 def add_older_method_names(group_class: Any) -> None:
-    """Three methods of ``ProcessGroup`` had other names before PyTorch 2.13."""
+    """These methods of ``ProcessGroup`` had other names before PyTorch 2.13."""
     group_class._allgather_base = group_class.all_gather_single
     group_class._reduce_scatter_base = group_class.reduce_scatter_single
     group_class.alltoall_base = group_class.all_to_all_single
+    group_class.allgather_into_tensor_coalesced = group_class.all_gather_single_coalesced
+    group_class.reduce_scatter_tensor_coalesced = group_class.reduce_scatter_single_coalesced
 
 
 def is_async(options: Any) -> bool:

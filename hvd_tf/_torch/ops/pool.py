@@ -69,7 +69,8 @@ def take(size: int) -> torch.UntypedStorage:
 def _make_room(size: int) -> None:
     """Keeps the pool within twice the most that was ever in use, and within ``_MAX_BYTES``."""
     global _peak_bytes
-    intact = [block for block in _blocks if block.is_intact()]
+    # Asking for a busy block's address would count as a write to it; see compat.watch_writes.
+    intact = [block for block in _blocks if not block.is_idle() or block.is_intact()]
     idle = [block for block in intact if block.is_idle()]
     total = size + sum(block.size for block in intact)
     _peak_bytes = max(_peak_bytes, total - sum(block.size for block in idle))

@@ -15,14 +15,14 @@ import collections
 import contextlib
 import warnings
 import weakref
-from typing import Any, Counter, Dict, List, NamedTuple, Sequence, Set, Tuple
+from typing import Any, Counter, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import torch
 
 from hvd_tf._core import reductions
 from hvd_tf._core.training import grouping
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._torch import compat, compression
+from hvd_tf._torch import compression
 from hvd_tf._torch.ops import allreduce, join
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
@@ -39,7 +39,7 @@ _NOT_STARTED, _CURRENT, _STALE = range(3)
 class _Early(NamedTuple):
     operation: Operation
     group: Parameters
-    versions: List[parameters.GradientVersion]
+    watches: List[parameters.GradientWatch]
     accumulations: List[int]
 
 
@@ -109,11 +109,12 @@ class GradientExchange:
             and self.identity.is_agreed
             and id(group[0]) not in self._early
             and all(map(self._seems_final, group))
+            and all(map(parameters.GradientWatch.is_possible, group))
         ):
             operation = self._start(group, [p.grad for p in group], in_place=False)
-            versions = list(map(parameters.GradientVersion, group))
+            watches = list(map(parameters.GradientWatch, group))
             counts = [self._states[id(p)].accumulations for p in group]
-            self._early[id(group[0])] = _Early(operation, group, versions, counts)
+            self._early[id(group[0])] = _Early(operation, group, watches, counts)
 
     def _seems_final(self, parameter: torch.Tensor) -> bool:
         """Expects as many accumulations as in the last step. A wrong guess costs only time."""
@@ -201,16 +202,17 @@ class GradientExchange:
         return layouts.of(parameter.grad)
 
     def _state_of(self, early: _Early) -> int:
-        for parameter, version, count in zip(early.group, early.versions, early.accumulations):
+        for parameter, watch, count in zip(early.group, early.watches, early.accumulations):
             if self._states[id(parameter)].accumulations != count:
                 return _STALE
-            if not version.is_current(parameter):
+            if not watch.is_current(parameter):
                 is_local = not self._states[id(parameter)].was_reduced
                 is_dropped = parameter.grad is None or not parameter.grad.to_dense().any()
                 if is_local and not is_dropped:
                     warnings.warn(
-                        "A gradient was changed between backward() and step(), while it was still "
-                        "this rank's own. To clip, call optimizer.synchronize() first.",
+                        "A gradient was changed between backward() and step(), or handed to NumPy, "
+                        "while it was still this rank's own. To clip or log the reduced one, call "
+                        "optimizer.synchronize() first.",
                         stacklevel=1,
                     )
                 return _STALE
@@ -228,10 +230,12 @@ class GradientExchange:
         for operation in discarded:
             operation.wait()
         pending: List[Tuple[Parameters, Operation]] = []
+        watch_of: Dict[int, parameters.GradientWatch] = {}
         with contextlib.ExitStack() as cleanup:  # after a failure too, nothing stays in flight
             for key, group in groups.items():
                 if state_of.get(key) == _CURRENT and key in self._early:
                     pending.append((group, self._early[key].operation))
+                    watch_of.update(zip(map(id, group), self._early[key].watches))
                     continue
                 used = [p for p in group if layout_of.get(id(p))]
                 for members, operation in self._start_late(used, layout_of):
@@ -239,7 +243,8 @@ class GradientExchange:
                     cleanup.callback(operation.wait)
             for group, operation in pending:
                 for parameter, reduced in zip(group, operation.result()):
-                    self._store(parameter, layouts.convert(reduced, layout_of[id(parameter)]))
+                    reduced = layouts.convert(reduced, layout_of[id(parameter)])
+                    self._store(parameter, reduced, watch_of.get(id(parameter)))
                 self._mark_reduced(group)
 
     def _start_late(
@@ -265,21 +270,19 @@ class GradientExchange:
             started.append((members, self._start(members, [p.grad for p in members], True)))
         return started
 
-    def _store(self, parameter: Any, reduced: torch.Tensor) -> None:
+    def _store(
+        self, parameter: Any, reduced: torch.Tensor, watch: Optional[parameters.GradientWatch]
+    ) -> None:
         grad, state = parameter.grad, self._states[id(parameter)]
         if grad.is_sparse or reduced.is_sparse:
             parameter.grad = reduced
             return
+        may_move = watch and watch.may_move(parameter)
         if grad.is_cpu:
             state.held = grad.detach(), reduced
-        if reduced is grad:
-            return
-        # Swapping the memory saves a copy. It is safe for a gradient that backward has just
-        # made, since no flat buffer or CUDA graph can rely on where that is.
-        is_fresh = grad.is_cpu and compat.version_of(grad) == 0 and not grad.requires_grad
-        if is_fresh and (grad.dtype, grad.stride()) == (reduced.dtype, reduced.stride()):
-            grad.set_(reduced)
-        else:
+        if may_move and (grad.dtype, grad.stride()) == (reduced.dtype, reduced.stride()):
+            grad.set_(reduced)  # saves a copy
+        elif reduced is not grad:
             grad.copy_(reduced)
 
 

@@ -31,6 +31,42 @@ class GradientVersion:
         return grad is not None and grad is self._grad() and _version(grad) == self._version
 
 
+def _entries(grad: torch.Tensor) -> torch.Tensor:
+    return grad._values() if grad.is_sparse else grad
+
+
+class GradientWatch(GradientVersion):
+    """Also sees writes through ``grad.data`` and NumPy, which PyTorch does not count."""
+
+    def __init__(self, parameter: Any) -> None:
+        super().__init__(parameter)
+        compat.watch_writes(_entries(parameter.grad))
+        self._aliases = self._count_aliases(parameter)
+
+    @staticmethod
+    def is_possible(parameter: Any) -> bool:
+        """Not in a flat buffer, which is written for its other parts, nor where NumPy can write."""
+        entries = _entries(parameter.grad)
+        storage = entries.untyped_storage()
+        is_its_own = storage.nbytes() == entries.nbytes and storage.resizable()
+        return is_its_own and compat.watch_writes(entries)
+
+    @staticmethod
+    def _count_aliases(parameter: Any) -> int:
+        return compat.references_to(_entries(parameter.grad).untyped_storage())[0]
+
+    def is_current(self, parameter: Any) -> bool:
+        """Ask once: it ends the watch."""
+        is_unwritten = parameter.grad is not None and compat.is_unwritten(_entries(parameter.grad))
+        return is_unwritten and super().is_current(parameter)
+
+    def may_move(self, parameter: Any) -> bool:
+        """Whether backward has just made this CPU gradient, and nothing refers to its memory."""
+        grad = parameter.grad
+        is_fresh = grad.is_cpu and compat.version_of(grad) == 0 and not grad.requires_grad
+        return is_fresh and self._count_aliases(parameter) <= self._aliases
+
+
 class ParameterState:
     """It must not keep its parameter alive, so the methods take that as an argument."""
 

@@ -101,19 +101,50 @@ def test_a_block_used_twice_under_reentrant_checkpointing():
     compare(program)
 
 
+EDITS = {
+    "grad": lambda p: p.grad.div_(4),
+    "data": lambda p: p.grad.data.div_(4),
+    "new data": lambda p: setattr(p.grad, "data", p.grad / 4),
+    "foreach": lambda p: torch._foreach_div_([p.grad.data], 4),
+    "numpy": lambda p: p.grad.numpy().__itruediv__(4),
+}
+
+
 @on(2)
-def test_a_change_before_synchronize_is_kept_and_warned_of():
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_change_before_synchronize_is_kept_and_warned_of(edit):
     model, twin = twins()
     optimizer = wrapped(model)
     train(model, optimizer, loss, [0])
     optimizer.zero_grad()
     loss(model, 1).backward()
+    hvd.barrier()  # so that the early allreduces have read the gradients
     for parameter in model.parameters():
-        parameter.grad /= 4
+        EDITS[edit](parameter)
     with pytest.warns(UserWarning, match=r"call optimizer.synchronize\(\) first"):
         optimizer.step()
     train(twin, sgd(twin), lambda m, step: whole_loss(m, step) / 4**step, range(2))
     assert_same_weights(model, twin)
+
+
+@on(2)
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_an_alias_that_was_only_read_gets_the_reduced_gradient(set_to_none):
+    def program(model, wrap, loss_of):
+        model.insert(2, torch.nn.Linear(32, 40_000))  # large enough for the pool
+        model.insert(3, torch.nn.AdaptiveAvgPool1d(32))
+        torch.nn.init.constant_(model[2].weight, 0.01)
+        torch.nn.init.zeros_(model[2].bias)
+        optimizer = wrap(sgd(model))
+        for step in range(4):
+            optimizer.zero_grad(set_to_none)
+            loss_of(model, step).backward()
+            aliases = [p.grad.data for p in model.parameters() if step > 1]
+            assert all(alias.norm().isfinite() for alias in aliases)
+            optimizer.step()
+            assert all(alias.equal(p.grad) for alias, p in zip(aliases, model.parameters()))
+
+    compare(program)
 
 
 @on(2)
