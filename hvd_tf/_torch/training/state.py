@@ -81,37 +81,38 @@ def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None)
     ]
     require_same("broadcast_optimizer_state", pairs, type(optimizer).__name__)
     options = [{key: x for key, x in group.items() if key != "params"} for group in groups]
-    options, states = _broadcast_nest(
-        [options, [optimizer.state.get(p) for _, p in pairs]], root_rank
-    )
+    states = [optimizer.state.get(p) for _, p in pairs]
+    owners = [next(iter(group["params"]), None) for group in groups] + [p for _, p in pairs]
+    received = _broadcast_nests(options + states, owners, root_rank)
     if job.rank() == root_rank:
         return
-    for group, new in zip(groups, options):
-        group.update(_into(group, new, group["params"][0].device if group["params"] else None))
-    for (_, parameter), state in zip(pairs, states):
+    for group, new in zip(groups, received):
+        group.update(_into(group, new))
+    for (_, parameter), state in zip(pairs, received[len(groups) :]):
         old = optimizer.state.pop(parameter, {})
         if state is not None:
-            optimizer.state[parameter] = _into(old, state, parameter.device)
+            optimizer.state[parameter] = _into(old, state)
 
 
-def _into(old: Dict[Any, Any], new: Dict[Any, Any], device: Any) -> Dict[Any, Any]:
+def _into(old: Dict[Any, Any], new: Dict[Any, Any]) -> Dict[Any, Any]:
     """Keeps the tensors that fit, since a script or a CUDA graph may refer to them."""
 
     def form(x: Any) -> Any:
-        return isinstance(x, torch.Tensor) and (x.shape, x.dtype, x.layout, x.device.type)
+        return isinstance(x, torch.Tensor) and (x.shape, x.dtype, x.layout, x.device)
 
     for key, value in new.items():
         if form(value) and form(value) == form(old.get(key)):
             new[key] = (
                 old[key].detach().copy_(value) if old[key].requires_grad else old[key].copy_(value)
             )
-        elif form(value) and value.is_cuda:
-            new[key] = value.to(device)
     return new
 
 
-def _broadcast_nest(nest: Any, root_rank: int) -> Any:
-    """As ``broadcast_object``, but dense tensors go through the engine, to this rank's GPU."""
+def _broadcast_nests(nests: List[Any], owners: Sequence[Any], root_rank: int) -> List[Any]:
+    """As ``broadcast_object``, but dense tensors go through the engine.
+
+    Each nest belongs to a parameter. What the root holds on a GPU arrives on that one's device.
+    """
     tensors: List[torch.Tensor] = []
 
     class Packer(cloudpickle.Pickler):
@@ -119,22 +120,30 @@ def _broadcast_nest(nest: Any, root_rank: int) -> Any:
             if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
                 return None
             tensors.append(x)
-            return list(x.shape), str(x.dtype).rpartition(".")[2], x.device.type
+            return list(x.shape), str(x.dtype).rpartition(".")[2], x.is_cuda
 
     class Unpacker(pickle.Unpickler):
+        gpu: Any
+
         def persistent_load(self, form: Any) -> Any:
-            shape, dtype, device = form
+            shape, dtype, is_cuda = form
+            device = self.gpu if is_cuda else "cpu"
             tensors.append(torch.empty(shape, dtype=getattr(torch, dtype), device=device))
             return tensors[-1]
 
     skeleton = io.BytesIO()
     if job.rank() == root_rank:
-        Packer(skeleton).dump(nest)
+        packer = Packer(skeleton)
+        for nest in nests:
+            packer.dump(nest)
     packed = objects.broadcast_object(skeleton.getvalue(), root_rank, name="optimizer state")
     if job.rank() != root_rank:
-        nest = Unpacker(io.BytesIO(packed)).load()
+        unpacker, nests = Unpacker(io.BytesIO(packed)), []
+        for owner in owners:
+            unpacker.gpu = owner.device if owner is not None and owner.is_cuda else "cuda"
+            nests.append(unpacker.load())
     _overwrite(tensors, root_rank, "optimizer state")
-    return nest
+    return nests
 
 
 def broadcast_object(
