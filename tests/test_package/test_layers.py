@@ -28,11 +28,14 @@ LAYERS = {
     "_ray": "_core ray",
     "_lightning": "_ray ray torch lightning",
 }
+# Imported only under torchrun, whose store has no client but PyTorch's.
+EXCEPTION = ("torchrun.py", "torch.distributed.rendezvous")
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_below(layer):
-    names = {name for path in (PACKAGE / layer).rglob("*.py") for name in imports(path)}
+    paths = (PACKAGE / layer).rglob("*.py")
+    names = {name for path in paths for name in imports(path) if (path.name, name) != EXCEPTION}
     used = {name.split(".")[name.startswith("hvd_tf.")] for name in names}
     watched = {*LAYERS, "tensorflow", "keras", "torch", "ray", "lightning"}
     assert used & watched <= {layer, *LAYERS[layer].split()}

@@ -108,6 +108,11 @@ def create_group(MPI: Any, comm: Any, ranks: Sequence[int]) -> Any:
     return result
 
 
+def has_mpi_launcher() -> bool:
+    """Whether mpirun, or srun with an MPI plugin, started this process or one above it."""
+    return not {OPEN_MPI_SIZE, PMI_SIZE, "PMIX_RANK"}.isdisjoint(os.environ)
+
+
 def forget_outer_launcher() -> None:
     """Removes the variables with which MPI would look for a launcher other than our PMI server."""
     for name in list(os.environ):

@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import functools
 import math
+import multiprocessing.util
 import os
 import socket
 import sys
@@ -27,6 +28,8 @@ def install(
 ) -> None:
     handler = _ExitHandler(world_rank, shutdown, close)
     atexit.register(handler.at_exit)
+    if multiprocessing.current_process().name != "MainProcess":
+        multiprocessing.util.Finalize(None, handler.at_end_of_child, exitpriority=-100)
     if world_size > 1:
         stop_signals.watch()
         uncaught.watch(handler.on_failure)
@@ -69,6 +72,12 @@ class _ExitHandler:
             library.engine().hvdtf_announce_after(seconds, message.encode())
             library.engine().hvdtf_abort_after(seconds, status)
         self._shutdown()  # releases the peers that wait for this rank in a collective
+
+    def at_end_of_child(self) -> None:
+        """A forked child of ``multiprocessing`` runs no exit handlers, and would seem to die."""
+        error = sys.exc_info()[1]
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.at_exit()
 
     def at_exit(self) -> None:
         # While aborting, a shutdown would make the peers bury the first traceback under theirs.

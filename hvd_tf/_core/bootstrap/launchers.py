@@ -21,23 +21,29 @@ _SIZES = (
 )
 
 
-def _stated(variable: str) -> int:
+def stated(variable: str) -> int:
     """The size in a variable, or 0."""
     text = os.environ.get(variable, "").strip()
     return int(text) if text.isdecimal() else 0
 
 
 def _first_above_one() -> Optional[str]:
-    return next((variable for variable in _SIZES if _stated(variable) > 1), None)
+    return next((variable for variable in _SIZES if stated(variable) > 1), None)
+
+
+def is_torchrun_innermost() -> bool:
+    """An mpirun or srun around torchrun starts one process for each of torchrun's nodes."""
+    outer_size = max(stated(compat.OPEN_MPI_SIZE), stated(compat.PMI_SIZE), 1)
+    return "TORCHELASTIC_RUN_ID" in os.environ and outer_size in (1, stated("GROUP_WORLD_SIZE"))
 
 
 def require_size_of_one(library: compat.Library) -> None:
     """For a job that MPI formed with one rank. A larger job came from a launcher that MPI knows."""
     variable = _first_above_one()
-    if _stated(library.size_variable) == 1:
+    if stated(library.size_variable) == 1:
         # MPI's own launcher asked for one rank, so other sizes are left over from an outer job.
         # The exception is `mpirun -np 1 torchrun`, where torchrun is the inner launcher.
-        is_under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and _stated(_TORCH_SIZE) > 1
+        is_under_torchrun = is_torchrun_innermost() and stated(_TORCH_SIZE) > 1
         variable = _TORCH_SIZE if is_under_torchrun else None
     if variable:
         _refuse(library, variable)
@@ -50,9 +56,9 @@ def refuse_protocol(library: compat.Library) -> NoReturn:
 
 
 def _refuse(library: compat.Library, variable: str) -> NoReturn:
-    size = _stated(variable)
+    size = stated(variable)
     is_srun = variable == _SRUN_SIZE or (
-        variable == compat.PMI_SIZE and "PMI_JOBID" in os.environ and _stated(_SRUN_SIZE) == size
+        variable == compat.PMI_SIZE and "PMI_JOBID" in os.environ and stated(_SRUN_SIZE) == size
     )
     if is_srun:
         problem = (
@@ -64,6 +70,8 @@ def _refuse(library: compat.Library, variable: str) -> NoReturn:
             "its launcher does not start MPI, so each process would train alone. "
             f"Start the job with `hvdrun -np {size}`, mpirun or srun."
         )
+        if variable == _TORCH_SIZE:
+            problem += " Or install PyTorch, and set RANK, MASTER_ADDR and MASTER_PORT as well."
     else:
         problem = (
             "its launcher does not belong to the MPI library that mpi4py loaded "

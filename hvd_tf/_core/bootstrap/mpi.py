@@ -16,7 +16,7 @@ from hvd_tf._core.bootstrap.store import Store
 
 _is_ours = False  # whether we imported mpi4py.MPI first, and so have to finalize MPI
 _is_from_store = False
-_finalizes_in_python = False
+_store_to_leave: Optional[Store] = None
 
 
 @functools.lru_cache(maxsize=None)
@@ -58,9 +58,22 @@ def start_from_store(
     Ranks with the same ``host``, by default the host's name, must be able to share memory.
     With ``finalize_at_exit``, each rank waits at exit for the others, as it would under mpirun.
     """
-    global _is_from_store, _finalizes_in_python
+    global _is_from_store, _store_to_leave
     if rank not in range(size):
         raise ValueError(f"The rank must be from 0 to {size - 1}, not {rank!r}.")
+    require_startable_from_store()
+    MPI = _import()
+    compat.forget_outer_launcher()
+    pmi.Server(store, rank, size, host or socket.gethostname())
+    # Through ctypes, because mpi4py would hold the GIL, which the server's thread needs.
+    provided = ctypes.byref(ctypes.c_int())
+    ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided)
+    _is_from_store, _store_to_leave = True, store if finalize_at_exit else None
+    MPI.COMM_WORLD.Barrier()
+    compat.unlink_library_segments()
+
+
+def require_startable_from_store() -> None:
     MPI = _import()
     if not compat.has_int_handles(MPI) or MPI.Is_initialized():
         state = "has started already" if MPI.Is_initialized() else "cannot start without mpirun"
@@ -68,19 +81,15 @@ def start_from_store(
             f"{version(MPI)} on {socket.gethostname()} {state}. Workers need MPICH "
             "(`pip install mpich`), and must leave starting it to hvd_tf."
         )
-    compat.forget_outer_launcher()
-    pmi.Server(store, rank, size, host or socket.gethostname())
-    # Through ctypes, because mpi4py would hold the GIL, which the server's thread needs.
-    provided = ctypes.byref(ctypes.c_int())
-    ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided)
-    _is_from_store, _finalizes_in_python = True, finalize_at_exit
-    MPI.COMM_WORLD.Barrier()
-    compat.unlink_library_segments()
+
+
+def has_started() -> bool:
+    return _import().Is_initialized()
 
 
 def finalize_if_from_store() -> None:
     """The engine finalizes MPI after Python has ended, which is too late for our PMI server."""
-    if _finalizes_in_python and not start().Is_finalized():
+    if _store_to_leave and not start().Is_finalized() and _store_to_leave.leave():
         ctypes.CDLL(start().__file__).MPI_Finalize()
 
 

@@ -8,7 +8,7 @@ from typing import Any, Iterator, List
 
 from hvd_tf._core import gpu, job, settings, timeline
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import compat, exiting, membership, mpi, registry
+from hvd_tf._core.bootstrap import compat, exiting, membership, mpi, registry, torchrun
 from hvd_tf._core.process_sets import global_process_set
 
 # The engine's communicators. It uses them until it is closed, which is after shutdown.
@@ -17,6 +17,8 @@ _comms: List[Any] = []
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
     """Connects the ranks. Every rank must call it; without a launcher, the job has one rank.
+
+    The launcher may be hvdrun, mpirun, srun or torchrun.
 
     Args:
         comm: Limits the job to an mpi4py communicator, or to a list of world ranks in that order.
@@ -38,6 +40,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     limits = settings.stall_limits()
     settings.stop_seconds()  # refuses a bad value now, not when the job is stopping
     with _notice_if_slow(limits.report):
+        torchrun.start_if_stated()
         MPI = mpi.start()
         exiting.install(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, shutdown, close)
         close()

@@ -20,3 +20,7 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def barrier(self) -> None:
         """Returns when all ranks have called it equally often. If it raises, MPI's start fails."""
+
+    def leave(self) -> bool:
+        """Runs at exit. False if a rank has died, since MPI_Finalize would wait for it."""
+        return True
