@@ -11,12 +11,10 @@ DDP = {
     "bucket view": {"BUCKET_VIEW": "1"},
     "bucket view, 5 MiB buckets": {"BUCKET_VIEW": "1", "BUCKET_MIB": "5"},
 }
-OURS = {
-    "`DistributedOptimizer`": "hvd_tf",
-    "DDP with `allreduce_hook`": "hook",
-    "DDP with `hook_then_optimizer`": "fused",
-    "No communication": "none",
-}
+# What our back end and hooks do to glibc's malloc by themselves.
+KEPT_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+TUNED_GLOO = "DDP on Gloo, bucket view, 5 MiB buckets, our malloc settings"
+OUR_DDP = {"no hook": "ddp", "`allreduce_hook`": "hook", "`hook_then_optimizer`": "fused"}
 
 
 def function(options: Any) -> None:
@@ -49,17 +47,25 @@ def torch(options: Any) -> None:
     rows.append(["Geometric mean", "", "", geometric_mean(row[-1] for row in rows)])
     print_table("PyTorch: allreduce in place", ["Size", "hvd_tf", "Gloo", "Ratio"], rows)
 
-    contenders = {name: Contender("torch_steps.py", [who, TRAINING]) for name, who in OURS.items()}
-    for setting, env in DDP.items():
-        contenders[f"DDP on Gloo, {setting}"] = Contender(
-            "torch_steps.py", ["gloo", TRAINING], env=env
-        )
+    trainers = {"`DistributedOptimizer`": ("hvd_tf", {})}
+    for setting in ("defaults", "bucket view"):
+        for name, who in OUR_DDP.items():
+            trainers[f"DDP on hvd_tf, {name}, {setting}"] = who, DDP[setting]
+    stock = {f"DDP on Gloo, {setting}": ("gloo", env) for setting, env in DDP.items()}
+    trainers.update(stock)
+    trainers[TUNED_GLOO] = "gloo", {**DDP["bucket view, 5 MiB buckets"], **KEPT_HEAP}
+    trainers["No communication, our malloc settings"] = "none", KEPT_HEAP
+    contenders = {
+        name: Contender("torch_steps.py", [who, TRAINING], env=env)
+        for name, (who, env) in trainers.items()
+    }
     times = {name: each[TRAINING] for name, each in hold(contenders, options.launches).items()}
-    usual, best = times["DDP on Gloo, defaults"], min(times[n] for n in times if n not in OURS)
+    best = min(times[name] for name in stock)
+    baselines = times["DDP on Gloo, defaults"], best, times[TUNED_GLOO]
     print_table(
         f"PyTorch: a {TRAINING}",
-        ["Trainer", "ms", "Ratio to Gloo's defaults", "Ratio to its best"],
-        [[name, ms, usual / ms, best / ms] for name, ms in times.items()],
+        ["Trainer", "ms", "Ratio to Gloo's defaults", "To its best", "To its best with our malloc"],
+        [[name, ms, *(baseline / ms for baseline in baselines)] for name, ms in times.items()],
     )
 
 

@@ -1,4 +1,4 @@
-"""Times PyTorch under mpirun. Usage: torch_steps.py hvd_tf|hook|fused|gloo|none|ray CASE..."""
+"""Times PyTorch under mpirun. Usage: torch_steps.py hvd_tf|ddp|hook|fused|gloo|none|ray CASE..."""
 
 import copy
 import os
@@ -87,7 +87,7 @@ def measure(who: str, names: Sequence[str]) -> Dict[str, float]:
         store = comm.bcast(tempfile.mktemp())
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{store}", rank=comm.rank, world_size=comm.size)
-    elif who in ("hook", "fused"):
+    elif who in ("ddp", "hook", "fused"):
         dist.init_process_group("hvd_tf")
     figures = {
         name: training(who, comm) if name == cases.TRAINING else allreduces(who, name, comm)

@@ -1,17 +1,21 @@
 """The ``hvd_tf`` back end of ``torch.distributed``."""
 
-from typing import Any, Sequence
+import datetime
+import itertools
+import types
+from typing import Any, List, Optional, Sequence
 
 import torch
 import torch.distributed as dist
 
-from hvd_tf._core import reductions
+from hvd_tf._core import job, reductions
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import registry, startup
+from hvd_tf._core.bootstrap import registry, startup, torchrun
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._torch import compat
-from hvd_tf._torch.distributed.work import CallOrder, Work
-from hvd_tf._torch.ops import allgather, allreduce, broadcast, reducescatter
+from hvd_tf._torch.distributed import heap, monitored_barrier
+from hvd_tf._torch.distributed.work import CallOrder, Collective, Deliver, Receive, Work
+from hvd_tf._torch.ops import allgather, allreduce, broadcast, reducescatter, send_receive
 from hvd_tf._torch.ops.alltoall import Alltoall
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
@@ -23,38 +27,80 @@ _OPS = {
     "MIN": reductions.Min,
     "MAX": reductions.Max,
     "PRODUCT": reductions.Product,
+    "BAND": reductions.BitwiseAnd,
+    "BOR": reductions.BitwiseOr,
+    "BXOR": reductions.BitwiseXor,
 }
+_FOR_BOOL = {"SUM": "MAX", "PRODUCT": "MIN"}  # as in Gloo and NCCL
+_SUMS = (reductions.Sum, reductions.Average)
+# What PyTorch asks a group's back end before it uses an optional feature.
+_FEATURES = types.SimpleNamespace(
+    supports_splitting=False,
+    supports_coalescing=False,
+    supports_time_estimate=False,
+    supports_tensor_alloc=lambda device: False,
+)
+
+Tensors = Sequence[torch.Tensor]
 
 
-def require_place(rank: int, size: int, our_rank: Any, our_size: Any) -> None:
+def require_place(rank: int, size: int) -> None:
     """A process that took itself for one of several would otherwise train alone."""
-    if (rank, size) != (our_rank, our_size):
+    if (rank, size) != (job.rank(), job.size()):
         raise ValueError(
             f"torch.distributed was given rank={rank} and world_size={size}, but under MPI this "
-            f"process is rank {our_rank} of {our_size}. Start the job with `hvdrun -np N` or "
-            "mpirun, and leave both arguments out."
+            f"process is rank {job.rank()} of {job.size()}. Under hvdrun or mpirun, leave "
+            "both arguments out. Without those, set MASTER_ADDR and MASTER_PORT or pass a store, "
+            "and call init_process_group before hvd.init()."
         )
 
 
-def _copy(outputs: Sequence[torch.Tensor], flat: torch.Tensor) -> None:
+def _op(opts: Any, like: torch.Tensor) -> int:
+    given = getattr(opts, "reduceOp", opts) or dist.ReduceOp.SUM
+    name = getattr(given, "op", given).name
+    if name not in _OPS:
+        raise ValueError(f"The {NAME} back end reduces with {', '.join(_OPS)}, not {name}.")
+    return _OPS[_FOR_BOOL.get(name, name) if like.dtype == torch.bool else name]
+
+
+def _copy(outputs: Tensors, flat: torch.Tensor) -> None:
     for output, part in zip(outputs, flat.reshape(-1).split([x.numel() for x in outputs])):
         output.copy_(part.view_as(output))
 
 
-def _flat(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+def _flat(tensors: Tensors) -> torch.Tensor:
+    """Gloo lets the ranks' shapes differ, so only sizes are compared. It copies if it must."""
+    parts = [tensor.detach().reshape(-1) for tensor in tensors]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _copy_back(tensors: Tensors) -> Deliver:
+    """For a call in place on each tensor's ``_flat``."""
+
+    def deliver(results: Tensors) -> None:
+        for tensor, flat in zip(tensors, results):
+            if not tensor.is_contiguous():
+                _copy([tensor], flat)
+
+    return deliver
 
 
 class Group(dist.ProcessGroup):
-    """Calls pair up in order, as in every back end."""
+    """Collectives pair up in order, as in every back end, and messages by their tags."""
 
     def __init__(self, options: Any, _: Any = None) -> None:
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-overload]
-        startup.init()
         ranks = options.global_ranks_in_group
+        if not ranks and torchrun.needs_store(self.size()):
+            torchrun.start(options.store, self.rank(), self.size())
+        startup.init()
         self.process_set = registry.among_members(ranks) if ranks else global_process_set
-        require_place(self.rank(), self.size(), self.process_set.rank(), self.process_set.size())
+        if not ranks:
+            require_place(self.rank(), self.size())
+        self._ranks: List[int] = list(ranks or self.process_set.ranks)
+        self._is_sorted = self._ranks == self.process_set.ranks
         self._id, self._order = options.group_id, CallOrder()
+        self._monitored_barriers = itertools.count(1)
 
     def getBackendName(self) -> str:
         return NAME
@@ -71,94 +117,157 @@ class Group(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         """PyTorch sets a description, which this back end has no use for."""
 
+    def _get_backend(self, device: torch.device) -> Any:
+        return _FEATURES
+
     def _key(self) -> str:
         return f"<call {self._order.next_number()} of torch.distributed group {self._id}>"
 
-    def _reduction(self, opts: Any) -> Reduction:
-        given = getattr(opts, "reduceOp", opts) or dist.ReduceOp.SUM
-        name = getattr(given, "op", given).name
-        if name not in _OPS:
-            raise ValueError(f"The {NAME} back end reduces with {', '.join(_OPS)}, not {name}.")
-        return Reduction(self._key(), _OPS[name], self.process_set)
+    def _reduction(self, opts: Any, like: torch.Tensor) -> Reduction:
+        op = _op(opts, like)
+        return Reduction(self._key(), op, self.process_set)
+
+    def _by_job_rank(self, parts: Tensors) -> Tensors:
+        """One tensor for each member, in the engine's order. A group may have its own."""
+        if self._is_sorted:
+            return parts
+        return [part for _, part in sorted(zip(self._ranks, parts), key=lambda pair: pair[0])]
+
+    def _blocks(self, tensor: torch.Tensor, rows: Sequence[int] = ()) -> Tensors:
+        """As ``_by_job_rank``, for a tensor that holds all members' parts."""
+        if self._is_sorted:
+            return [tensor]
+        whole = tensor.detach()
+        return self._by_job_rank(
+            whole.split(list(rows)) if rows else whole.view(self.size(), -1).unbind()
+        )
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
         tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
-        how = self._reduction(opts)
-        if not tensors[0].is_sparse:
-            return Work(self._order, opts, allreduce.start(tensors, how, in_place=True), tensors)
-        return Work(
-            self._order, opts, allreduce.start_sparse(tensors[0], how), tensors, tensors[0].copy_
-        )
+        how = self._reduction(opts, tensors[0])
+        heap.notice_bucket(tensors[0])
+        if tensors[0].is_sparse:
+            operation = allreduce.start_sparse(tensors[0], how)
+            return Collective(self._order, opts, operation, tensors, tensors[0].copy_)
+        operation = allreduce.start([_flat([x]) for x in tensors], how, in_place=True)
+        return Collective(self._order, opts, operation, tensors, _copy_back(tensors))
 
     allreduce_coalesced = allreduce  # type: ignore[assignment]
 
     def reduce(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
-        is_root = self.rank() == opts.rootRank
-        operation = allreduce.start(tensors, self._reduction(opts), in_place=is_root)
-        return Work(self._order, opts, operation, tensors)
+        if self.rank() == opts.rootRank:
+            return self.allreduce(tensors, opts)
+        how = self._reduction(opts, tensors[0])
+        operation = allreduce.start([_flat([x]) for x in tensors], how)
+        return Collective(self._order, opts, operation, tensors)
 
     def broadcast(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
-        root = self.process_set.ranks[opts.rootRank]
-        return Work(
-            self._order,
-            opts,
-            broadcast.start(tensors, root, self._key(), self.process_set, in_place=True),
-            tensors,
-        )
+        flats, root = [_flat([x]) for x in tensors], self._ranks[opts.rootRank]
+        operation = broadcast.start(flats, root, self._key(), self.process_set, in_place=True)
+        return Collective(self._order, opts, operation, tensors, _copy_back(tensors))
+
+    def _scattering(
+        self, opts: Any, operation: Operation, outputs: Tensors, targets: Sequence[Tensors]
+    ) -> Collective:
+        """Each of the operation's results is cut up and copied to its list of targets."""
+
+        def deliver(results: Tensors) -> None:
+            for parts, flat in zip(targets, results):
+                _copy(parts, flat)
+
+        return Collective(self._order, opts, operation, outputs, deliver)
+
+    def _allgather(self, inputs: Tensors) -> Operation:
+        return allgather.start([_flat([x]) for x in inputs], self._key(), self.process_set)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        operation = allgather.start([inputs[0].reshape(-1)], self._key(), self.process_set)
-        targets = outputs[0] if outputs else []
-        return Work(
-            self._order,
-            opts,
-            operation,
-            targets,
-            (lambda xs: _copy(targets, xs[0])) if targets else None,
-        )
+        if isinstance(inputs, torch.Tensor):
+            outputs, inputs = [outputs], [inputs]
+        targets = [self._by_job_rank(parts) for parts in outputs]
+        return self._scattering(opts, self._allgather(inputs), sum(outputs, []), targets)
 
     gather = allgather  # type: ignore[assignment]
 
+    def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        return self.allgather([list(parts) for parts in zip(*outputs)], inputs, opts)
+
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Any:
-        return self.allgather([[output]], [input], opts)
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        targets = [self._blocks(output) for output in outputs]
+        return self._scattering(opts, self._allgather(inputs), outputs, targets)
+
+    def _reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Any:
+        operation = reducescatter.start(list(map(_flat, inputs)), self._reduction(opts, outputs[0]))
+        return self._scattering(opts, operation, outputs, [[output] for output in outputs])
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        return self.reduce_scatter_single(outputs[0], _flat(inputs[0]), opts)
+        parts = self._by_job_rank(inputs[0])
+        sizes = [part.numel() for part in parts]
+        if len(set(sizes)) == 1 and _op(opts, outputs[0]) in _SUMS:
+            return self._reduce_scatter(outputs, [parts], opts)
+        # The engine's reducescatter cuts equal blocks, and only sums.
+        operation = allreduce.start([_flat(parts)], self._reduction(opts, outputs[0]))
+        mine = self.process_set.rank()
+        operation.then(lambda results: [results[0].split(sizes)[mine]])
+        return self._scattering(opts, operation, outputs, [outputs])
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Any:
-        operation = reducescatter.start([input.reshape(-1)], self._reduction(opts))
-        return Work(
-            self._order, opts, operation, [output], lambda results: _copy([output], results[0])
-        )
+        if _op(opts, output) in _SUMS:
+            return self.reduce_scatter_single_coalesced([output], [input], opts)
+        return self.reduce_scatter([output], [input.reshape(self.size(), -1).unbind()], opts)
 
-    def _alltoall(self, outputs: Sequence[Any], input: Any, splits: Any, opts: Any) -> Any:
-        operation = Alltoall(splits, self._key(), self.process_set).start([input])
-        return Work(
-            self._order, opts, operation, outputs, lambda results: _copy(outputs, results[0])
-        )
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        return self._reduce_scatter(outputs, [self._blocks(x.contiguous()) for x in inputs], opts)
+
+    def _alltoall(self, outputs: Tensors, targets: Tensors, inputs: Tensors, opts: Any) -> Any:
+        call = Alltoall([part.numel() for part in inputs], self._key(), self.process_set)
+        return self._scattering(opts, call.start([_flat(inputs)]), outputs, [targets])
 
     def all_to_all_single(
         self, output: Any, input: Any, received: Any, sent: Any, opts: Any = None
     ) -> Any:
-        return self._alltoall([output], input, sent or None, opts)
+        targets = self._blocks(output, received)
+        if not self._is_sorted:
+            return self._alltoall([output], targets, self._blocks(input.contiguous(), sent), opts)
+        operation = Alltoall(sent or None, self._key(), self.process_set).start([input])
+        return self._scattering(opts, operation, [output], [targets])
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        return self._alltoall(outputs, _flat(inputs), [tensor.numel() for tensor in inputs], opts)
+        return self._alltoall(outputs, self._by_job_rank(outputs), self._by_job_rank(inputs), opts)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:  # type: ignore[override]
-        return self.alltoall(
-            outputs, inputs[0] if inputs else [outputs[0].new_empty(0)] * self.size(), opts
-        )
+        parts = inputs[0] if inputs else [outputs[0].new_empty(0)] * self.size()
+        return self._alltoall(outputs, outputs, self._by_job_rank(parts), opts)
 
     def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
-        return Work(
-            self._order, opts, Operation(library.BARRIER, [], self._key(), self.process_set), []
-        )
+        operation = Operation(library.BARRIER, [], self._key(), self.process_set)
+        return Collective(self._order, opts, operation, [])
 
-    def send(self, *_: Any) -> Any:  # type: ignore[override]
-        raise NotImplementedError(f"The {NAME} back end has collectives only, not send and recv.")
+    def monitored_barrier(
+        self, timeout: Optional[datetime.timedelta] = None, wait_all_ranks: bool = False
+    ) -> None:
+        name = f"<monitored barrier {next(self._monitored_barriers)} of group {self._id}>"
+        seconds = (dist.default_pg_timeout if timeout is None else timeout).total_seconds()
+        monitored_barrier.run(name, self.process_set, self._ranks, seconds, wait_all_ranks)
 
-    recv = recv_anysource = send  # type: ignore[assignment]
+    def _message_name(self, tag: int) -> str:
+        return f"<tag {tag} of torch.distributed group {self._id}>"
+
+    def send(self, tensors: Any, dst: int, tag: int) -> Any:  # type: ignore[override]
+        name, peer = self._message_name(tag), self._ranks[dst]
+        message = send_receive.start_send(_flat(tensors), peer, name, self.process_set)
+        return Work(message, tensors, None)
+
+    def recv(self, tensors: Any, src: Optional[int], tag: int) -> Any:  # type: ignore[override]
+        peer = library.ANY_SOURCE if src is None else self._ranks[src]
+        name = self._message_name(tag)
+        message = send_receive.start_recv(_flat(tensors), peer, name, self.process_set)
+        return Receive(message, tensors[0], _copy_back(tensors), self._ranks)
+
+    def recv_anysource(self, tensors: Any, tag: int) -> Any:
+        return self.recv(tensors, None, tag)
 
 
 compat.add_older_method_names(Group)

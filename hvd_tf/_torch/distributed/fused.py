@@ -1,12 +1,16 @@
 """Updates each bucket's parameters as soon as it is reduced. Experimental, as in PyTorch."""
 
+import contextlib
 import copy
 import inspect
-from typing import Any, Callable, Dict, Iterable, List, Optional
+import warnings
+from typing import Any, Callable, Dict, Iterable, List, Optional, Set
 
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
+
+_EMPTY_OPTION = "_allow_empty_param_list"
 
 
 class _Stepper:
@@ -16,6 +20,8 @@ class _Stepper:
         self.parameter, self._alias = parameter, parameter.detach()
         self._optimizer = make([self._alias])
         self._is_ordinary = isinstance(self._optimizer, torch.optim.Optimizer)
+        if not self._is_ordinary and hasattr(self._optimizer, "step_param"):
+            self._alias = parameter  # it leaves grad alone, and scripts look up its state
 
     def __setstate__(self, state: Dict[str, Any]) -> None:
         """``pickle`` gives the alias memory of its own."""
@@ -24,7 +30,9 @@ class _Stepper:
 
     @property
     def options(self) -> Dict[str, Any]:
-        return self._optimizer.param_groups[0] if self._is_ordinary else self._optimizer.defaults
+        if self._is_ordinary:
+            return self._optimizer.param_groups[0]
+        return getattr(self._optimizer, "defaults", {})  # PyTorch asks only for step_param
 
     def step(self, grad: torch.Tensor) -> None:
         if self._is_ordinary:
@@ -61,7 +69,9 @@ class OptimizerHookState:
 
     Args:
         optimizer_class: A class of ``torch.optim``, or one of PyTorch's functional optimizers.
-        *args: That class's arguments, less the parameters.
+            Of the latter it takes an instance too, as PyTorch's ``_OptimizerHookState`` does.
+        *args: That class's arguments, less the parameters. For an instance, only ``params``:
+            the parameters to update, by default all.
         **kwargs: Likewise.
 
     Raises:
@@ -71,7 +81,14 @@ class OptimizerHookState:
         >>> state = ddp.OptimizerHookState(torch.optim.AdamW, lr=0.01, weight_decay=0.1)
     """
 
-    def __init__(self, optimizer_class: Any, *args: Any, **kwargs: Any) -> None:
+    functional_optimizer: Any = None  # one with step_param, which serves all parameters
+    params_to_optimize: Optional[Set[torch.Tensor]] = None
+
+    def __init__(self, optimizer_class: Any = None, *args: Any, **kwargs: Any) -> None:
+        optimizer_class = kwargs.pop("functional_optim", optimizer_class)  # PyTorch's name
+        if not callable(optimizer_class):
+            self._adopt(optimizer_class, *args, **kwargs)
+            optimizer_class, args, kwargs = type(optimizer_class), (), {}
         step = getattr(optimizer_class, "step", None)
         closure = step and inspect.signature(step).parameters.get("closure")
         if not (step or hasattr(optimizer_class, "step_param")) or (
@@ -79,9 +96,21 @@ class OptimizerHookState:
         ):
             raise ValueError(f"{optimizer_class!r} cannot update one parameter from its gradient.")
         self._class, self._args, self._kwargs = optimizer_class, args, kwargs
+        if not self.functional_optimizer and _takes_no_parameters(optimizer_class):
+            kwargs = {**kwargs, _EMPTY_OPTION: True}
+            self.functional_optimizer = optimizer_class([], *args, **kwargs)
         self._steppers: Dict[int, _Stepper] = {}  # in the order in which DDP first showed them
         self._unclaimed: List[Dict[str, Any]] = []  # loaded for parameters that are yet to come
-        self._lr = _Stepper(torch.zeros(1, 1), self._make).options["lr"]  # checks the arguments
+        trial = _Stepper(torch.zeros(1, 1), self._make)  # checks the arguments
+        self._lr: Any = trial.options.get("lr")
+
+    def _adopt(self, optimizer: Any, params: Optional[Iterable[torch.Tensor]] = None) -> None:
+        if not hasattr(optimizer, "step_param"):
+            raise ValueError(
+                f"Expected an optimizer's class, or an instance with step_param, not {optimizer!r}."
+            )
+        self.functional_optimizer = optimizer
+        self.params_to_optimize = None if params is None else set(params)
 
     def __setstate__(self, state: Dict[str, Any]) -> None:
         """In a copy or a pickle, the parameters have new ids."""
@@ -96,6 +125,8 @@ class OptimizerHookState:
     @lr.setter
     def lr(self, rate: float) -> None:
         self._lr = rate
+        if self.functional_optimizer:
+            self.functional_optimizer.defaults["lr"] = rate
         for stepper in self._steppers.values():
             stepper.options["lr"] = rate
 
@@ -146,12 +177,21 @@ class OptimizerHookState:
         self.lr = saved["lr"]
 
     def _make(self, parameters: List[torch.Tensor]) -> Any:
-        return self._class(parameters, *self._args, **self._kwargs)
+        if self.functional_optimizer:
+            return self.functional_optimizer
+        # PyTorch's functional classes warn for each instance, whatever the filters. Once will do.
+        is_repeat = hasattr(self, "_lr") and not hasattr(self._class, "add_param_group")
+        with warnings.catch_warnings(record=True) if is_repeat else contextlib.nullcontext():
+            return self._class(parameters, *self._args, **self._kwargs)
+
+    def _updates(self, parameter: torch.Tensor) -> bool:
+        return self.params_to_optimize is None or parameter in self.params_to_optimize
 
     def _stepper(self, parameter: torch.Tensor) -> _Stepper:
         if id(parameter) not in self._steppers:
             stepper = self._steppers[id(parameter)] = _Stepper(parameter, self._make)
-            stepper.options["lr"] = self._lr
+            if not self.functional_optimizer:
+                stepper.options["lr"] = self._lr
             if self._unclaimed:
                 stepper.load(self._unclaimed.pop(0))
         return self._steppers[id(parameter)]
@@ -181,12 +221,22 @@ def hook_then_optimizer(hook: Callable[..., Any], state: OptimizerHookState) -> 
             if result is not buffer:
                 buffer.copy_(result)
             for stepper, grad in zip(steppers, grads or [buffer]):
-                stepper.step(_laid_out_like(stepper.parameter, grad))
+                if state._updates(stepper.parameter):
+                    stepper.step(_laid_out_like(stepper.parameter, grad))
             return buffer
 
         return hook(hook_state, bucket).then(update)
 
     return fused
+
+
+def _hook_then_optimizer(hook: Callable[..., Any], optimizer_state: OptimizerHookState) -> Any:
+    """``hook_then_optimizer``, with PyTorch's names."""
+    return hook_then_optimizer(hook, optimizer_state)
+
+
+def _takes_no_parameters(kind: Any) -> bool:
+    return hasattr(kind, "step_param") and _EMPTY_OPTION in inspect.signature(kind).parameters
 
 
 def _laid_out_like(parameter: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:

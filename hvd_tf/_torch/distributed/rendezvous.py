@@ -1,72 +1,88 @@
-"""Lets ``init_process_group("hvd_tf")`` take its ranks from MPI, with no address or port."""
+"""Registers the back end, and lets it take its ranks from MPI, with no address or port."""
 
 import contextvars
 import functools
+import inspect
 import os
 import urllib.parse
-from typing import Any, Dict, Iterator, NoReturn, Optional
+from typing import Any, Callable, Dict, Iterator, Optional
 
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from hvd_tf._core import job
-from hvd_tf._core.bootstrap import startup
+from hvd_tf._core.bootstrap import startup, torchrun
 from hvd_tf._torch import compat
-from hvd_tf._torch.distributed import backend
+from hvd_tf._torch.distributed import backend, stores
 
 # What init_process_group was asked for. PyTorch does not pass that on to a rendezvous handler.
 _backend: "contextvars.ContextVar[Optional[str]]" = contextvars.ContextVar("backend", default=None)
 
 
-class _NoStore(dist.Store):
-    """Another back end would wait here for keys that no other process can set."""
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise RuntimeError(
-            f'Only the "{backend.NAME}" back end works without a store. For groups of another, '
-            'give init_process_group an init_method="tcp://HOST:PORT", a rank and a world_size.'
-        )
-
-    set = get = add = wait = check = compare_set = _refuse  # type: ignore[assignment]
-
-
-_store = _NoStore()  # PyTorch keeps no reference to its Python side
-
-
 def register() -> None:
     dist.Backend.register_backend(backend.NAME, backend.Group, True, ["cpu", "cuda"])
     handlers = compat.rendezvous_handlers()
-    usual_handler, usual_init = handlers["env"], dist.init_process_group
-
-    def handler(url: str, **options: Any) -> Iterator[Any]:
-        stated = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
-        if not _is_for_our_backend(stated):
-            return usual_handler(url, **options)
-        startup.init()
-        backend.require_place(
-            int(stated.get("rank", job.rank())),
-            int(stated.get("world_size", job.size())),
-            job.rank(),
-            job.size(),
-        )
-        return iter([(_store, job.rank(), job.size())])
-
-    @functools.wraps(usual_init)
-    def init_process_group(backend: Optional[str] = None, *args: Any, **kwargs: Any) -> None:
-        token = _backend.set(str(backend).lower())
-        try:
-            usual_init(backend, *args, **kwargs)
-        finally:
-            _backend.reset(token)
-
-    handlers["env"] = handler
-    dist.init_process_group = init_process_group  # type: ignore[assignment]
+    handlers["env"] = functools.partial(_handle_env, handlers["env"])
+    _wrap(dist, "init_process_group", _init_process_group)
+    _wrap(dist, "monitored_barrier", _monitored_barrier)
+    _wrap(distributed_c10d, "monitored_barrier", _monitored_barrier)
+    _wrap(distributed_c10d, compat.GROUP_MAKER, _make_group)
 
 
-def _is_for_our_backend(stated: Dict[str, str]) -> bool:
-    asked = _backend.get()
-    if asked is not None:
-        return backend.NAME in asked
-    # The script imported init_process_group by name before this module. PyTorch's handler then
-    # gets whatever it is able to serve, and our back end works with its store too.
-    variables = {name.upper() for name in stated} | {k for k, v in os.environ.items() if v}
-    return not {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} <= variables
+def _wrap(module: Any, name: str, ours: Callable[[Any, Dict[str, Any]], Any]) -> None:
+    """``ours`` gets PyTorch's function, and its arguments by name."""
+    usual = getattr(module, name)
+
+    @functools.wraps(usual)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return ours(usual, inspect.signature(usual).bind(*args, **kwargs).arguments)
+
+    setattr(module, name, wrapper)
+
+
+def _init_process_group(usual: Any, arguments: Dict[str, Any]) -> None:
+    token = _backend.set(str(arguments.get("backend")).lower())
+    try:
+        usual(**arguments)
+    finally:
+        _backend.reset(token)
+
+
+def _monitored_barrier(usual: Any, arguments: Dict[str, Any]) -> None:
+    """PyTorch's function refuses every back end but Gloo."""
+    group = arguments.get("group") or dist.group.WORLD
+    if not isinstance(group, backend.Group):
+        return usual(**arguments)
+    return group.monitored_barrier(arguments.get("timeout"), arguments.get("wait_all_ranks", False))
+
+
+def _make_group(usual: Any, arguments: Dict[str, Any]) -> Any:
+    """Gives a group of another back end the store that a job under MPI lacks."""
+    if arguments["backend"] != backend.NAME and compat.is_in(arguments["store"], stores.NO_STORE):
+        ranks = arguments["global_ranks_in_group"] or range(job.size())
+        if job.rank() in ranks:
+            arguments["store"] = stores.among(ranks, arguments["timeout"])
+    return usual(**arguments)
+
+
+def _handle_env(usual: Any, url: str, **options: Any) -> Iterator[Any]:
+    stated = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
+    if not _takes_ranks_from_mpi(stated):
+        return usual(url, **options)
+    startup.init()
+    backend.require_place(
+        int(stated.get("rank", job.rank())),
+        int(stated.get("world_size", job.size())),
+    )
+    return iter([(stores.NO_STORE, job.rank(), job.size())])
+
+
+def _takes_ranks_from_mpi(stated: Dict[str, str]) -> bool:
+    variables = {**os.environ, **{name.upper(): value for name, value in stated.items()}}
+    if not all(map(variables.get, torchrun.VARIABLES)):
+        return backend.NAME in (_backend.get() or backend.NAME)
+    # No name means that the script imported init_process_group before this module. PyTorch's
+    # handler then gets whatever it is able to serve, and our back end works with its store too.
+    return backend.NAME in (_backend.get() or "") and not (
+        torchrun.has_started() or torchrun.needs_store(int(variables["WORLD_SIZE"]))
+    )

@@ -1,4 +1,4 @@
-"""What the back end returns for a collective, and the order among a group's collectives."""
+"""What the back end returns for a call, and the order among a group's collectives."""
 
 import contextlib
 import itertools
@@ -12,13 +12,17 @@ from hvd_tf._torch import compat
 from hvd_tf._torch.distributed import futures
 from hvd_tf._torch.ops.operation import Operation
 
+# Takes the operation's result, and writes it to the outputs.
+Deliver = Optional[Callable[[Any], Any]]
+
 
 class CallOrder:
-    """Numbers a group's calls, and knows those that are not over."""
+    """Numbers a group's collectives, and knows those that are not over."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
-        self.undelivered: Dict[Work, None] = {}  # an ordered set
+        self.lane = futures.Lane()
+        self.undelivered: Dict[Collective, None] = {}  # an ordered set
         self.running_callbacks: Dict[threading.Event, None] = {}
 
     def next_number(self) -> int:
@@ -31,30 +35,18 @@ class CallOrder:
 
 
 class Work(dist.Work):
-    """``deliver`` takes the operation's result, and writes it to the outputs."""
-
-    def __init__(
-        self,
-        order: CallOrder,
-        options: Any,
-        operation: Operation,
-        outputs: Sequence[Any],
-        deliver: Optional[Callable[[Any], Any]] = None,
-    ) -> None:
+    def __init__(self, operation: Operation, outputs: Sequence[Any], deliver: Deliver) -> None:
         super().__init__()
-        self._order, self._operation, self._deliver = order, operation, deliver
-        self._outputs = list(outputs)
+        self._operation, self._outputs, self._deliver = operation, list(outputs), deliver
         self._lock = threading.Lock()
+        self._is_delivered = False
         self._error: Optional[Exception] = None
-        order.undelivered[self] = None
-        if compat.is_async(options):  # nobody need ever wait for it
-            futures.in_background(self._finish)
 
     def _finish(self) -> None:
         """Waits, and fills the outputs once. An error is kept for whoever asks for the result."""
         self._operation.wait()
         with self._lock:
-            if self not in self._order.undelivered:
+            if self._is_delivered:
                 return
             try:
                 with self._operation.context(), torch.no_grad():
@@ -63,31 +55,83 @@ class Work(dist.Work):
                         self._deliver(value)
             except Exception as error:
                 self._error = error
-            del self._order.undelivered[self]
+            self._is_delivered = True
 
     def result(self) -> List[Any]:
         self._finish()
         if self._error:
             raise self._error
+        self._operation.order_current_stream()
         return self._outputs
 
     def wait(self, timeout: Any = None) -> bool:
-        """After a timeout the collective is still pending, and can be waited for again."""
+        """After a timeout the call is still pending, and can be waited for again."""
         seconds = timeout.total_seconds() if timeout else None  # zero means no limit
         if not self._operation.wait(seconds):
             raise dist.DistBackendError(
                 f"{self._operation.name} did not finish within the timeout of {seconds:g} s."
             )
-        # Scripts wait for the last of several calls, or for a barrier, and then read them all.
-        undelivered = list(self._order.undelivered)
-        with contextlib.suppress(ValueError):
-            for earlier in undelivered[: undelivered.index(self)]:
-                earlier._finish()
         self.result()
         return True
 
     def is_completed(self) -> bool:
         return self._operation.is_done() and self.wait()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Any:
+        if self._operation.is_done():
+            self._finish()
+        return self._error
+
+    def get_future(self) -> Any:
+        return futures.of(self.result, self._outputs)
+
+
+class Receive(Work):
+    """``ranks`` are the job's ranks of the group's members."""
+
+    def __init__(
+        self, message: Any, tensor: torch.Tensor, deliver: Deliver, ranks: List[int]
+    ) -> None:
+        super().__init__(message, [tensor], deliver)
+        self._message, self._ranks = message, ranks
+
+    def source_rank(self) -> int:
+        self.wait()
+        return self._ranks.index(self._message.peer)
+
+    _source_rank = source_rank
+
+
+class Collective(Work):
+    def __init__(
+        self,
+        order: CallOrder,
+        options: Any,
+        operation: Operation,
+        outputs: Sequence[Any],
+        deliver: Deliver = None,
+    ) -> None:
+        super().__init__(operation, outputs, deliver)
+        self._order = order
+        order.undelivered[self] = None
+        if compat.is_async(options):  # nobody need ever wait for it
+            order.lane.submit(self._finish)
+
+    def _finish(self) -> None:
+        super()._finish()
+        self._order.undelivered.pop(self, None)
+
+    def wait(self, timeout: Any = None) -> bool:
+        # Scripts wait for the last of several calls, or for a barrier, and then read them all.
+        undelivered = list(self._order.undelivered)
+        super().wait(timeout)
+        with contextlib.suppress(ValueError):
+            for earlier in undelivered[: undelivered.index(self)]:
+                earlier._finish()
+        return True
 
     def get_future(self) -> Any:
         finished, running = threading.Event(), self._order.running_callbacks
@@ -97,4 +141,4 @@ class Work(dist.Work):
             del running[finished]
             finished.set()
 
-        return futures.of(self.result, self._outputs, after_callbacks)
+        return futures.of(self.result, self._outputs, self._order.lane, after_callbacks)

@@ -39,7 +39,18 @@ def _code(dtype: torch.dtype) -> int:
 @contextlib.contextmanager
 def _context(stream: Any, is_inference: bool) -> Iterator[None]:
     """Lets another thread make and fill outputs as the caller's thread would."""
-    with torch.inference_mode(is_inference), torch.cuda.stream(stream) if stream else _NOTHING:
+    with torch.inference_mode(is_inference), on_stream(stream):
+        yield
+
+
+@contextlib.contextmanager
+def on_stream(stream: Any) -> Iterator[None]:
+    """Makes the stream and its GPU current. None stands for the CPU."""
+    if stream is None:
+        yield
+        return
+    # Alone, torch.cuda.stream returns to a new thread's GPU 0 in a way that makes a context there.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
 
 
@@ -48,6 +59,8 @@ class Operation:
 
     ``output_rows`` gives an output's rows from its input's, where the peers have no say in that.
     """
+
+    stream: Any = None  # for CUDA tensors, the caller's
 
     def __init__(
         self,
@@ -79,7 +92,7 @@ class Operation:
                 raise HorovodInternalError(
                     f"The group {name!r} is partly on the CPU and partly not."
                 )
-            stream = torch.cuda.current_stream(inputs[0].device)
+            self.stream = stream = torch.cuda.current_stream(inputs[0].device)
             stream.query()  # makes CUDA's context current on this thread
             fields.update(on_gpu=True, stream=stream.cuda_stream)
         if labels:
@@ -140,9 +153,17 @@ class Operation:
             self.wait()
         return self._call.status() == library.CANCELLED
 
+    def order_current_stream(self) -> None:
+        """The engine orders only the stream that started the call, but another may read it."""
+        if self.stream is not None:
+            current = torch.cuda.current_stream(self.stream.device)
+            if current != self.stream:
+                current.wait_stream(self.stream)
+
     def result(self) -> Any:
         """Waits, and returns the outputs. Call it once."""
         self._call.wait()
+        self.order_current_stream()
         results = []
         for given, output in zip(self._given, self._outputs):
             if not self._in_place:

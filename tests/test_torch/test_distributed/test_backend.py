@@ -1,6 +1,7 @@
 """The collectives of torch.distributed on the hvd_tf back end."""
 
 import datetime
+import os
 import time
 import weakref
 
@@ -48,8 +49,127 @@ def test_the_collectives_of_torch_distributed():
     if rank != 1:
         assert after(dist.all_reduce, group=ends).equal(table[0] + table[2])
     dist.barrier()
-    with pytest.raises(NotImplementedError, match="send and recv"):
-        dist.send(table, (rank + 1) % 3)
+
+
+def outcomes(group):
+    """What a series of calls leaves in their outputs."""
+    rank, ranks, ops = dist.get_rank(group), dist.get_process_group_ranks(group), dist.ReduceOp
+    mine = torch.arange(6) * 7 % (rank + 3) + 5 * rank
+    results = []
+
+    def record(function, output, *arguments, **options):
+        function(output, *arguments, group=group, **options)
+        results.append((function.__name__, output))
+
+    def zeros(*sizes):
+        return [mine.new_zeros(size) for size in sizes]
+
+    for op in (ops.SUM, ops.PRODUCT, ops.MIN, ops.MAX, ops.BAND, ops.BOR, ops.BXOR):
+        record(dist.all_reduce, mine.clone(), op)
+        record(dist.reduce_scatter, *zeros(2), list(mine.clone().chunk(3)), op)
+        record(dist.reduce_scatter_single, *zeros(2), mine.clone(), op)
+    record(dist.all_reduce, mine > 8, ops.MAX)
+    record(dist.all_reduce, mine > 8)
+    record(dist.all_reduce, mine.view(2, 3).clone().t())
+    record(dist.broadcast, mine.view([2, 3] if rank else [6]).clone(), ranks[1])
+    record(dist.reduce_scatter, *zeros(rank + 1), list(mine.clone().split([1, 2, 3])))
+    record(dist.all_gather, zeros(6, 6, 6), mine)
+    record(dist.all_gather_single, *zeros(18), mine)
+    record(dist.all_gather_coalesced, [zeros(6, 1) for _ in ranks], [mine, mine[:1]])
+    record(dist.all_to_all_single, *zeros(6), mine)
+    record(dist.all_to_all_single, *zeros(3 * rank + 3), mine, [rank + 1] * 3, [1, 2, 3])
+    record(dist.scatter, *zeros(2), list(mine.chunk(3)) if rank == 2 else None, ranks[2])
+    gathered = zeros(6, 6, 6) if rank == 1 else None
+    dist.gather(mine, gathered, ranks[1], group)
+    after, before = ranks[(rank + 1) % 3], ranks[rank - 1]
+    sending = dist.isend(mine, after, group)
+    (received,) = zeros((3, 2))
+    results.append((dist.recv(received, group=group) - before, received, gathered))
+    sending.wait()
+    return results
+
+
+@on(3)
+@pytest.mark.parametrize("ranks", [[0, 1, 2], [2, 0, 1]])
+def test_a_side_group_on_gloo_gives_the_same_results(ranks):
+    start()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    ours, gloo = (dist.new_group(ranks, backend=x, sort_ranks=False) for x in ("hvd_tf", "gloo"))
+    for actual, expected in zip(outcomes(ours), outcomes(gloo), strict=True):
+        assert repr(actual) == repr(expected)
+
+
+@on("2+1")
+def test_a_side_group_on_gloo_across_hosts():
+    start()
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+    pair, x = dist.new_group([1, 2], backend="gloo"), torch.tensor(hvd.rank())
+    if hvd.rank():
+        dist.all_reduce(x, group=pair)
+        assert x == 3
+
+
+@on(3, "2+1")
+def test_messages_match_by_tag_and_group():
+    start()
+    rank, other = dist.get_rank(), dist.new_group()
+    after, before = (rank + 1) % 3, (rank - 1) % 3
+    got = torch.zeros(2, 3, dtype=torch.int64)  # whose columns are not contiguous
+    early = dist.irecv(got[:, 2], before, other, tag=1).get_future()
+    dist.all_reduce(torch.ones(1), group=other, async_op=True).get_future().wait()
+    assert not early.done()
+    dist.barrier()
+    works = [dist.isend(torch.tensor([rank, 2]), after, other, tag=1)]
+    works += dist.batch_isend_irecv(
+        [
+            dist.P2POp(dist.isend, torch.tensor([rank, 1]), after, tag=1),
+            dist.P2POp(dist.isend, torch.tensor([rank, 0]), after, tag=0),
+            dist.P2POp(dist.irecv, got[:, 0], before, tag=0),
+            dist.P2POp(dist.irecv, got[:, 1], before, tag=1),
+        ]
+    )
+    assert all(work.wait() for work in works) and early.wait()
+    assert got.tolist() == [[before] * 3, [0, 1, 2]]
+    objects = [{"from": rank}]
+    if rank == 0:
+        dist.send_object_list(objects, 2)
+    elif rank == 2:
+        assert dist.recv_object_list(objects, 0) == 0 and objects == [{"from": 0}]
+
+
+@on(3)
+def test_messages_of_different_sizes_fail_on_both_ranks():
+    start()
+    rank = dist.get_rank()
+    if rank < 2:
+        with pytest.raises(RuntimeError, match=r"\[2\].*\[3\]|\[3\].*\[2\]"):
+            [dist.send, dist.recv][rank](torch.ones(2 + rank), 1 - rank)
+
+
+@on(3)
+def test_a_monitored_barrier_names_who_is_missing():
+    start()
+    dist.monitored_barrier()
+    for present, names_all, words in [
+        ([0], True, "Ranks 1, 2"),
+        ([0], False, "Rank 1"),
+        ([1, 2], False, "Rank 0"),
+    ]:
+        group = dist.new_group()
+        if hvd.rank() in present:
+            with pytest.raises(RuntimeError, match=f"{words} failed to pass .* in 50 ms"):
+                dist.monitored_barrier(group, datetime.timedelta(milliseconds=50), names_all)
+        dist.monitored_barrier(timeout=datetime.timedelta(seconds=100))
+
+
+@on(3)
+def test_a_group_that_is_bound_to_a_device():
+    """Without a GPU, init_process_group refuses any device_id before it comes this far."""
+    start()
+    group = dist.new_group(device_id=torch.device("cuda", 0))
+    x = torch.ones(1)
+    dist.all_reduce(x, group=group)
+    assert x == 3
 
 
 def eventually(condition):

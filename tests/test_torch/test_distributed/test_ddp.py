@@ -2,6 +2,8 @@
 
 import copy
 import io
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +12,17 @@ from harness.launch import TESTS, run
 from harness.ranks import on
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.distributed.optim import _FunctionalAdam, _FunctionalAdamW, _FunctionalSGD
+from torch.distributed.optim import (
+    _FunctionalAdagrad,
+    _FunctionalAdam,
+    _FunctionalAdamW,
+    _FunctionalSGD,
+)
 
 import hvd_tf.torch as hvd
+from hvd_tf._torch.distributed import hooks
 from hvd_tf.torch import ddp
-from test_torch.models import assert_same_weights, loss, train, twins, whole_loss
+from test_torch.models import assert_same_weights, loss, sgd, train, twins, whole_loss
 
 SETTINGS = {
     "SGD": (_FunctionalSGD, dict(momentum=0.9, weight_decay=0.01)),
@@ -116,6 +124,41 @@ def test_the_fused_optimizer_with_channels_last():
     train_fused(fused, range(3), lambda m, _: m(images[hvd.rank(), None]).square().mean())
     plain = torch.optim.SGD(twin.parameters(), 0.1)
     train(twin, plain, lambda m, _: m(images).square().mean(), range(3))
+    assert_same_weights(model, twin)
+
+
+@on(3)
+@pytest.mark.parametrize("form", ["class", "instance", "no step_param"])
+def test_pytorchs_names_for_the_fused_optimizer_warn_once(form):
+    model, twin = twins()
+    which = 2 if form == "instance" else slice(None)
+    with warnings.catch_warnings(record=True) as caught:
+        if form == "instance":
+            instance = _FunctionalAdam([], 0.01, _allow_empty_param_list=True)
+            state = ddp._OptimizerHookState(instance, params=model[which].parameters())
+        else:
+            kind = _FunctionalAdam if form == "class" else _FunctionalAdagrad
+            state = ddp._OptimizerHookState(kind, 0.01)
+        hook = ddp._hook_then_optimizer(ddp.allreduce_hook, optimizer_state=state)
+        train_fused(parallel(model, hook), range(4))
+    assert sum("functional optimizers" in str(each.message) for each in caught) == 1
+    plain = torch.optim.Adagrad if form == "no step_param" else torch.optim.Adam
+    train(twin, plain(twin[which].parameters(), 0.01), whole_loss)
+    assert_same_weights(model, twin, 1e-4)
+    if form != "no step_param":
+        assert state.functional_optimizer.state[model[2].weight]["step"] == 4
+
+
+@on(3)
+def test_over_nccl_the_hooks_leave_the_buckets_to_pytorch():
+    """There is no GPU, so a group of ours stands in for NCCL's."""
+    model, twin = twins()
+    with mock.patch.object(hooks, "_is_on_nccl", return_value=True):
+        with mock.patch.object(hooks, "allreduce", None):
+            train(parallel(model, ddp.allreduce_hook), sgd(model), loss)
+        with pytest.raises(ValueError, match="must be None or a torch.distributed group"):
+            ddp.allreduce_hook(hvd.ProcessSet([0, 1]), mock.Mock())
+    train(twin, sgd(twin), whole_loss)
     assert_same_weights(model, twin)
 
 
