@@ -25,11 +25,23 @@ def check_collectives():
             torch.testing.assert_close(actual, expected)
 
 
+def check_send_and_receive():
+    sent = torch.arange(1000.0, device=device)
+    if rank == 0:
+        hvd.send(sent, 1)
+    elif rank == 1:
+        torch.testing.assert_close(hvd.recv(sent.shape, sent.dtype, 0, device=device), sent)
+
+
 def check_a_side_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)
         handle = hvd.allreduce_async(torch.ones(10**6, device=device), op=hvd.Sum)
         assert hvd.synchronize(handle).eq(size).all()
+        torch.cuda._sleep(10**8)
+        strided = torch.ones(1000, 2, device=device).t()
+        dist.all_reduce(strided, async_op=True).get_future().wait()
+        assert strided.eq(size).all()
 
 
 def check_training(how):
@@ -60,9 +72,12 @@ def check_training(how):
 
 
 device = torch.device(sys.argv[1])
-dist.init_process_group("hvd_tf")
+if device.type == "cuda":
+    device = torch.device("cuda", torch.cuda.current_device())
+dist.init_process_group("hvd_tf", device_id=device if device.type == "cuda" else None)
 rank, size = hvd.rank(), hvd.size()
 check_collectives()
+check_send_and_receive()
 if device.type == "cuda":
     check_a_side_stream()
 for how in ("optimizer", "ddp", "fused"):
