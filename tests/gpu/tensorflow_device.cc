@@ -51,7 +51,7 @@ void add_memory(SP_StreamExecutor& e) {
 }
 
 void add_streams(SP_StreamExecutor& e) {
-  e.create_stream = [](auto, SP_Stream* stream, auto) { *stream = (SP_Stream) new Stream; };
+  e.create_stream = [](auto, SP_Stream* stream, auto) { *stream = (SP_Stream) new Stream(0); };
   e.destroy_stream = [](auto...) {};
   e.get_stream_status = [](auto...) {};
   e.create_stream_dependency = [](auto, SP_Stream dependent, SP_Stream other, auto) {
