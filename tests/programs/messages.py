@@ -54,6 +54,17 @@ def stalls():
         recv(1, 0, "hiden")
 
 
+def meets_a_fault():
+    from programs.gpu_doubles import trains
+
+    other = 1 - hvd.rank()
+    waiting = [start_send(LARGE, other, "one"), start_recv(LARGE, other, "another")]
+    trains()  # until NCCL fails
+    for call in [*waiting, start_send(1, other)]:
+        say("message failed:", call.exception())
+    time.sleep(60)  # the first rank to exit would end the other
+
+
 def waits_quietly():
     cpu, wall = time.process_time(), time.monotonic()
     if hvd.rank() == 0:

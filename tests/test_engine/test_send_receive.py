@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from harness import reference
 from harness.arrays import allreduce, barrier, recv, send, start_allreduce, start_recv, start_send
+from harness.build import with_doubles
 from harness.launch import TESTS, Launch, run
 from harness.legs import on_leg
 from harness.ranks import on
@@ -48,6 +49,7 @@ def test_every_size_goes_round_a_ring_in_order():
 
 
 @on(2)
+@pytest.mark.legs("latest")
 def test_more_may_be_in_flight_than_collectives():
     start = start_send if hvd.rank() == 0 else start_recv
     calls = [start(i, 1 - hvd.rank()) for i in range(66_000 if hvd.rank() == 0 else 0)]
@@ -155,6 +157,13 @@ def test_the_stall_report_names_the_peer(layout):
             "  rank 2 waits for recv 'hiden' from rank 0\n"
             "    rank 0 never sent it; its nearest name is 'hidden'\n"
         ) in job.output
+
+
+@pytest.mark.legs("latest")
+def test_a_fault_fails_every_message():
+    with Launch("1+1", [PROGRAM, "meets_a_fault"], with_doubles(DOUBLE_NCCL_FAIL_AT="20")) as job:
+        job.wait_for("message failed:", count=6)
+        assert len(re.findall("message failed: .*NCCL error", job.output)) == 6, job.output
 
 
 @pytest.mark.legs("latest")

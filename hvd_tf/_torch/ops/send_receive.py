@@ -18,6 +18,8 @@ from hvd_tf._torch.ops.operation import Operation, only
 class Message(Operation):
     """A send of the tensor, or a receive into it. The engine takes host memory only."""
 
+    name: str
+
     def __init__(
         self,
         kind: int,
@@ -41,12 +43,12 @@ class Message(Operation):
         )
         self.receipt = (ctypes.c_int64 * 2)()
         address = host.data_ptr()
-        ends = (0, address) if self._in_place else (address, None)
+        source, target = (0, address) if self._in_place else (address, None)
         self._call = calls.Call(
             kind,
             self.name,
             call_site.here(operation._NOT_THE_USERS),
-            [(operation._code(host.dtype), host.shape, host.nbytes, *ends)],
+            [(operation._code(host.dtype), host.shape, host.nbytes, source, target)],
             host,
             root=peer,
             process_set=id_of(process_set),
