@@ -1,91 +1,173 @@
 """Checks and times the engine on a real GPU. `scripts/gpu-check` runs it."""
 
-import importlib.util
+import argparse
 import json
+import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
-from harness.build import ENGINE, EngineCopy, shared_library
-from harness.launch import TESTS, Launch
+from harness.build import ENGINE, EngineCopy, shared_library, with_doubles
+from harness.launch import TESTS, Launch, mpirun
 
 from hvd_tf._core import gpu
 
-VALUES = TESTS / "programs" / "gpu_values.py"
-TORCH = TESTS / "programs" / "gpu_torch.py"
+PROGRAMS = TESTS / "programs"
 # Two ranks on one GPU must look like two hosts to NCCL, which then talks over loopback.
 AS_TWO_HOSTS = ["sh", "-c", 'NCCL_HOSTID=rank$PMI_RANK$OMPI_COMM_WORLD_RANK exec "$@"', "sh"]
-NCCL_OPTIONS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
+LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+SANITIZER = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
+SANITIZER += ["--kernel-name", "kns=hvdtf_"]
 STAGED = "staged through host memory"
+STEP_SECONDS = 100
+REHEARSAL = "This was a rehearsal over test doubles. No GPU ran, and the timings mean nothing."
 
 
-def step(title, ranks, arguments, env, wrapper=()):
-    start = time.monotonic()
-    python = [*wrapper, sys.executable]
-    with Launch(ranks, arguments, {**NCCL_OPTIONS, **env}, python=python, cwd=TESTS) as job:
-        if job.wait(120) != 0:
-            sys.exit(f"FAILED: {title}\n{job.output}")
-        print(f"ok: {title} ({time.monotonic() - start:.0f} s)", flush=True)
-        return job.output
+class Checks:
+    """The steps. Each raises if it fails, and may return a line to report."""
 
+    def __init__(self, folder, is_rehearsal, deadline):
+        self.folder, self.is_rehearsal, self.deadline = folder, is_rehearsal, deadline
+        self.env = {**LOOPBACK, "NCCL_DEBUG": "WARN"}
+        self.torch_device = "cpu" if is_rehearsal else "cuda"
+        self.values = [PROGRAMS / "gpu_values.py"]
+        # Rounds, repeats, and the number by which each tensor's size is divided.
+        self.timing = [1, 1, 64] if is_rehearsal else [10, 5, 1]
+        if is_rehearsal:
+            self.values += ["--small", "--random", 20, "--dtypes", "float32"]
 
-def check_values(env, *options):
-    program = [VALUES, *options]
-    step("one rank over NCCL", 1, program, env)
-    step("one rank, staged", 1, program, {**env, "HVD_TF_NCCL": "none"})
-    if STAGED in step("two ranks on one GPU over NCCL", 2, program, env, AS_TWO_HOSTS):
-        sys.exit("FAILED: those two ranks did not use NCCL")
-    if STAGED not in step("two ranks on one GPU, staged", 2, program, env):
-        sys.exit("FAILED: those two ranks did not stage")
+    def steps(self):
+        """The quick ones come first, in case time runs out."""
+        two, none = dict(ranks=2, wrapper=AS_TWO_HOSTS), {"HVD_TF_NCCL": "none"}
+        torch = [PROGRAMS / "gpu_torch.py", self.torch_device]
+        return {
+            "every collective, one rank over NCCL": lambda: self.check(self.values, 1),
+            "every collective, two ranks over NCCL": lambda: self.check(self.values, **two),
+            "PyTorch, two ranks over NCCL": lambda: self.check(torch, **two),
+            "a killed peer": lambda: self.lose_a_peer(signal.SIGKILL),
+            "a frozen peer": lambda: self.lose_a_peer(signal.SIGSTOP, "is not responding"),
+            "the speed of packing": lambda: self.time_engine(1, "packing", "copy", 0.8),
+            "the speed of ResNet-50's gradients": lambda: self.time_engine(
+                2, "engine", "bare_nccl", 1.5
+            ),
+            "the speed of a DDP step": self.time_ddp,
+            "our kernels under compute-sanitizer": self.sanitize,
+            "every collective, one rank staged": lambda: self.check(self.values, 1, env=none),
+            "every collective, two ranks staged": lambda: self.check(self.values, 2, stages=True),
+            "PyTorch, two ranks staged": lambda: self.check(torch, 2, stages=not self.is_rehearsal),
+        }
 
+    def seconds_left(self):
+        return round(min(STEP_SECONDS, self.deadline - time.monotonic()))
 
-def measure(folder, env, rounds=20, repeats=7):
-    """Returns the two ratios that have targets."""
-    sources = [
-        TESTS / "gpu" / "timing.cc",
-        ENGINE / "gpu" / "packer.cc",
-        ENGINE / "gpu" / "device.cc",
-    ]
-    program = [TESTS / "programs" / "gpu_timing.py", shared_library(folder / "timing.so", *sources)]
-    times = {}
-    for ranks in (1, 2):
-        output = step(
-            f"timing at {ranks} rank(s)", ranks, [*program, rounds, repeats], env, AS_TWO_HOSTS
-        )
+    def launch(self, program, ranks, wrapper=(), env=None):
+        python = [*wrapper, sys.executable]
+        return Launch(ranks, program, {**self.env, **(env or {})}, python=python, cwd=TESTS)
+
+    def run(self, program, ranks, stages=False, **options):
+        with self.launch(program, ranks, **options) as job:
+            assert job.wait(self.seconds_left()) == 0, job.output
+            assert (STAGED in job.output) == stages, f"the wrong transport ran:\n{job.output}"
+            return job.output
+
+    def check(self, *arguments, **options):
+        output = self.run(*arguments, **options)
+        assert "every value is right" in output, output
+
+    def sanitize(self):
+        wrapper = SANITIZER
+        if self.is_rehearsal:  # a stand-in that takes the same place in the command
+            wrapper = ["sh", "-c", f'shift {len(SANITIZER) - 1}; exec "$@"', *SANITIZER]
+        assert shutil.which(wrapper[0]), f"{wrapper[0]} is not on the PATH"
+        program = [*self.values, "--small", "--random", 30]
+        # With an allocation for each tensor, an overrun cannot hide in a neighbour.
+        self.check(program, 1, wrapper=wrapper, env={"EXACT_DEVICE_ALLOCATIONS": "1"})
+
+    def lose_a_peer(self, signal_number, expected=""):
+        env = {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "10"}
+        with self.launch([PROGRAMS / "gpu_endless.py"], 2, AS_TWO_HOSTS, env) as job:
+            job.wait_for("running", self.seconds_left(), count=2)
+            job.rank_process(1).send_signal(signal_number)
+            assert job.wait(min(30, self.seconds_left())) != 0, job.output
+            assert expected in job.output, job.output
+
+    def milliseconds(self, program, ranks):
+        output = self.run([*program, *self.timing], ranks, wrapper=AS_TWO_HOSTS)
         (line,) = [line for line in output.splitlines() if line.startswith("{")]
-        times[ranks] = json.loads(line)
-        print("  ms:", ", ".join(f"{name} {ms:.3f}" for name, ms in times[ranks].items()))
-    return times[1]["copy"] / times[1]["packing"], times[2]["bare_nccl"] / times[2]["engine"]
+        return json.loads(line)
+
+    def compare(self, times, ours, theirs, target):
+        ratio = times[theirs] / times[ours]
+        report = f"{ours} {times[ours]:.3f} ms, {theirs} {times[theirs]:.3f} ms: "
+        report += f"{ratio:.2f} times as fast (target: {target})"
+        assert ratio >= target or self.is_rehearsal, report
+        return report
+
+    def time_engine(self, ranks, *comparison):
+        library = self.folder / "timing.so"
+        if not library.exists():
+            sources = [ENGINE / "gpu" / "packer.cc", ENGINE / "gpu" / "device.cc"]
+            shared_library(library, TESTS / "gpu" / "timing.cc", *sources)
+        times = self.milliseconds([PROGRAMS / "gpu_timing.py", library], ranks)
+        return self.compare(times, *comparison)
+
+    def time_ddp(self):
+        rival, times = "gloo" if self.is_rehearsal else "nccl", {}
+        for backend in ["hvd_tf", rival]:
+            program = [
+                PROGRAMS / "gpu_ddp_timing.py",
+                backend,
+                self.torch_device,
+                self.folder / "store",
+            ]
+            times.update(self.milliseconds(program, 2))
+        return self.compare(times, "hvd_tf", rival, 0.95)
+
+
+def run_steps(steps, seconds_left):
+    """Goes on after a failure, and returns the titles of the steps that did not pass."""
+    failed = []
+    for title, step in steps.items():
+        start = time.monotonic()
+        try:
+            assert seconds_left() > 0, "no time was left for it"
+            report = step()
+            print(f"ok: {title} ({time.monotonic() - start:.0f} s) {report or ''}", flush=True)
+        except Exception as error:
+            failed.append(title)
+            reason = "".join(traceback.format_exception_only(type(error), error))
+            print(f"FAILED: {title}\n{reason[:300]}{reason[300:][-2500:]}", flush=True)
+    return failed
 
 
 def main():
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="take every step without a GPU")
+    parser.add_argument("--minutes", type=float, default=8, help="the time limit")
+    arguments = parser.parse_args()
+    # The last step may need a while to end its job.
+    deadline = time.monotonic() + arguments.minutes * 60 - 20
+    if arguments.rehearse:
+        os.environ.update(with_doubles(DOUBLE_GPU_COUNT="1"))
     gpus = gpu.visible_gpus()
     if not gpus:
         sys.exit("gpu-check needs an NVIDIA GPU, and this machine has none that CUDA can see.")
-    if not gpu.nccl_version() or not shutil.which("compute-sanitizer"):
-        sys.exit("gpu-check needs NCCL (pip install nvidia-nccl-cu12) and compute-sanitizer.")
-    if not importlib.util.find_spec("torch"):
-        sys.exit("gpu-check needs a CUDA build of PyTorch.")
-    print(
-        f"{gpus[0].name}, CUDA driver {gpu.cuda_version()}, NCCL {gpu.nccl_version()}", flush=True
-    )
+    print(f"{gpus[0].name}, CUDA driver {gpu.cuda_version()}, NCCL at {gpu.nccl_library()}")
+    print(f"MPI: {shutil.which(mpirun()[0])}", flush=True)
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        env = {"PYTHONPATH": EngineCopy(folder, ["-O3", "-ffp-contract=off"]).python_path}
-        check_values(env)
-        for title, wrapper in [("over NCCL", AS_TWO_HOSTS), ("staged", ())]:
-            step(f"PyTorch on two ranks, {title}", 2, [TORCH, "cuda"], env, wrapper)
-        sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
-        sanitizer += ["--kernel-name", "kns=hvdtf_pack"]
-        # With an allocation for each tensor, an overrun cannot hide in a neighbour.
-        exact = {**env, "EXACT_DEVICE_ALLOCATIONS": "1"}
-        step("the kernel under compute-sanitizer", 1, [VALUES, "--random", 30], exact, sanitizer)
-        packing, whole = measure(folder, env)
-    print(f"Packing reaches {packing:.0%} of a copy's bandwidth (target: 80%).")
-    print(f"The set is {whole:.2f} times as fast as one NCCL call per tensor (target: 1.5).")
-    sys.exit(0 if packing >= 0.8 and whole >= 1.5 else "FAILED: a speed target was missed")
+        checks = Checks(Path(name), arguments.rehearse, deadline)
+        flags = ["-O0"] if arguments.rehearse else ["-O3", "-ffp-contract=off"]
+        checks.env["PYTHONPATH"] = EngineCopy(checks.folder, flags).python_path
+        steps = checks.steps()
+        failed = run_steps(steps, checks.seconds_left)
+    print(f"{len(steps) - len(failed)} of {len(steps)} steps passed.")
+    if arguments.rehearse:
+        print(REHEARSAL)
+    sys.exit(f"FAILED: {'; '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

@@ -19,10 +19,10 @@ from hvd_tf._core.bootstrap import mpi
 sys.path.append(str(ROOT / "scripts" / "bench"))
 import resnet  # noqa: E402
 
-library, rounds, repeats = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+library, (rounds, repeats, shrink) = sys.argv[1], map(int, sys.argv[2:])
 hvd.init()
 rig = ctypes.CDLL(library)
-counts = [int(np.prod(shape)) for shape in resnet.gradient_shapes()]
+counts = [max(4, int(np.prod(shape)) // shrink) for shape in resnet.gradient_shapes()]
 values = (np.arange(sum(counts)) % 251).astype(np.float32)
 inputs, outputs = to_device(values), DeviceArray(values.shape, values.dtype)
 
