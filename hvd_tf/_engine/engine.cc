@@ -145,7 +145,10 @@ void Engine::run() {
     Duration sleep = 100ms;
     if (try_lock()) {
       needs_thread_ = false;
-      while (!has_ended() && advance(false)) has_worked = true;
+      while (!has_ended() && advance(false)) {
+        has_worked = true;
+        executor_.gpu().let_requests_gather();
+      }
       if (has_ended()) break;
       sleep = pause();
       progress_lock_.is_held = false;

@@ -76,6 +76,11 @@ def test_what_stays_on_the_device(printed):
     assert {"process set 0 1 0", "beside a joined rank 2 1 0"} <= {*printed}
 
 
+@pytest.mark.parametrize("layout", [2, "1+1"])
+def test_small_tensors_gather_while_the_stream_is_busy(layout):
+    assert run(layout, [SCENARIOS, "gathers"], env=with_doubles()).count("gathered") == 2
+
+
 def test_an_alltoall_in_which_a_rank_has_no_part():
     env = with_doubles(DOUBLE_NCCL_VERSION="22403", NCCL_COMM_BLOCKING="0")
     output = run(2, [SCENARIOS, "sends_nothing"], env=env)
