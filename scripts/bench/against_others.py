@@ -14,7 +14,6 @@ DDP = {
 # What our back end and hooks do to glibc's malloc by themselves.
 KEPT_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 TUNED_GLOO = "DDP on Gloo, bucket view, 5 MiB buckets, our malloc settings"
-OUR_DDP = {"no hook": "ddp", "`allreduce_hook`": "hook", "`hook_then_optimizer`": "fused"}
 
 
 def function(options: Any) -> None:
@@ -48,9 +47,6 @@ def torch(options: Any) -> None:
     print_table("PyTorch: allreduce in place", ["Size", "hvd_tf", "Gloo", "Ratio"], rows)
 
     trainers = {"`DistributedOptimizer`": ("hvd_tf", {})}
-    for setting in ("defaults", "bucket view"):
-        for name, who in OUR_DDP.items():
-            trainers[f"DDP on hvd_tf, {name}, {setting}"] = who, DDP[setting]
     stock = {f"DDP on Gloo, {setting}": ("gloo", env) for setting, env in DDP.items()}
     trainers.update(stock)
     trainers[TUNED_GLOO] = "gloo", {**DDP["bucket view, 5 MiB buckets"], **KEPT_HEAP}
@@ -59,7 +55,10 @@ def torch(options: Any) -> None:
         name: Contender("torch_steps.py", [who, TRAINING], env=env)
         for name, (who, env) in trainers.items()
     }
-    times = {name: each[TRAINING] for name, each in hold(contenders, options.launches).items()}
+    contenders["DDP on hvd_tf"] = Contender("torch_steps.py", ["ddp"])
+    results = hold(contenders, options.launches)
+    times = results.pop("DDP on hvd_tf")
+    times.update((name, each[TRAINING]) for name, each in results.items())
     best = min(times[name] for name in stock)
     baselines = times["DDP on Gloo, defaults"], best, times[TUNED_GLOO]
     print_table(

@@ -1,4 +1,4 @@
-"""Times PyTorch under mpirun. Usage: torch_steps.py hvd_tf|ddp|hook|fused|gloo|none|ray CASE..."""
+"""Times PyTorch under mpirun. Usage: torch_steps.py hvd_tf|ddp|gloo|none|ray CASE..."""
 
 import copy
 import os
@@ -16,6 +16,7 @@ import hvd_tf.torch as hvd
 from hvd_tf.torch import ddp
 
 RATE = 0.001
+DDP_FORMS = {"no hook": "ddp", "`allreduce_hook`": "hook", "`hook_then_optimizer`": "fused"}
 
 
 def allreduces(who: str, name: str, comm: Any) -> float:
@@ -41,7 +42,7 @@ def allreduces(who: str, name: str, comm: Any) -> float:
     return time
 
 
-def training(who: str, comm: Any) -> float:
+def training(who: str, comm: Any, is_view: bool = "BUCKET_VIEW" in os.environ) -> float:
     torch.manual_seed(0)
     pairs = zip(cases.WIDTHS, cases.WIDTHS[1:])
     layers = [layer for pair in pairs for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
@@ -51,7 +52,7 @@ def training(who: str, comm: Any) -> float:
     if who == "hvd_tf":
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     elif who != "none":
-        options = {"gradient_as_bucket_view": "BUCKET_VIEW" in os.environ}
+        options: Any = {"gradient_as_bucket_view": is_view}
         options["bucket_cap_mb"] = int(os.environ.get("BUCKET_MIB", 25))
         model = torch.nn.parallel.DistributedDataParallel(model, **options)
     if who == "hook":
@@ -73,7 +74,7 @@ def training(who: str, comm: Any) -> float:
     cross_entropy(alone(torch.from_numpy(whole[0])), torch.from_numpy(whole[1])).backward()
     for actual, expected in zip(model.parameters(), alone.parameters()):
         cases.require(torch.allclose(actual.grad, expected.grad, atol=1e-5), cases.TRAINING)
-    return cases.median_ms(step, comm, 2.5)
+    return cases.median_ms(step, comm, 2)
 
 
 def measure(who: str, names: Sequence[str]) -> Dict[str, float]:
@@ -87,12 +88,16 @@ def measure(who: str, names: Sequence[str]) -> Dict[str, float]:
         store = comm.bcast(tempfile.mktemp())
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{store}", rank=comm.rank, world_size=comm.size)
-    elif who in ("ddp", "hook", "fused"):
+    elif who == "ddp":
         dist.init_process_group("hvd_tf")
     figures = {
         name: training(who, comm) if name == cases.TRAINING else allreduces(who, name, comm)
         for name in names
     }
+    if who == "ddp":  # it takes no cases, and times all its forms in one launch
+        for setting, is_view in [("defaults", False), ("bucket view", True)]:
+            for name, form in DDP_FORMS.items():
+                figures[f"DDP on hvd_tf, {name}, {setting}"] = training(form, comm, is_view)
     if dist.is_initialized():
         dist.destroy_process_group()
     return figures if comm.rank == 0 else {}
