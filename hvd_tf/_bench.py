@@ -95,7 +95,11 @@ def measure(name: str, size: int) -> Tuple[int, float, int]:
     _most(0)
     # The mean, since ranks can take turns at waiting for each other.
     seconds = statistics.mean(timed(repeats))
-    return count * _FLOAT_BYTES, _most(seconds), int(_most(np.count_nonzero(output != expected)))
+    return (
+        count * _FLOAT_BYTES,
+        _most(seconds),
+        int(_most(float(np.count_nonzero(output != expected)))),
+    )
 
 
 def _time_pair(comm: Any, peer: int) -> Tuple[float, float]:

@@ -26,6 +26,15 @@ class Elastic:
         raise NotImplementedError(message("elastic training"))
 
 
+class AggregationHelper:
+    """Stands for the classes inside Horovod's optimizers that accumulate gradients."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            message("Horovod's aggregation helpers; use backward_passes_per_step")
+        )
+
+
 def elastic_name(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)

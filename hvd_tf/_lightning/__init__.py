@@ -2,5 +2,5 @@
 
 import importlib.util
 
-if importlib.util.find_spec("lightning") is None:
+if not any(map(importlib.util.find_spec, ["lightning", "pytorch_lightning"])):
     raise ImportError("This part of hvd_tf needs Lightning: `pip install lightning`.")

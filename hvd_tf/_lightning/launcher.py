@@ -1,26 +1,24 @@
 """Sends a trainer's call to new workers, and brings the outcome back. It needs no shared disk."""
 
+import functools
 import inspect
 import os
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterable
 
 import torch
-from lightning.fabric.utilities.apply_func import move_data_to_device
-from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch.strategies.launchers.launcher import _Launcher
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from ray import cloudpickle
 
 import hvd_tf.torch as hvd
-from hvd_tf._lightning import predictions, tune
+from hvd_tf._lightning import compat, predictions, tune
 from hvd_tf._ray.executor import RayExecutor
 
 _CALLBACK_FIELDS = ("dirpath", "best_model_path", "best_model_score", "last_model_path")
 
 
-class Launcher(_Launcher):
+class Launcher:
+    """Has the methods of Lightning's ``_Launcher``."""
+
     is_interactive_compatible = True
 
     def __init__(self, demand: Dict[str, Any]) -> None:
@@ -37,7 +35,7 @@ class Launcher(_Launcher):
         )
         flags = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
         call = cloudpickle.dumps((trainer, function, given, _read([path]), tune.in_trial(), flags))
-        passed_on = ("PL_", "HOROVOD_", "HVD_TF_", "CUBLAS_")
+        passed_on = ("PL_", "HOROVOD_", "HVD_TF_", "CUBLAS_", "NCCL_")
         env = {name: value for name, value in os.environ.items() if name.startswith(passed_on)}
         executor = RayExecutor(**self._demand)
         try:
@@ -48,7 +46,7 @@ class Launcher(_Launcher):
             executor.shutdown()
         first, *others = map(cloudpickle.loads, outcomes)
         _restore_on_driver(trainer, first)
-        if trainer.state.fn != TrainerFn.PREDICTING:
+        if trainer.state.fn != "predict":
             return first["result"]
         return predictions.merge([each["result"] for each in (first, *others)], first["nested"])
 
@@ -59,21 +57,22 @@ def _read(paths: Iterable[Any]) -> Dict[str, bytes]:
 
 def _work(call: bytes) -> bytes:
     hvd.init()
-    rank_zero_only.rank = hvd.rank()
     trainer, function, arguments, checkpoints, is_in_trial, flags = cloudpickle.loads(call)
+    find = functools.partial(compat.find, trainer.strategy._package)
+    find("utilities.rank_zero_only").rank = hvd.rank()
     torch.use_deterministic_algorithms(flags[0])
     torch.backends.cudnn.benchmark = flags[1]
-    reset_seed()
+    find("fabric.utilities.seed.reset_seed")()
     trainer.strategy._become_worker(checkpoints, is_in_trial)
     outcome = {"result": function(**arguments)}
     hvd.join()
     if hvd.rank() == 0:
         outcome.update(_driver_state(trainer, arguments["ckpt_path"]))
-    return cloudpickle.dumps(move_data_to_device(outcome, "cpu"))
+    return cloudpickle.dumps(find("utilities.move_data_to_device")(outcome, "cpu"))
 
 
 def _driver_state(trainer: Any, loaded: Any) -> Dict[str, Any]:
-    is_fit = trainer.state.fn == TrainerFn.FITTING
+    is_fit = trainer.state.fn == "fit"
     callbacks = [
         {name: getattr(callback, name) for name in _CALLBACK_FIELDS if hasattr(callback, name)}
         for callback in (trainer.checkpoint_callbacks if is_fit else [])
@@ -86,8 +85,7 @@ def _driver_state(trainer: Any, loaded: Any) -> Dict[str, Any]:
         "state": vars(trainer.state),
         "callback_metrics": trainer.callback_metrics,
         "logged_metrics": trainer.logged_metrics,
-        "nested": trainer.state.fn == TrainerFn.PREDICTING
-        and trainer.predict_loop.num_dataloaders > 1,
+        "nested": trainer.state.fn == "predict" and trainer.predict_loop.num_dataloaders > 1,
     }
 
 

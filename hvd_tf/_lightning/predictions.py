@@ -4,27 +4,30 @@ import functools
 import itertools
 from typing import Any, Iterator, List
 
-from lightning.pytorch.overrides.distributed import UnrepeatedDistributedSampler
+from hvd_tf._lightning import compat
 
 
-class _Blocks(UnrepeatedDistributedSampler):
-    def __iter__(self) -> Iterator[int]:
-        each, rest = divmod(len(self.dataset), self.num_replicas)  # type: ignore[arg-type]
+class _Blocks:
+    def __iter__(self: Any) -> Iterator[int]:
+        each, rest = divmod(len(self.dataset), self.num_replicas)
         first = each * self.rank + min(self.rank, rest)
         return iter(range(first, first + self.num_samples))
 
 
 @functools.lru_cache(maxsize=None)
-def _with_blocks(kind: Any) -> Any:
-    is_plain = kind is UnrepeatedDistributedSampler
-    return _Blocks if is_plain else type(kind.__name__, (kind, _Blocks), {})
+def _with_blocks(kind: Any, plain: Any) -> Any:
+    """Puts our order just above the plain sampler's, so that a subclass's ``super()`` gets it."""
+    if kind is plain:
+        return type(plain.__name__, (_Blocks, plain), {})
+    return type(kind.__name__, (kind, _with_blocks(plain, plain)), {})
 
 
-def in_blocks(loader: Any) -> Any:
+def in_blocks(loader: Any, package: str) -> Any:
     """Gives each rank one contiguous block. Lightning's sampler would interleave them."""
+    plain = compat.find(package, "overrides.distributed.UnrepeatedDistributedSampler")
     sampler: Any = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
-    if isinstance(sampler, UnrepeatedDistributedSampler) and not isinstance(sampler, _Blocks):
-        sampler.__class__ = _with_blocks(sampler.__class__)
+    if isinstance(sampler, plain) and not isinstance(sampler, _Blocks):
+        sampler.__class__ = _with_blocks(sampler.__class__, plain)
     return loader
 
 

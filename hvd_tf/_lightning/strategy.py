@@ -3,25 +3,27 @@
 import io
 import itertools
 import warnings
-from typing import Any, Callable, Dict, Optional
+from typing import TYPE_CHECKING, Any, Callable, Dict, Optional
 
 import ray
 import torch
 import torch.distributed as dist
-from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
-from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.trainer.states import TrainerFn
 
 import hvd_tf.torch as hvd
 import hvd_tf.torch.ddp  # noqa: F401  (registers the back end)
-from hvd_tf._lightning import predictions
+from hvd_tf._lightning import compat, predictions
 from hvd_tf._lightning.launcher import Launcher
 from hvd_tf._ray.executor import RayExecutor
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import ParallelStrategy
+else:
+    ParallelStrategy = object  # see compat.OfEitherPackage
 
 _OPS = {"mean": hvd.Average, "avg": hvd.Average, "sum": hvd.Sum, "min": hvd.Min, "max": hvd.Max}
 
 
-class HorovodRayStrategy(ParallelStrategy):
+class HorovodRayStrategy(compat.OfEitherPackage, ParallelStrategy):
     """Runs ``fit``, ``validate``, ``test`` and ``predict`` on Ray workers that last one call.
 
     It starts Ray if need be, and multiplies the learning rates by the number of workers.
@@ -38,6 +40,7 @@ class HorovodRayStrategy(ParallelStrategy):
         >>> lightning.Trainer(strategy=HorovodRayStrategy(num_workers=4)).fit(model)
     """
 
+    _lightning_base = "strategies.ParallelStrategy"
     strategy_name = "horovod_ray"
     is_distributed = True
     optimizers: Any
@@ -59,7 +62,7 @@ class HorovodRayStrategy(ParallelStrategy):
             ray.init()
 
     def _configure_launcher(self) -> None:
-        self._launcher = Launcher(self._demand)
+        self._launcher: Any = Launcher(self._demand)
 
     def _become_worker(self, checkpoints: Dict[str, bytes], is_in_trial: bool) -> None:
         self._is_worker, self._checkpoints, self._is_in_trial = True, checkpoints, is_in_trial
@@ -70,7 +73,9 @@ class HorovodRayStrategy(ParallelStrategy):
                 "use_gpu=True, but PyTorch sees no GPU here. Using the CPU.", stacklevel=1
             )
         # The trainer chose the accelerator for the driver's machine, which may differ from this.
-        self.accelerator = CUDAAccelerator() if self._device.type == "cuda" else CPUAccelerator()
+        self.accelerator = compat.find(
+            self._package, f"accelerators.{self._device.type.upper()}Accelerator"
+        )()
         self.parallel_devices = [self._device] * hvd.local_size()
         if hasattr(self.precision_plugin, "device"):
             self.precision_plugin.device = self._device.type
@@ -100,7 +105,7 @@ class HorovodRayStrategy(ParallelStrategy):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        return predictions.in_blocks(dataloader)
+        return predictions.in_blocks(dataloader, self._package)
 
     def model_to_device(self: Any) -> None:
         self.model.to(self._device)
@@ -109,7 +114,7 @@ class HorovodRayStrategy(ParallelStrategy):
         # torchmetrics and sync_batchnorm need a default group. It is made only now, because
         # Lightning's prepare_data would try to add a Gloo group to it.
         dist.init_process_group("hvd_tf")
-        if self._layer_sync and trainer.state.fn == TrainerFn.FITTING:
+        if self._layer_sync and trainer.state.fn == "fit":
             self.model = self._layer_sync.apply(trainer.model)
         super().setup(trainer)
         state = itertools.chain(trainer.model.named_parameters(), trainer.model.named_buffers())

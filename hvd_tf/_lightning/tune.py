@@ -4,11 +4,15 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, Dict, Optional
+from typing import TYPE_CHECKING, Any, Dict, Optional
 
-from lightning.pytorch import Callback
-
+from hvd_tf._lightning import compat
 from hvd_tf._ray import worker
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    Callback = object  # see compat.OfEitherPackage
 
 
 def _tune() -> Any:
@@ -33,7 +37,7 @@ def report(metrics: Dict[str, Any], files: Dict[str, bytes]) -> None:
         tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder) if files else None)
 
 
-class TuneReportCallback(Callback):
+class TuneReportCallback(compat.OfEitherPackage, Callback):
     """Reports rank 0's metrics to Ray Tune.
 
     Args:
@@ -50,11 +54,13 @@ class TuneReportCallback(Callback):
         >>> Trainer(callbacks=[TuneReportCallback({"loss": "val_loss"})])
     """
 
+    _lightning_base = "callbacks.Callback"
+
     def __init__(self, metrics: Any = None, on: Any = "validation_end") -> None:
         _tune()
         self._metrics = [metrics] if isinstance(metrics, str) else metrics
         for hook in [on] if isinstance(on, str) else on:
-            if not hasattr(Callback, f"on_{hook}"):
+            if not hasattr(self, f"on_{hook}"):
                 raise ValueError(f"Lightning has no hook on_{hook}. Try on='validation_end'.")
             setattr(self, f"on_{hook}", self._fire)
 

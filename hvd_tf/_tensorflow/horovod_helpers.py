@@ -1,9 +1,10 @@
 """Helpers that ``horovod.tensorflow`` exposes by accident, and that some libraries use."""
 
-from typing import Any, List, Optional, Sequence
+from typing import Any, Optional
 
 from hvd_tf._core import reductions
-from hvd_tf._core.training import grouping
+from hvd_tf._core.horovod_helpers import num_rank_is_power_2 as check_num_rank_power_of_2
+from hvd_tf._core.horovod_helpers import split_list
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops.allreduce import allreduce
@@ -25,15 +26,5 @@ def _allreduce(
     return allreduce(tensor, name=name, op=op, **options)
 
 
-def check_num_rank_power_of_2(count: int) -> bool:
-    return count > 0 and count & (count - 1) == 0
-
-
 def gpu_available(framework: str = "tensorflow") -> bool:
     return compat.gpu_count() > 0
-
-
-def split_list(items: Sequence[Any], count: int) -> List[List[Any]]:
-    return [
-        [items[i] for i in part] for part in grouping.cut(list(range(len(items))), items, count)
-    ]

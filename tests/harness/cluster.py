@@ -12,7 +12,9 @@ from ray.cluster_utils import Cluster
 from harness.launch import ROOT, TESTS
 
 ENVIRONMENT = {
-    "PYTHONPATH": os.pathsep.join([str(ROOT), str(TESTS), str(ROOT / "examples")]),
+    "PYTHONPATH": os.pathsep.join(
+        [str(ROOT), str(TESTS), str(ROOT / "examples"), str(ROOT / "compat")]
+    ),
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for binding to loopback alone
     "GRPC_ENABLE_FORK_SUPPORT": "0",  # else gRPC's handlers kill some forks of Ray Client's proxy

@@ -14,7 +14,7 @@ import ray
 import torch
 import torchmetrics
 from harness import cluster
-from harness.launch import ROOT
+from harness.launch import ROOT, TESTS
 from lightning.pytorch.callbacks import LambdaCallback
 from ray import tune
 from torch.utils.data import DataLoader
@@ -200,6 +200,28 @@ def test_the_example(addresses, tmp_path):
     output = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert output.returncode == 0, output.stderr
     assert float(re.findall(r"test accuracy: ([\d.]+)", output.stdout)[0]) > 0.9
+
+
+@pytest.mark.parametrize("how", ["through Ray Client", "under Tune"])
+def test_a_script_for_ray_lightning_runs_unchanged(addresses, tmp_path, how):
+    arguments = [addresses[0], "tune"] if how == "under Tune" else [addresses[1]]
+    command = [sys.executable, TESTS / "programs" / "ray_lightning_script.py", tmp_path, *arguments]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert "all is well" in output.stdout, output.stderr[-6000:]
+
+
+def test_a_plugin_follows_its_trainers_package(tmp_path):
+    import pytorch_lightning
+
+    from hvd_tf._lightning.as_plugin import HorovodRayPlugin as OldPlugin
+
+    for package in (pytorch_lightning, lightning.pytorch):
+        plugin, callback = OldPlugin(num_slots=2), TuneReportCallback()
+        trainer = package.Trainer(plugins=plugin, callbacks=[callback], **QUIET)
+        assert trainer.strategy is plugin and isinstance(plugin, package.strategies.Strategy)
+        assert isinstance(copy.deepcopy(callback), package.Callback) and trainer.world_size == 2
+    with pytest.raises(ValueError, match="one strategy.*'ddp'"):
+        lightning.Trainer(plugins=[OldPlugin()], strategy="ddp")
 
 
 def test_every_entry_point_matches_one_process(tmp_path):

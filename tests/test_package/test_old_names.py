@@ -41,7 +41,24 @@ def test_tensorpacks_trainer(site, tmp_path):
     assert horovodrun(site, "-np", 2, sys.executable, program, tmp_path).count("all is well") == 2
 
 
+@pytest.mark.legs("tf1.15")
+def test_importing_a_package_loads_the_submodules_that_horovods_does(site):
+    program = """
+import horovod.keras, horovod.tensorflow.keras
+assert horovod.tensorflow.mpi_ops.Sum == horovod.tensorflow.Sum and horovod.runner.run
+assert horovod.tensorflow.compression.FP16Compressor
+assert horovod.tensorflow.functions.broadcast_object
+assert horovod.tensorflow.keras.callbacks.__name__ == "horovod.tensorflow.keras.callbacks"
+assert horovod.tensorflow.util._executing_eagerly and horovod.keras.elastic.KerasState
+assert horovod.common.util.split_list([1, 2, 3], 2) == [[1, 2], [3]]
+assert horovod.common.basics.HorovodBasics("", "").mpi_built()
+"""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [site, ROOT]))}
+    subprocess.run([sys.executable, "-c", program], env=env, check=True, timeout=180)
+    assert (site / "ray_lightning" / "tune.py").exists()
+
+
 def test_it_holds_no_logic():
     logic = (ast.FunctionDef, ast.ClassDef, ast.Lambda, ast.For, ast.While, ast.Try)
-    for path in (ROOT / "compat" / "horovod").rglob("*.py"):
+    for path in (ROOT / "compat").rglob("*.py"):
         assert not any(isinstance(node, logic) for node in ast.walk(ast.parse(path.read_text())))

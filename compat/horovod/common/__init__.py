@@ -1,0 +1,1 @@
+from horovod.common import basics, elastic, exceptions, process_sets, util

@@ -1,0 +1,1 @@
+from hvd_tf._core.horovod_helpers import HorovodBasics

@@ -1,0 +1,1 @@
+from hvd_tf._core.unsupported import AggregationHelper as LocalGradientAggregationHelperEager

@@ -1,0 +1,1 @@
+from hvd_tf._tensorflow.horovod_helpers import _executing_eagerly

@@ -1,0 +1,3 @@
+"""ray_lightning's names, for hvd_tf."""
+
+from hvd_tf._lightning.as_plugin import HorovodRayPlugin, HorovodRayStrategy
