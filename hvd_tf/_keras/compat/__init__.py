@@ -58,7 +58,16 @@ def lookup_layers(model: Any) -> List[Any]:
 
 def build_config(model: Any) -> Any:
     """What ``build_from_config`` needs to build such a model, or None."""
-    return model.get_build_config() if model.built and not IS_TENSORFLOW_1 else None
+    return _untracked(model.get_build_config()) if model.built and not IS_TENSORFLOW_1 else None
+
+
+def _untracked(value: Any) -> Any:
+    """A loaded model holds Keras' own subclasses of list and dict, which cannot be unpickled."""
+    if isinstance(value, dict):
+        return {key: _untracked(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (tuple if isinstance(value, tuple) else list)(map(_untracked, value))
+    return value
 
 
 def forget_train_function(model: Any, turn_off_xla: bool) -> None:

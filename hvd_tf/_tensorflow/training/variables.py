@@ -9,6 +9,8 @@ from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import broadcast, call_site, keys
 from hvd_tf._tensorflow.training import variable_names
 
+_VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
+
 
 def flatten(variables: Iterable[Any]) -> List[Any]:
     """Each variable once, with partitioned ones replaced by their parts."""
@@ -172,8 +174,10 @@ def _warn_of_next_trainable_variable(graph: Any, place: str) -> None:
         type(graph).add_to_collection(graph, name, value)
         if name == v1.GraphKeys.TRAINABLE_VARIABLES:
             del graph.add_to_collection
+            # A resource variable joins the collection before it has a name, but its op has one.
+            *_, made = (op for op in graph.get_operations() if op.type in _VARIABLE_OPS)
             warnings.warn(
-                f"broadcast_global_variables at {place} misses {compat.variable_path(value)!r}, "
+                f"broadcast_global_variables at {place} misses {made.name!r}, "
                 f"which is made later, at {call_site.here()}. Unless another broadcast covers it, "
                 "each rank starts from its own value. Build the broadcast after the whole model.",
                 stacklevel=2,
