@@ -14,8 +14,8 @@ FAST, SLOW = Link(1e9, 0.0025), Link(0.5e9, 0.005)
 LINKS = {2: FAST, 4: FAST, 8: SLOW}
 LARGE = [RESNET, "128 MiB"]
 SMALL = ["one float", CHAIN, "1,000 tensors of 1 KiB"]
-# Little or no fusion pays the latency for every few tensors, so more hosts get only the others.
-SETTINGS_FOR_MANY = ["defaults", "cycle 0, one thread", "cycle 5, fusion 256 MB"]
+# Little or no fusion pays the latency for every few tensors, so more hosts get only these.
+SETTINGS_FOR_MANY = ["defaults", "cycle 0, one thread"]
 PROBE_BYTES = 64 * 2**20
 
 
