@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple, Optional, Tuple
 
 _REPORT_SECONDS = 60.0
-_HOPELESS_SECONDS = 600.0
+_DEADLOCK_SECONDS = 600.0
 _STOP_SECONDS = 30.0  # what Slurm and Kubernetes allow between SIGTERM and SIGKILL
 STOP_VARIABLE = "HVD_TF_STOP_TIME_SECONDS"
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
@@ -16,7 +16,7 @@ class StallLimits(NamedTuple):
     """In seconds; infinity means never."""
 
     report: float
-    hopeless: float  # for a rank that is not responding, or when every rank waits
+    deadlock: float  # for a rank that is not responding, or when every rank waits
     limit: float  # for any wait
 
 
@@ -28,7 +28,7 @@ def stall_limits() -> StallLimits:
     if report is None:
         report = _REPORT_SECONDS
     if limit is None:
-        return StallLimits(report, _HOPELESS_SECONDS, math.inf)
+        return StallLimits(report, _DEADLOCK_SECONDS, math.inf)
     return StallLimits(report, math.inf, limit)
 
 

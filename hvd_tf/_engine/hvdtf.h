@@ -131,7 +131,7 @@ typedef struct {
   int32_t local_rank; /* on the machine, even if its ranks share no segment */
   int32_t local_size;
   double report_seconds;    /* for all three, infinity means never */
-  double hopeless_seconds;  /* ends a wait on a silent rank, or of every rank */
+  double deadlock_seconds;  /* ends a wait on a silent rank, or of every rank */
   double limit_seconds;     /* ends any wait */
   int32_t launcher_pid;     /* a daemon to end if it outlives an abort, or 0 */
   const char* cuda_library; /* opened at the first request on a GPU */

@@ -156,7 +156,7 @@ def checks_sums():
 
 
 if __name__ == "__main__":
-    settings._HOPELESS_SECONDS = float(os.environ.get("TEN_MINUTES", 600))
+    settings._DEADLOCK_SECONDS = float(os.environ.get("TEN_MINUTES", 600))
     hvd.init()
     barrier()
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -100,7 +100,7 @@ def loads_with_workers():
         say("sum", hvd.allreduce(batch, op=hvd.Sum).item())
 
 
-settings._HOPELESS_SECONDS = float(os.environ.get("TEN_MINUTES", 600))
+settings._DEADLOCK_SECONDS = float(os.environ.get("TEN_MINUTES", 600))
 torch.set_num_threads(1)
 hvd.init()
 globals()[sys.argv[1]](*sys.argv[2:])

@@ -90,7 +90,7 @@ class Config(ctypes.Structure):
         ("local_rank", c_int32),
         ("local_size", c_int32),
         ("report_seconds", c_double),
-        ("hopeless_seconds", c_double),
+        ("deadlock_seconds", c_double),
         ("limit_seconds", c_double),
         ("launcher_pid", c_int32),
         ("cuda_library", c_char_p),

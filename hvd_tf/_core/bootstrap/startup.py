@@ -97,7 +97,7 @@ def _start(MPI: Any, limits: settings.StallLimits) -> None:
             local_rank=found.local_rank,
             local_size=found.local_size,
             report_seconds=limits.report,
-            hopeless_seconds=limits.hopeless,
+            deadlock_seconds=limits.deadlock,
             limit_seconds=limits.limit,
             launcher_pid=(len(found.host_sizes) > 1 and compat.open_mpi_daemon()) or 0,
             cuda_library=os.fsencode(gpu.cuda_library()),

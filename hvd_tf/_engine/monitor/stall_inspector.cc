@@ -69,8 +69,8 @@ std::optional<std::string> StallInspector::inspect(double now) {
   } else if (for_tensors >= limits_.limit) {
     reason =
         text("a wait has passed the ", limits_.limit, " s of HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.");
-  } else if (all_stuck >= limits_.hopeless) {
-    reason = text("every rank has been waiting for ", limits_.hopeless, " s.");
+  } else if (all_stuck >= limits_.deadlock) {
+    reason = text("every rank has been waiting for ", limits_.deadlock, " s.");
   }
   if ((reason || longest >= limits_.report) && reported_.insert(kind).second) {
     report(kind, longest, silent);

@@ -11,18 +11,18 @@ namespace hvdtf {
 struct StallLimits {
   explicit StallLimits(const hvdtf_config& config)
       : report(config.report_seconds),
-        hopeless(config.hopeless_seconds),
+        deadlock(config.deadlock_seconds),
         limit(config.limit_seconds),
-        poll_after(std::min({report, hopeless, limit}) / 4),
+        poll_after(std::min({report, deadlock, limit}) / 4),
         period(std::clamp(poll_after / 2, 0.1, 2.0)),
         silence(std::clamp(poll_after * 2, 1.0, 30.0)) {}
 
   bool gives_up_on_silence(double waited, double silent_for) const {
-    return waited >= limit || (waited >= hopeless && silent_for >= hopeless / 2);
+    return waited >= limit || (waited >= deadlock && silent_for >= deadlock / 2);
   }
 
   double report;
-  double hopeless;
+  double deadlock;
   double limit;
   double poll_after;  // a wait this long makes rank 0 poll everyone
   double period;      // between polls
