@@ -30,12 +30,13 @@ def register() -> None:
 
 
 def _wrap(module: Any, name: str, ours: Callable[[Any, Dict[str, Any]], Any]) -> None:
-    """``ours`` gets PyTorch's function, and its arguments by name."""
+    """``ours`` gets the call of PyTorch's function, and its arguments, which it may change."""
     usual = getattr(module, name)
 
     @functools.wraps(usual)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return ours(usual, inspect.signature(usual).bind(*args, **kwargs).arguments)
+        bound = inspect.signature(usual).bind(*args, **kwargs)
+        return ours(lambda: usual(*bound.args, **bound.kwargs), bound.arguments)
 
     setattr(module, name, wrapper)
 
@@ -43,7 +44,7 @@ def _wrap(module: Any, name: str, ours: Callable[[Any, Dict[str, Any]], Any]) ->
 def _init_process_group(usual: Any, arguments: Dict[str, Any]) -> None:
     token = _backend.set(str(arguments.get("backend")).lower())
     try:
-        usual(**arguments)
+        usual()
     finally:
         _backend.reset(token)
 
@@ -52,7 +53,7 @@ def _monitored_barrier(usual: Any, arguments: Dict[str, Any]) -> None:
     """PyTorch's function refuses every back end but Gloo."""
     group = arguments.get("group") or dist.group.WORLD
     if not isinstance(group, backend.Group):
-        return usual(**arguments)
+        return usual()
     return group.monitored_barrier(arguments.get("timeout"), arguments.get("wait_all_ranks", False))
 
 
@@ -62,7 +63,7 @@ def _make_group(usual: Any, arguments: Dict[str, Any]) -> Any:
         ranks = arguments["global_ranks_in_group"] or range(job.size())
         if job.rank() in ranks:
             arguments["store"] = stores.among(ranks, arguments["timeout"])
-    return usual(**arguments)
+    return usual()
 
 
 def _handle_env(usual: Any, url: str, **options: Any) -> Iterator[Any]:
