@@ -11,6 +11,8 @@ SPARE_BYTES = 128 * 2**10
 MOST_DIRECT_HOSTS = 16
 ROTATION_BYTES = 2 * 2**20
 SLICE_BYTES = (2 * 2**10, 60 * 2**10)
+# The share of a link's rate that large tensors reach on two hosts.
+EFFICIENCY = 0.95
 
 
 def limit(size: int, hosts: int, link: Link) -> float:
@@ -36,5 +38,5 @@ def messages(size: int, hosts: int) -> float:
 
 def predict(size: int, hosts: int, link: Link, batches: int = 1, per_message: float = 0) -> float:
     """A host sends messages while its link is busy, so the longer of the two counts."""
-    moving = max(limit(size, hosts, link), messages(size, hosts) * per_message)
+    moving = max(limit(size, hosts, link) / EFFICIENCY, messages(size, hosts) * per_message)
     return batches * hops(size // batches, hosts) * link.delay + moving

@@ -16,6 +16,9 @@ LARGE = [RESNET, "128 MiB"]
 SMALL = ["one float", CHAIN, "1,000 tensors of 1 KiB"]
 # Little or no fusion pays the latency for every few tensors, so more hosts get only these.
 SETTINGS_FOR_MANY = ["defaults", "cycle 0, one thread"]
+# What the test bed adds to wake a sleeping thread, for each hop and once a step. Fitted to the
+# chain and to one float on two hosts.
+HOP_SECONDS, STEP_SECONDS = 0.00038, 0.00054
 PROBE_BYTES = 64 * 2**20
 
 
@@ -41,9 +44,10 @@ def limit_ms(name: str, hosts: int, link: Link) -> float:
 
 def predicted_ms(name: str, hosts: int, link: Link, without_link: Figures) -> float:
     shapes, depth = TABLE[name]
+    link = link._replace(delay=link.delay + HOP_SECONDS)
     # A step's first gradient leaves at once, and the others follow in a second batch.
     on_network = depth * network_model.predict(size_of(name), hosts, link, min(len(shapes), 2))
-    return on_network * 1000 + without_link.get(name, 0)
+    return (on_network + STEP_SECONDS) * 1000 + without_link.get(name, 0)
 
 
 def links(options: Any) -> None:
@@ -118,12 +122,16 @@ def projection(_: Any) -> None:
     link, per_message = Link(100e9, 25e-6), 1e-6
     rows = []
     for hosts in (8, 64, 1024):
-        one, whole = (
-            network_model.predict(size_of(name), hosts, link, batches, per_message) * 1000
-            for name, batches in [("one float", 1), (RESNET, 2)]
+        one = network_model.predict(4, hosts, link, 1, per_message)
+        # A host's ranks take turns at carrying chunks, and so share the cost of the messages.
+        alone, shared = (
+            network_model.predict(size_of(RESNET), hosts, link, 2, per_message / ranks)
+            for ranks in (1, 8)
         )
-        rows.append([f"{hosts:,}", one, whole, 100 * limit_ms(RESNET, hosts, link) / whole])
-    header = ["Hosts", "One float", RESNET, "% of limit"]
+        rows.append(
+            [f"{hosts:,}", one * 1000, alone * 1000, shared * 1000, limit_ms(RESNET, hosts, link)]
+        )
+    header = ["Hosts", "One float", "ResNet-50, one rank a host", "Eight ranks a host", "Its limit"]
     print_table(
         "Projected for 100 Gbit/s, 25 us, and 1 us of a core for each message", header, rows
     )
