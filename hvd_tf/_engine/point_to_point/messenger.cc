@@ -9,6 +9,8 @@ namespace {
 constexpr Duration kTick = 100ms;
 // The thread spins for an answer for this long, since a wake-up costs more than a small message.
 constexpr Duration kSpin = 200us;
+// A rank that has a core keeps it this long after a packet: yielding may cost a whole time slice.
+constexpr Duration kSpinBeforeYield = 100us;
 // How long a caller makes progress before it leaves its request to the thread.
 constexpr Duration kInlineTimeout = 1ms;
 // So that an envelope fits in a packet.
@@ -89,8 +91,9 @@ void Messenger::progress_inline(const std::function<bool()>& is_done) {
 }
 
 void Messenger::progress_until(const std::function<bool()>& is_done) {
+  time_before_yielding = topology_.has_own_core ? kSpinBeforeYield : 0us;
   for (auto end = Clock::now() + kInlineTimeout; !is_done() && Clock::now() < end;) {
-    if (!advance()) sched_yield();
+    if (!advance()) yield_after(last_activity_);
   }
   unlock();
 }
@@ -190,7 +193,8 @@ void Messenger::fail_everything() {
 
 void Messenger::run() {
   pthread_setname_np(pthread_self(), "hvd_tf messages");
-  for (;;) {
+  time_before_yielding = topology_.has_own_core ? kSpinBeforeYield : 0us;
+  for (Clock::time_point active;;) {
     Duration spin = 0us, sleep = kTick;
     if (try_lock()) {
       const bool is_closing = is_closing_;
@@ -201,9 +205,10 @@ void Messenger::run() {
         spin = 0us;
         sleep = Clock::now() - last_activity_ < kPollingSpin ? 0us : poll_interval(last_activity_);
       }
+      active = last_activity_;
       inbox_.is_held = false;
     }
-    if (sleep == 0us) sched_yield();
+    if (sleep == 0us) yield_after(active);
     inbox_.event.wait([&] { return !inbox_.is_held && has_work(); }, spin, sleep);
   }
 }
