@@ -48,6 +48,8 @@ def check_dtype(dtype):
     for op in reference.reductions_for(dtype):
         meaning = functools.partial(reference.reduced, op=op)
         check(ALLREDUCE, inputs, meaning, op == hvd.Average, op=op)
+    if dtype in reference.INTEGERS:  # NCCL has no such reduction
+        check(ALLREDUCE, inputs[:3], np.bitwise_xor.reduce, op=hvd.BitwiseXor)
     check(BROADCAST, inputs, lambda arrays: arrays[-1], root=hvd.size() - 1)
     ragged = [everyones(lambda rank, count=count: (rank + 1, count), dtype) for count in counts]
     check(ALLGATHER, ragged + inputs, np.concatenate)

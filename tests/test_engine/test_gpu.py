@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import gpu_frameworks
 import pytest
 from harness.build import EngineCopy, with_doubles
 from harness.launch import ROOT, TESTS, Launch, run
@@ -120,6 +121,10 @@ def test_the_doubles_catch_a_broken_engine(engine_copy, scenario, file, removed)
     finally:
         source.write_text(whole)
         engine_copy.build([source])
+
+
+def test_the_cuda_build_of_tensorflow_with_two_gpus():
+    assert sum("14 dtypes are right" in line for line in gpu_frameworks.check("latest")) == 2
 
 
 def test_launches_calls_and_memory():
