@@ -62,6 +62,12 @@ def add_older_method_names(group_class: Any) -> None:
     group_class.reduce_scatter_tensor_coalesced = group_class.reduce_scatter_single_coalesced
 
 
+def call_after_backward(function: Any) -> None:
+    """Runs the function at the end of the backward pass that is under way."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(function)
+
+
 def is_async(options: Any) -> bool:
     """Whether ``torch.distributed`` hands the work to its caller. Old versions do not say."""
     return getattr(options, "asyncOp", True)

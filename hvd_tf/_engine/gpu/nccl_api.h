@@ -1,4 +1,5 @@
-// The calls that we make to NCCL. tests/gpu/declarations.cc compares them with nccl.h.
+// The calls that we make to NCCL, and all that differs between its versions.
+// tests/gpu/declarations.cc compares the calls with nccl.h.
 #pragma once
 
 #include <cstddef>
@@ -63,6 +64,14 @@ struct Api {
   if (version >= since) library.bind(#name, name);
     HVDTF_NCCL_CALLS(X)
 #undef X
+  }
+
+  bool can_send() const { return version >= kWithSend; }
+  // It also depends on the CUDA that built the library.
+  bool may_have_bfloat16() const { return version >= kWithBfloat16; }
+  bool can_share_gpus() const { return version >= kWithSharedGpus; }
+  bool is_cheap_without_blocking() const {
+    return version >= kWithNonBlocking && version < kWithThreadPerGroup;
   }
 
   int version = 0;

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from hvd_tf._core import messages
 from hvd_tf._core.binding import call_site, calls, library
 from hvd_tf._core.process_sets import ProcessSet, global_process_set, id_of
+from hvd_tf._torch import compat
 from hvd_tf._torch.ops import memory, operation
 from hvd_tf._torch.ops.operation import Operation, only
 
@@ -108,8 +109,7 @@ class _Received(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         # Waiting here would deadlock two ranks that have exchanged tensors.
-        engine: Any = torch.autograd.Variable._execution_engine
-        engine.queue_callback(ctx.reply.start(library.SEND, grad).result)
+        compat.call_after_backward(ctx.reply.start(library.SEND, grad).result)
         return None, None, None
 
 

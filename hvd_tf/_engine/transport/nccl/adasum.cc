@@ -61,8 +61,7 @@ std::optional<std::vector<double>> find_weights(const double* products, int size
 Reductions NcclTransport::adasum(const Reductions& tensors, const JoinedRanks& joined,
                                  Transport& host) {
   const size_t pairs = pair_count(size_);
-  if (communicator_.version() < nccl::kWithSend || pairs * kThreads * sizeof(double) > kSumsBytes)
-    return tensors;
+  if (!communicator_.can_send() || pairs * kThreads * sizeof(double) > kSumsBytes) return tensors;
   std::vector<double> products = sliced_dot_products(tensors, joined);
   char* bytes = reinterpret_cast<char*>(products.data());
   // Joined ranks hold slices too, so none is left out here.

@@ -42,7 +42,7 @@ NcclLibrary::NcclLibrary(const std::string& path) : problem("HVD_TF_NCCL is none
 }
 
 bool NcclLibrary::has_bfloat16() const {
-  return api->version >= nccl::kWithBfloat16 &&
+  return api->may_have_bfloat16() &&
          built_with_cuda(reinterpret_cast<void*>(api->ncclGetVersion)) >= 11;
 }
 
@@ -50,7 +50,7 @@ bool NcclLibrary::has_bfloat16() const {
 std::string NcclLibrary::facts(int rank, const std::string& hostname,
                                const std::string& bus_id) const {
   if (!api) return "0 " + problem;
-  if (api->version >= nccl::kWithSharedGpus && variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1") {
+  if (api->can_share_gpus() && variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1") {
     return text(api->version, " ", rank);
   }
   return text(api->version, " ", hostname, " ", variable("NCCL_HOSTID"), " ", bus_id);

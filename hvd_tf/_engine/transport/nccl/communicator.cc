@@ -16,8 +16,7 @@ constexpr Duration kGrace = 1s;
 struct Communicator::Setup {
   int run() try {
     Device::Scope scope(driver, context);
-    if (api.version < nccl::kWithNonBlocking || api.version >= nccl::kWithThreadPerGroup)
-      return api.ncclCommInitRank(&comm, size, id, rank);
+    if (!api.is_cheap_without_blocking()) return api.ncclCommInitRank(&comm, size, id, rank);
     nccl::Config config;
     return api.ncclCommInitRankConfig(&comm, size, id, rank, &config);
   } catch (const Error&) {

@@ -40,7 +40,7 @@ class Communicator {
   // Throws if NCCL has failed. Any thread may call it.
   void check_health() { is_ready(); }
   void abort();
-  int version() const { return api_.version; }
+  bool can_send() const { return api_.can_send(); }
 
  private:
   struct Setup;

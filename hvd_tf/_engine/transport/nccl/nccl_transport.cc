@@ -161,8 +161,8 @@ void NcclTransport::allgather(const std::vector<Broadcasts>& tensors, const Join
 }
 
 void NcclTransport::alltoall(const Alltoall& alltoall) {
-  communicator_.version() >= nccl::kWithSend ? communicator_.run(alltoall, device_.stream)
-                                             : fallback_.alltoall(alltoall);
+  communicator_.can_send() ? communicator_.run(alltoall, device_.stream)
+                           : fallback_.alltoall(alltoall);
 }
 
 NcclTransport::TensorCall NcclTransport::make_call(Call::Kind kind, const Reduction& reduction) {
