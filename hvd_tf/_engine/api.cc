@@ -155,7 +155,10 @@ int hvdtf_wait(hvdtf_handle* handle, double seconds) {
   auto is_done = [&] { return handle->status >= 0; };
   if (is_done() || seconds == 0) return handle->status;
   std::shared_ptr<Job> job = current_job();
-  if (job && !handle->request.on_gpu) job->progress_inline(handle->request, is_done);
+  // Only at first: Python waits in slices, and a long wait must not spin in each.
+  if (job && !handle->request.on_gpu && !handle->has_waited.exchange(true)) {
+    job->progress_inline(handle->request, is_done);
+  }
   handle->event.wait(is_done, 0us, from_seconds(seconds));
   return handle->status;
 }

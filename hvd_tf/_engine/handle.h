@@ -38,7 +38,8 @@ struct hvdtf_handle {
   void* const caller;
   std::atomic<bool> is_cancelled{false};  // see Engine::has_cancellations_
   std::string message;
-  std::atomic<int> status{-1};  // publishes the message and the outputs
-  std::atomic<int> owners{2};   // the caller and the engine; orders their uses before the delete
+  std::atomic<bool> has_waited{false};  // orders nothing
+  std::atomic<int> status{-1};          // publishes the message and the outputs
+  std::atomic<int> owners{2};  // the caller and the engine; orders their uses before the delete
   hvdtf::FutexEvent event{};
 };
