@@ -24,7 +24,7 @@ def on_each_rank(local_rank):
     train(model, optimizer, [(x[rank::2], y[rank::2]) for x, y in whole])
     train(twin, torch.optim.SGD(twin.parameters(), 0.1), whole)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    assert idist.all_gather(model.bias.item()).unique().numel() == 1
+    assert len(set(idist.all_gather(model.bias.item()))) == 1
     print("all is well")
 
 
