@@ -102,9 +102,10 @@ def test_vector_and_baseline_code_give_the_same_bits():
 def test_shared_memory_is_small_and_has_no_name():
     assert (allreduce(np.ones(2**24, np.float32)) == 8).all()
     with open("/proc/self/maps") as maps:
-        (line,) = [line for line in maps if "/dev/shm/hvd_tf-" in line]
-    start, end = (int(address, 16) for address in line.split()[0].split("-"))
-    assert end - start < 32 * 2**20 and line.endswith("(deleted)\n")
+        lines = [line for line in maps if "/dev/shm/hvd_tf-" in line]
+    ranges = [[int(address, 16) for address in line.split()[0].split("-")] for line in lines]
+    assert 0 < sum(end - start for start, end in ranges) < 32 * 2**20
+    assert all(line.endswith("(deleted)\n") for line in lines)
 
 
 @pytest.mark.parametrize("layout", ["2+2"])
