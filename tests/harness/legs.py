@@ -40,7 +40,7 @@ def of_layouts(layouts):
     """Each layout costs a job's start, so the older legs leave out the larger ones."""
 
     def legs(layout):
-        return {*LEGS} - ({"tf1.15", "tf2.15"} if layout == 4 else {"tf2.15"})
+        return {*LEGS} - ({"tf1.15", "tf2.15"} if layout in (3, 4) else {"tf2.15"})
 
     return [layout if layout in (1, 2) else on_leg(layout, *legs(layout)) for layout in layouts]
 
