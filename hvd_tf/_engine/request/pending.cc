@@ -62,10 +62,10 @@ void PendingRequests::finish(Request& request) {
   recorder.record(request);
   auto done = request.done;
   void* context = request.context;
-  request.ready.reset();
   {
     std::lock_guard<std::mutex> lock(mutex_);
     std::unique_ptr<Request> owned = extract(request.key);
+    request.ready.reset();  // under the lock, since for_each's visitors read it
     bool is_small = request.tensors.size() <= 2 && request.labels.size() <= 2;
     if (is_small && spares_.size() < 4096) spares_.push_back(std::move(owned));
   }
