@@ -79,6 +79,9 @@ class Monitor:
         if self._stopped_by and running and self._selector.get_map():
             print(f"hvdrun: killing the ranks that still run: {sorted(running)}.", file=sys.stderr)
             self._send("KILL", running | self._held)
+            # mpirun now ends by itself. Open MPI's crashes if it gets a signal meanwhile.
+            self._deadline = time.monotonic() + _KILL_SECONDS
+            self._relay(takes_signals=False)
         for stop in (self._process.terminate, self._process.kill):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(0 if self._selector.get_map() else _KILL_SECONDS)
