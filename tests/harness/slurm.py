@@ -56,6 +56,7 @@ class Slurm:
 
     def release(self, job):
         """Starts a requeued job. Slurm would hold it until its old credentials had expired."""
+        time.sleep(2)  # slurmd refuses credentials from the second in which it revoked the old ones
         self.ask("scontrol", "update", f"JobId={job}", "StartTime=now")
 
     def log(self):
