@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "collectives/share_memory.h"
+#include "collectives/shares.h"
 #include "handle.h"
 #include "hvdtf.h"
 #include "job.h"
@@ -212,6 +214,20 @@ int hvdtf_query(const char* what, int process_set) {
   int size = job->process_sets.size(process_set);
   if (size == 0) return HVDTF_QUERY_UNKNOWN_SET;
   return std::strcmp(what, "size") == 0 ? size : job->own_set(process_set) != nullptr;
+}
+
+void hvdtf_own_share(int process_set, int64_t count, int64_t range[2]) {
+  Range share{0, static_cast<size_t>(count)};
+  std::shared_ptr<Job> job = current_job();
+  if (auto set = job ? job->own_set(process_set) : nullptr) {
+    share = Shares(set->topology).of(set->topology.local_rank, count);
+  }
+  range[0] = share.begin;
+  range[1] = share.end;
+}
+
+void hvdtf_release_shared(void* address) {
+  if (!process.is_forked_child) share_memory::release(address);
 }
 
 void hvdtf_control_traffic(uint64_t counts[2]) {

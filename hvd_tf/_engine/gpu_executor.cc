@@ -90,7 +90,8 @@ void GpuExecutor::run(const Requests& requests, const JoinedRanks& joined) {
     device_->follow(device_->mark(request.stream));
   };
   Transport& transport = nccl_ ? static_cast<Transport&>(*nccl_) : *staged_;
-  run_collectives({topology_, joined, transport, host_, leave_unfinished, on_allocation}, requests);
+  run_collectives({topology_, joined, transport, host_, leave_unfinished, on_allocation, &*device_},
+                  requests);
   const Device::Event finished = device_->mark(device_->stream);
   if (turn) turn->end_with(finished);
   completion_->add(finished, own);

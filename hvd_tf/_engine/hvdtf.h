@@ -30,6 +30,14 @@ enum hvdtf_kind {
   HVDTF_REDUCESCATTER,
   HVDTF_BARRIER,
   HVDTF_JOIN,
+  /* For the sharded optimizer. Tensors count as flat, and a share is from hvdtf_own_share.
+   * An allreduce whose output is only this rank's share. It may be that part of the input. */
+  HVDTF_REDUCE_SHARES,
+  /* Fills in the other ranks' shares of a tensor, which is both the input and the output. */
+  HVDTF_GATHER_SHARES,
+  /* Sets `receipt[i]` to zeroed memory of tensor i's size that all ranks of the host map. On a GPU
+   * it is a device address of host memory. It lasts until hvdtf_release_shared. */
+  HVDTF_SHARE_MEMORY,
   /* Not collectives: only this rank and one peer take part. */
   HVDTF_SEND,
   HVDTF_RECV
@@ -206,6 +214,10 @@ void hvdtf_announce_after(double seconds, const char* message);
 /* "rank", "local_rank" or "local_size"; or a process set's "size" or "included". */
 enum { HVDTF_QUERY_NOT_RUNNING = -1, HVDTF_QUERY_UNKNOWN_SET = -3 };
 int hvdtf_query(const char* what, int process_set);
+/* The first and the end of the elements that this rank owns, of a tensor of `count`. It owns all
+ * of them if it is outside the set, or no job is running. */
+void hvdtf_own_share(int process_set, int64_t count, int64_t range[2]);
+void hvdtf_release_shared(void* address);
 /* What this rank has sent to agree on an order: messages, then bytes. */
 void hvdtf_control_traffic(uint64_t counts[2]);
 

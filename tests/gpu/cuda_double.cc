@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <set>
 #include <vector>
 
 #include "double.h"
@@ -18,6 +19,7 @@ using namespace fake;
 namespace {
 
 constexpr int kInvalidContext = 201, kNotReady = 600, kNotInCapture = 900, kCaptureBroken = 901;
+constexpr int kAlreadyRegistered = 712;
 constexpr int kMostDevices = 8;
 int primary_contexts[kMostDevices];
 thread_local std::vector<void*> contexts;
@@ -26,6 +28,9 @@ int current_device() { return static_cast<int*>(contexts.back()) - primary_conte
 
 std::mutex streams_mutex;
 std::vector<Stream*>& streams = *new std::vector<Stream*>;  // outlives the threads that use it
+
+std::mutex registered_mutex;
+std::set<void*>& registered = *new std::set<void*>;  // host memory that has a device address
 
 Stream* make_stream() {
   std::lock_guard<std::mutex> lock(streams_mutex);
@@ -123,6 +128,10 @@ int cuCtxGetDevice(int* device) {
   NEEDS_CONTEXT;
   return *device = current_device(), 0;
 }
+int cuCtxSynchronize() {
+  NEEDS_CONTEXT;
+  return double_synchronize(), 0;
+}
 int cuCtxGetStreamPriorityRange(int* lowest, int* highest) { return *lowest = 0, *highest = -1, 0; }
 
 int cuStreamCreateWithPriority(Stream** stream, unsigned, int) {
@@ -178,6 +187,25 @@ int cuMemHostAlloc(void** address, size_t bytes, unsigned) {
   return *address = memalign(4096, bytes), 0;
 }
 int cuMemFreeHost(void* address) { return std::free(address), 0; }
+int cuMemHostRegister_v2(void* address, size_t bytes, unsigned) {
+  NEEDS_CONTEXT;
+  UNSAFE_IN_CAPTURE;
+  require(!is_device(address) && bytes > 0, "only host memory can be registered");
+  std::lock_guard<std::mutex> lock(registered_mutex);
+  return registered.insert(address).second ? 0 : kAlreadyRegistered;
+}
+int cuMemHostGetDevicePointer_v2(void** on_device, void* address, unsigned) {
+  NEEDS_CONTEXT;
+  std::lock_guard<std::mutex> lock(registered_mutex);
+  require(registered.count(address), "a device pointer for memory that is not registered");
+  return *on_device = (void*)(uintptr_t(address) | kDeviceBit), 0;
+}
+int cuMemHostUnregister(void* address) {
+  NEEDS_CONTEXT;
+  std::lock_guard<std::mutex> lock(registered_mutex);
+  require(registered.erase(address), "unregistering memory that is not registered");
+  return 0;
+}
 int cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* stream) {
   NEEDS_CONTEXT;
   ++double_counters.copies;

@@ -54,6 +54,7 @@ HVDTF_NCCL_CALLS(X)
 SAME(cuda::kNotReady, CUDA_ERROR_NOT_READY);
 SAME(cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
 SAME(cuda::kEventDisableTiming, CU_EVENT_DISABLE_TIMING);
+SAME(cuda::kHostRegisterDeviceMap, CU_MEMHOSTREGISTER_DEVICEMAP);
 SAME(cuda::kCaptureRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
 SAME(cuda::kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE);
 SAME(nccl::kCudaError, ncclUnhandledCudaError);

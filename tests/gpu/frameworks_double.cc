@@ -66,7 +66,7 @@ int cuDevicePrimaryCtxSetFlags(int, unsigned) { return 0; }
 int cuDevicePrimaryCtxSetFlags_v2(int, unsigned) { return 0; }
 int cuDevicePrimaryCtxRelease(int) { return 0; }
 int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
-int cuCtxSynchronize() { return double_synchronize(), 0; }
+int cuCtxSynchronize();
 int cuStreamCreate(Stream** stream, unsigned flags) {
   return cuStreamCreateWithPriority(stream, flags, 0);
 }

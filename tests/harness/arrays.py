@@ -23,7 +23,8 @@ class Call(calls.Call):
         outputs = self._outputs = [
             None if not keeps_shape else x if in_place else empty(x.shape, x.dtype) for x in inputs
         ]
-        if kind in (library.SEND, library.RECV):
+        outputs[:] = fields.pop("outputs", outputs)
+        if kind in (library.SEND, library.RECV, library.SHARE_MEMORY):
             self.receipt = fields["receipt"] = (ctypes.c_int64 * 2)()
         if kind == library.ALLTOALL:
             splits = fields["splits"]

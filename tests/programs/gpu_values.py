@@ -8,9 +8,9 @@ import random
 
 import numpy as np
 import soak
-from harness import reference
+from harness import reference, shares
 from harness.arrays import Call
-from harness.device import DeviceCall, to_device, to_host
+from harness.device import DeviceCall, device, to_device, to_host
 
 import hvd_tf as hvd
 from hvd_tf._core.binding.library import (
@@ -121,6 +121,16 @@ def check_join():
     Call(JOIN, [], answer=(ctypes.c_int32 * 1)()).result()
 
 
+def check_shares(dtypes):
+    def copy(to, source, size):
+        device().copy(to, source, size)
+        device().call("cuStreamSynchronize", device().stream)
+
+    for dtype in dtypes:
+        shares.check(dtype, DeviceCall, to_device, to_host)
+    shares.check_shared_memory(DeviceCall, copy)
+
+
 def check_scaling(dtype, wire, counts):
     def meaning(arrays):
         return reference.narrowed(sum(map(reference.widened, arrays)) * 1.5, dtype)
@@ -149,6 +159,7 @@ if __name__ == "__main__":
     for dtype, wire in itertools.product(floats, ["", "float16", "bfloat16"]):
         check_scaling(dtype, wire, [7, 40_001, 40_000, LARGE_BYTES // 2])
     check_scaling("float32", "", [3] * 400)
+    check_shares(floats[:1])
     if not arguments.small:
         check_scaling("float32", "float16", [5, HUGE_COUNT])
         check_adasum(["float64"], [HUGE_COUNT // 5])

@@ -7,7 +7,8 @@ from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_int64, c_size_
 from typing import Any, Dict, Optional, Tuple
 
 OK, INVALID, MISMATCH, NOT_RUNNING, ENDED, CANCELLED, EXHAUSTED = range(7)
-ALLREDUCE, BROADCAST, ALLGATHER, ALLTOALL, REDUCESCATTER, BARRIER, JOIN, SEND, RECV = range(9)
+ALLREDUCE, BROADCAST, ALLGATHER, ALLTOALL, REDUCESCATTER, BARRIER, JOIN = range(7)
+REDUCE_SHARES, GATHER_SHARES, SHARE_MEMORY, SEND, RECV = range(7, 12)
 ANY_SOURCE = -1
 
 Allocator = ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_int64, c_int64, POINTER(c_void_p))
@@ -146,6 +147,8 @@ _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "abort_after": (None, c_double, c_int),
     "announce_after": (None, c_double, c_char_p),
     "query": (c_int, c_char_p, c_int),
+    "own_share": (None, c_int, c_int64, POINTER(c_int64)),
+    "release_shared": (None, c_void_p),
     "dtype": (c_int, c_char_p),
     "check_reduction": (c_char_p, c_int, c_int),
     "vector_instructions": (c_char_p,),

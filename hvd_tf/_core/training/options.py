@@ -26,6 +26,7 @@ class ReductionOptions:
     scale_local_gradients: bool = True
     backward_passes_per_step: int = 1
     average_aggregated_gradients: bool = False
+    sharded: bool = False
 
     @classmethod
     def from_arguments(
@@ -72,6 +73,12 @@ class ReductionOptions:
             )
         if self.op == reductions.Adasum and self.average_aggregated_gradients:
             raise ValueError("op=Adasum cannot go with average_aggregated_gradients=True.")
+        if self.sharded not in (False, True):
+            raise ValueError(f"sharded must be True or False, not {self.sharded!r}.")
+        if self.sharded and self.op not in (reductions.Average, reductions.Sum):
+            raise ValueError(
+                f"sharded=True needs op=Average or op=Sum, not {reductions.NAMES[self.op]}."
+            )
 
     @property
     def passes(self) -> int:

@@ -43,6 +43,8 @@ class Device {
   // Makes our stream wait. The calling thread does not.
   void follow(const Event& event) const;
   bool has_passed(const Event& event) const;
+  // Gives host memory an address on the device. The result may outlive this object.
+  std::shared_ptr<char> map(std::shared_ptr<char> on_host, size_t bytes) const;
   // These queue work on our stream.
   void copy(char* to, const char* from, size_t bytes) const;
   void fill_with_zeros(char* to, size_t bytes) const;

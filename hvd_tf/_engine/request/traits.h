@@ -23,7 +23,10 @@ enum Trait : unsigned {
   X(HVDTF_ALLTOALL, alltoall, kRowsMayDiffer)                        \
   X(HVDTF_REDUCESCATTER, reducescatter, kReduces)                    \
   X(HVDTF_BARRIER, barrier, kAllowsJoinedRanks)                      \
-  X(HVDTF_JOIN, join, 0)
+  X(HVDTF_JOIN, join, 0)                                             \
+  X(HVDTF_REDUCE_SHARES, reduce_shares, kReduces)                    \
+  X(HVDTF_GATHER_SHARES, gather_shares, 0)                           \
+  X(HVDTF_SHARE_MEMORY, share_memory, 0)
 
 struct CollectiveInfo {
   hvdtf_kind kind;

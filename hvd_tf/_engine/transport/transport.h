@@ -24,7 +24,8 @@ struct Reduction {
   const char* input;  // null on a rank that has joined
   char* output;       // null to discard
   size_t count;
-  int owner = kEveryRank;  // the rank that gets the output
+  int owner = kEveryRank;               // the rank that gets the output
+  bool is_discarded_somewhere = false;  // some rank has no output, though none has joined
 };
 
 // Bytes that one rank has and every rank gets.

@@ -166,7 +166,7 @@ void NcclTransport::alltoall(const Alltoall& alltoall) {
 }
 
 NcclTransport::TensorCall NcclTransport::make_call(Call::Kind kind, const Reduction& reduction) {
-  const auto& [dtype, formula, input, output, count, owner] = reduction;
+  const auto& [dtype, formula, input, output, count, owner, is_discarded] = reduction;
   const OnDevice own = *on_device(dtype), wire = *on_device(formula.dtype);
   return {
       {kind, wire.type, *nccl_op(formula.reduction), input, output, count * wire.parts},
@@ -178,7 +178,8 @@ NcclTransport::TensorCall NcclTransport::make_call(Call::Kind kind, const Reduct
 
 void NcclTransport::queue_allreduce(const Reduction& reduction, const JoinedRanks& joined) {
   const TensorCall tensor = make_call(Call::kAllreduce, reduction);
-  const bool fits_output = reduction.dtype == reduction.formula.dtype && joined.ranks.empty();
+  const bool fits_output = reduction.dtype == reduction.formula.dtype && joined.ranks.empty() &&
+                           !reduction.is_discarded_somewhere;
   (reduction.bytes() >= kLargeBytes && fits_output) ? queue_in_place(tensor) : queue_packed(tensor);
 }
 
