@@ -27,8 +27,10 @@ Clock::time_point Leader::next_round() const {
 
 Duration Leader::pause() const {
   if (distance_ == 0) return next_round() - Clock::now();
-  if (!has_keys()) return kTick / 5;
-  return Clock::now() - last_activity_ < kPollingSpin ? 0us : poll_interval(last_activity_);
+  // An idle host answers only once a tick, so polling for it much more often would waste CPU.
+  const Duration waited = Clock::now() - last_activity_;
+  if (!has_keys() || waited > 16 * kTick) return kTick / 2;
+  return waited < kPollingSpin ? 0us : poll_interval(last_activity_);
 }
 
 void Leader::note_changes() {
