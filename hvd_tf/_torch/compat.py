@@ -1,6 +1,7 @@
 """Everything that depends on PyTorch's version or on its private names."""
 
 import functools
+import inspect
 import sys
 from typing import Any, Callable, Dict, Tuple
 
@@ -30,6 +31,20 @@ def watch_writes(tensor: torch.Tensor) -> bool:
 
 def is_unwritten(tensor: torch.Tensor) -> bool:
     return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    module = sys.modules["torch.optim.optimizer"]
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or module._global_optimizer_pre_hooks
+        or module._global_optimizer_post_hooks
+    )
+
+
+def step_without_hooks(optimizer_class: Any) -> Callable[..., Any]:
+    return inspect.unwrap(optimizer_class.step, stop=lambda step: not hasattr(step, "hooked"))
 
 
 def is_in_backward() -> bool:

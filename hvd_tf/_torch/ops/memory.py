@@ -1,7 +1,7 @@
 """Tensors as the engine needs them: contiguous, and on the CPU or on this rank's one GPU."""
 
 import math
-from typing import Any, Optional, Sequence
+from typing import Any, List, Optional, Sequence
 
 import torch
 
@@ -28,6 +28,18 @@ def usable(tensor: Any) -> torch.Tensor:
     if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
         return tensor
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def by_device(tensors: Sequence[torch.Tensor]) -> List[List[torch.Tensor]]:
+    """The engine takes a group that is all on the CPU, or all on the GPU."""
+    parts = [[x for x in tensors if x.is_cuda == on_gpu] for on_gpu in (False, True)]
+    return [part for part in parts if part]
+
+
+def is_borrowed(value: Any) -> bool:
+    """Whether it is a tensor over memory that is not PyTorch's, such as a sharded state's."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return is_dense and not value.untyped_storage().resizable()
 
 
 def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:

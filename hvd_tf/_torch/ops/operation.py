@@ -80,7 +80,7 @@ class Operation:
         inputs = [memory.usable(tensor) for tensor in tensors]
         outputs: List[Any] = [None] * len(inputs)
         first_rows = [0] * len(inputs)
-        if kind in (library.ALLREDUCE, library.BROADCAST):
+        if in_place or kind in (library.ALLREDUCE, library.BROADCAST):
             outputs = inputs if in_place else [memory.empty(x.shape, x) for x in inputs]
         elif output_rows:
             outputs = [memory.empty((output_rows(len(x)), *x.shape[1:]), x) for x in inputs]

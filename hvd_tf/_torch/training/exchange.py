@@ -9,6 +9,9 @@ until ``finish``. There the ranks vote. For each group of parameters, one of the
     one is stale               they join it with zeros, all discard it, and all reduce again
 
 A group has at most one early allreduce between two votes, so they always pair up.
+
+With ``sharded=True``, a step that needs no whole gradients reduces only this rank's shares, and
+``grad`` stays this rank's own. Early reductions are of the kind that the last vote asked for.
 """
 
 import collections
@@ -20,13 +23,14 @@ from typing import Any, Counter, Dict, List, NamedTuple, Optional, Sequence, Set
 import torch
 
 from hvd_tf._core import reductions
+from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.training import grouping
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._torch import compression
-from hvd_tf._torch.ops import allreduce, join
+from hvd_tf._torch.ops import allreduce, join, memory, shares
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
-from hvd_tf._torch.training import layouts, parameters
+from hvd_tf._torch.training import flattening, layouts, parameters
 from hvd_tf._torch.training.identity import Identity
 
 Parameters = Sequence[torch.Tensor]
@@ -51,7 +55,7 @@ class GradientExchange:
         self._given_names = names
         self._summed_over = options.process_set.size() if options.op == reductions.Sum else 1
         self._parameters: List[torch.Tensor] = []
-        self._trainable: List[Tuple[int, bool]] = []  # as of the last regrouping
+        self._trainable: List[Tuple[int, bool, bool]] = []  # as of the last regrouping
         # These go by the id of a parameter.
         self._names: Dict[int, str] = {}
         self._states: Dict[int, parameters.ParameterState] = {}
@@ -60,6 +64,8 @@ class GradientExchange:
         self._last_counts: Dict[int, int] = {}
         self._new: Set[int] = set()  # accumulated since the last vote or zero_grad
         self._early: Dict[int, _Early] = {}  # by the first of the group
+        self._shares: Dict[int, torch.Tensor] = {}  # of the last vote's gradients
+        self._reduces_shares = False
         self._catch_up(param_groups)
         first = self._parameters[0] if self._parameters else torch.empty(0)
         self.identity = Identity(
@@ -75,6 +81,14 @@ class GradientExchange:
     def has_new_gradients(self) -> bool:
         return bool(self._new)
 
+    def name_of(self, parameter: torch.Tensor) -> str:
+        return self._names[id(parameter)]
+
+    def take_shares(self) -> Dict[int, torch.Tensor]:
+        """By a parameter's id. For those that are missing, ``grad`` is the reduced gradient."""
+        taken, self._shares = self._shares, {}
+        return taken
+
     def _catch_up(self, param_groups: ParamGroups) -> None:
         """Follows ``add_param_group``."""
         current = [p for group in param_groups for p in group["params"]]
@@ -88,17 +102,28 @@ class GradientExchange:
     def _regroup(self) -> None:
         """Follows freezing and unfreezing. No early allreduce may be in flight."""
         trainable = [p for p in self._parameters if p.requires_grad]
-        form = [(id(p), p.is_cuda) for p in trainable]
+        form = [(id(p), p.is_cuda, self._is_split(p)) for p in trainable]
         if form == self._trainable:
             return
         self._trainable, self._group_of = form, {}
         for indices in grouping.cut(list(range(len(trainable))), trainable, self.options.groups):
-            for group in _by_device([trainable[i] for i in indices]):
+            for group in self._by_request([trainable[i] for i in indices]):
                 self._group_of.update((id(p), group) for p in group)
         for parameter in trainable:
             self._states[id(parameter)].listen(parameter, self._on_gradient)
             if self._summed_over > 1:
                 self._states[id(parameter)].expect_sums(parameter)
+
+    def _is_split(self, parameter: torch.Tensor) -> bool:
+        return self.options.sharded and flattening.is_split(parameter)
+
+    def _by_request(self, group: Parameters) -> List[Parameters]:
+        """Cuts a group into parts that one request can reduce."""
+        parts = [[p for p in group if self._is_split(p) == split] for split in (False, True)]
+        return [each for part in parts for each in memory.by_device(part)]
+
+    def _gives_shares(self, group: Parameters) -> bool:
+        return self._reduces_shares and self._is_split(group[0])
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         self._counts[id(parameter)] += 1
@@ -128,6 +153,10 @@ class GradientExchange:
         sent, wire, restore = compression.prepare(self.options.compression, dense)
         how = Reduction.of(self.options, self._key(group[0]), wire)
         labels = [self._names[id(p)] for p in group[1:]]
+        if self._gives_shares(group):
+            return shares.start_reduce(
+                list(map(flattening.flatten, sent, group)), how, labels=labels
+            )
         return allreduce.start(sent, how, in_place=in_place, labels=labels).then(restore)
 
     def _key(self, parameter: torch.Tensor) -> str:
@@ -145,13 +174,19 @@ class GradientExchange:
         _cancel(self._early)
         _cancel_orphans()
 
-    def finish(self, param_groups: ParamGroups, only_new: bool = False) -> None:
-        """Makes every ``grad`` the reduced one. What no rank has a gradient for stays ``None``."""
+    def finish(
+        self, param_groups: ParamGroups, only_new: bool = False, needs_whole: bool = True
+    ) -> None:
+        """Makes every ``grad`` the reduced one. What no rank has a gradient for stays ``None``.
+
+        If no rank ``needs_whole`` gradients, some may be left for ``take_shares`` instead.
+        """
         self._catch_up(param_groups)
+        self._shares = {}
         try:
             if self._parameters:
                 with torch.no_grad():
-                    self._reduce(*self._vote(only_new))
+                    self._reduce(*self._vote(only_new, needs_whole))
         finally:
             self.abandon()
             self._last_counts.update(self._counts)
@@ -168,14 +203,18 @@ class GradientExchange:
         for parameter in group:
             self._states[id(parameter)].mark_reduced(parameter, self._summed_over)
 
-    def _vote(self, only_new: bool) -> Tuple[Dict[int, int], Dict[int, int]]:
-        """Each parameter's layout, and the state of its early allreduce, over all ranks."""
+    def _vote(
+        self, only_new: bool, needs_whole: bool
+    ) -> Tuple[Dict[int, int], Dict[int, int], bool]:
+        """Over all ranks: each parameter's layout, the state of its early allreduce, and whether
+        shares are enough."""
         process_set, ids = self.options.process_set, list(map(id, self._parameters))
         my_states: Dict[int, int] = {}
         for early in self._early.values():
             my_states.update(dict.fromkeys(map(id, early.group), self._state_of(early)))
         parts = [
             self.identity.ballot(),
+            [needs_whole],
             [rank == process_set.rank() for rank in range(process_set.size())],
             [self._layout_to_send(p, only_new) for p in self._parameters],
             [my_states.get(key, _NOT_STARTED) for key in ids],
@@ -184,14 +223,23 @@ class GradientExchange:
         how = Reduction(self.identity.key("gradients"), reductions.Max, process_set)
         votes = allreduce.start([mine], how, inline_progress=True).result()[0].tolist()
         remaining = iter(votes)
-        ballot, present, agreed_layouts, states = ([next(remaining) for _ in x] for x in parts)
+        ballot, (needs_whole,), present, agreed_layouts, states = (
+            [next(remaining) for _ in x] for x in parts
+        )
+        if self.options.sharded and not all(present):
+            raise HorovodInternalError(
+                f"Rank {process_set.ranks[present.index(False)]} has called join(), but with "
+                "sharded=True every rank updates a share in every step. Drop one of the two."
+            )
         if self.identity.accept(ballot):
+            self._reduces_shares = not needs_whole
             self.abandon()
             self._regroup()
             states = [_NOT_STARTED] * len(ids)
-        elif not all(present):  # a rank that has joined cannot say that its part is stale
+        # A rank that has joined cannot say that its part is stale.
+        elif not all(present) or (needs_whole and self._reduces_shares):
             states = [state and _STALE for state in states]
-        return dict(zip(ids, agreed_layouts)), dict(zip(ids, states))
+        return dict(zip(ids, agreed_layouts)), dict(zip(ids, states)), not needs_whole
 
     def _layout_to_send(self, parameter: torch.Tensor, only_new: bool) -> int:
         if id(parameter) not in self._new and (
@@ -218,7 +266,9 @@ class GradientExchange:
                 return _STALE
         return _CURRENT
 
-    def _reduce(self, layout_of: Dict[int, int], state_of: Dict[int, int]) -> None:
+    def _reduce(
+        self, layout_of: Dict[int, int], state_of: Dict[int, int], shares_suffice: bool
+    ) -> None:
         groups = {id(g[0]): g for g in (self._group_of.get(id(p), [p]) for p in self._parameters)}
         stale = [group for key, group in groups.items() if state_of.get(key) == _STALE]
         discarded = [
@@ -229,6 +279,7 @@ class GradientExchange:
         ]
         for operation in discarded:
             operation.wait()
+        self._reduces_shares &= shares_suffice
         pending: List[Tuple[Parameters, Operation]] = []
         watch_of: Dict[int, parameters.GradientWatch] = {}
         with contextlib.ExitStack() as cleanup:  # after a failure too, nothing stays in flight
@@ -242,10 +293,17 @@ class GradientExchange:
                     pending.append((members, operation))
                     cleanup.callback(operation.wait)
             for group, operation in pending:
+                if self._gives_shares(group) and self._travels_dense(layout_of[id(group[0])]):
+                    self._keep_shares(group, operation.result())
+                    continue
                 for parameter, reduced in zip(group, operation.result()):
                     reduced = layouts.convert(reduced, layout_of[id(parameter)])
                     self._store(parameter, reduced, watch_of.get(id(parameter)))
                 self._mark_reduced(group)
+        self._reduces_shares = shares_suffice
+
+    def _travels_dense(self, layout: int) -> bool:
+        return layout == layouts.DENSE or self.options.sparse_as_dense
 
     def _start_late(
         self, group: Parameters, layout_of: Dict[int, int]
@@ -258,7 +316,7 @@ class GradientExchange:
             if parameter.grad is None:
                 parameter.grad = layouts.zeros(parameter, layout)
             self._states[id(parameter)].divide_sum(parameter)
-            if layout == layouts.DENSE or self.options.sparse_as_dense:
+            if self._travels_dense(layout):
                 dense.append(parameter)
                 continue
             how = Reduction(self._key(parameter), self.options.op, self.options.process_set)
@@ -266,9 +324,15 @@ class GradientExchange:
                 layouts.convert(parameter.grad, layout).coalesce(), how
             )
             started.append(([parameter], operation.then(lambda grad: [grad])))
-        for members in _by_device(dense):
+        for members in self._by_request(dense):
             started.append((members, self._start(members, [p.grad for p in members], True)))
         return started
+
+    def _keep_shares(self, group: Sequence[Any], reduced: Sequence[torch.Tensor]) -> None:
+        for parameter, share in zip(group, reduced):
+            self._shares[id(parameter)] = share
+            if share.is_cpu:
+                self._states[id(parameter)].held = parameter.grad.detach(), share
 
     def _store(
         self, parameter: Any, reduced: torch.Tensor, watch: Optional[parameters.GradientWatch]
@@ -284,12 +348,6 @@ class GradientExchange:
             grad.set_(reduced)  # saves a copy
         elif reduced is not grad:
             grad.copy_(reduced)
-
-
-def _by_device(group: Parameters) -> List[Parameters]:
-    """The engine takes a group that is all on the CPU, or all on the GPU."""
-    parts = [[p for p in group if p.is_cuda == on_gpu] for on_gpu in (False, True)]
-    return [part for part in parts if part]
 
 
 def _cancel(early: Dict[int, _Early]) -> None:

@@ -17,6 +17,7 @@ from hvd_tf._torch import compat
 from hvd_tf._torch.compression import Compression
 from hvd_tf._torch.ops import allreduce
 from hvd_tf._torch.ops.reduction import Reduction
+from hvd_tf._torch.training import sharding
 from hvd_tf._torch.training.exchange import GradientExchange
 
 
@@ -31,6 +32,7 @@ def DistributedOptimizer(
     groups: Any = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    sharded: bool = False,
 ) -> Any:
     """Returns an optimizer whose ``step`` uses the gradients of all ranks.
 
@@ -49,10 +51,12 @@ def DistributedOptimizer(
         groups: A number of groups, or lists of parameters. A group is reduced as one request.
         sparse_as_dense: Whether sparse gradients travel as dense ones.
         process_set: The ranks that train together. On the others, ``step`` is local.
+        sharded: Whether each rank updates only a share of the weights. See docs/sharding.md.
 
     Raises:
         TypeError: ``optimizer`` is not one.
-        ValueError: An option is invalid, or ``named_parameters`` lacks or repeats a parameter.
+        ValueError: An option is invalid, ``named_parameters`` lacks or repeats a parameter, or the
+            optimizer's update cannot be sharded.
 
     Example:
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01 * hvd.size())
@@ -65,7 +69,10 @@ def DistributedOptimizer(
     groups = _checked_groups(groups)
     options = ReductionOptions.from_arguments(locals())
     names = _names(named_parameters, optimizer)
-    result = object.__new__(_subclass(getattr(optimizer, "_hvd_base", type(optimizer)), options))
+    base = getattr(optimizer, "_hvd_base", type(optimizer))
+    if sharded:
+        sharding.require_elementwise(base, optimizer.defaults)
+    result = object.__new__(_subclass(base, options))
     vars(result).update(vars(optimizer), _hvd_original=optimizer)
     vars(result).pop("step", None)  # a scheduler's wrapper, which would step the original
     result._hvd_start(options, names)
@@ -109,12 +116,16 @@ def _checked_groups(groups: Any) -> Any:
 
 def _subclass(base: Any, options: ReductionOptions) -> Any:
     """The class holds the options, for tools that build another optimizer of the same type."""
-    is_adasum = options.op == reductions.Adasum and has_peers(options.process_set)
+    mixin: type = _Distributed
+    if has_peers(options.process_set):
+        mixin = (
+            _Adasum if options.op == reductions.Adasum else _Sharded if options.sharded else mixin
+        )
     if isinstance(options.groups, list):  # another optimizer has other parameters
         options = dataclasses.replace(options, groups=None)
     # Lightning looks for "horovod" in the class, so as not to wrap it twice.
     members = {"__module__": "horovod.torch", "_hvd_base": base, "_hvd_options": options}
-    return type(base.__name__, (_Adasum if is_adasum else _Distributed, base), members)
+    return type(base.__name__, (mixin, base), members)
 
 
 class _Distributed:
@@ -191,7 +202,7 @@ class _Distributed:
         """Synchronizes, also after each call of ``closure``, and takes the base class's step."""
         if not self._hvd_skips and closure:
             if self._hvd_exchange:  # some optimizers read the gradients before they call it
-                self._hvd_exchange.finish(self.param_groups, only_new=True)
+                self._hvd_exchange.finish(self.param_groups, True, self._hvd_needs_whole())
             closure = functools.partial(self._hvd_evaluate, closure)
         elif not self._hvd_skips and self._hvd_who_synchronized() != "scaler":
             if self._hvd_who_synchronized():
@@ -200,19 +211,29 @@ class _Distributed:
                     "optimizer.synchronize(), so the gradients are reduced twice.",
                     stacklevel=2,
                 )
-            self.synchronize()
+            self._hvd_reduce()
         if self._hvd_original:  # a scheduler that was made before wrapping looks there
             self._hvd_original._opt_called = True
         try:
-            return super().step(*([closure] if closure else []), **kwargs)  # type: ignore[misc]
+            return self._hvd_update(*([closure] if closure else []), **kwargs)
         finally:
             self._hvd_end_step()
 
     step.hooked = True  # type: ignore[attr-defined]  # the base's step runs PyTorch's hooks
 
+    def _hvd_needs_whole(self) -> bool:
+        """Whether anything in ``step`` reads more of a gradient than this rank's share."""
+        return True
+
+    def _hvd_reduce(self) -> None:
+        self.synchronize()
+
+    def _hvd_update(self, *args: Any, **kwargs: Any) -> Any:
+        return super().step(*args, **kwargs)  # type: ignore[misc]
+
     def _hvd_evaluate(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
-        self.synchronize()
+        self._hvd_reduce()
         if self._hvd_exchange and isinstance(self, torch.optim.LBFGS):  # it branches on the loss
             how = Reduction.of(self._hvd_options, self._hvd_exchange.identity.key("loss"))
             return allreduce.run([torch.as_tensor(loss).detach()], how)[0]
@@ -235,6 +256,41 @@ class _Distributed:
     def __reduce__(self) -> Any:
         """A copy or a pickle is the plain optimizer."""
         return object.__new__, (self._hvd_base,), self.__getstate__()  # type: ignore[attr-defined]
+
+
+class _Sharded(_Distributed):
+    """Each rank updates its share of the weights."""
+
+    _hvd_exchange: GradientExchange
+
+    def _hvd_start(self, options: ReductionOptions, names: Dict[int, str]) -> None:
+        super()._hvd_start(options, names)
+        self._hvd_sharded = sharding.ShardedUpdate(self._hvd_exchange)
+
+    def _hvd_needs_whole(self) -> bool:
+        is_builtin = self._hvd_options.compression in (Compression.none, Compression.fp16)
+        return not is_builtin or compat.has_step_hooks(self)
+
+    def _hvd_reduce(self) -> None:
+        needs_whole = self._hvd_needs_whole()
+        self._hvd_exchange.finish(self.param_groups, needs_whole=needs_whole)
+        self._hvd_synchronized_by = "script" if needs_whole else None
+
+    def _hvd_update(self, *args: Any, **kwargs: Any) -> Any:
+        hooked: Any = torch.optim.Optimizer.profile_hook_step(_Sharded._hvd_update_share)
+        return hooked(self, *args, **kwargs)
+
+    def _hvd_update_share(self, closure: Optional[Callable[[], Any]] = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if self._hvd_exchange.has_new_gradients:
+            raise RuntimeError(
+                "With sharded=True, skip_synchronize() needs a synchronize() after the last "
+                "backward pass, since the ranks cannot take steps of their own."
+            )
+        with torch.no_grad():
+            self._hvd_sharded.run(self)
+        return loss
 
 
 class _Adasum(_Distributed):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import hvd_tf.torch as hvd
 from test_torch.models import digits
 
-WIDTH, BLOCKS, STEPS = 6, 4, 8
+WIDTH, BLOCKS, STEPS = 9, 4, 8
 OPTIMIZERS = [
     (torch.optim.SGD, dict(lr=0.05)),
     (torch.optim.Adagrad, dict(lr=0.05, eps=1e-3)),
@@ -68,7 +68,7 @@ class Model(nn.Module):
 class Program:
     """Draws every choice from the seed. With `alone`, one process takes all ranks' batches."""
 
-    def __init__(self, seed, alone):
+    def __init__(self, seed, alone, sharded=False):
         self.seed, self.alone, self.draw = seed, alone, random.Random(seed)
         self.ranks = range(hvd.size()) if alone else [hvd.rank()]
         self.log = []
@@ -80,6 +80,7 @@ class Program:
             backward_passes_per_step=draw.choice([1, 1, 2, 3]),
             groups=draw.choice([None, None, 1, 2]),
             sparse_as_dense=draw.random() < 0.5,
+            sharded=sharded,
         )
         self.has_names = draw.random() < 0.5
         self.scaler = torch.amp.GradScaler("cpu", 2.0**17, growth_interval=2, enabled=self.is_mixed)
