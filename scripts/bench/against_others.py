@@ -6,10 +6,11 @@ from cases import RESNET, TABLE, TORCH_SIZES, TRAINING
 from contest import Contender, geometric_mean, hold, print_table
 
 MIRRORED = {"one call a tensor": "each", "one pack": "0", "packs of 4 MiB": str(4 << 20)}
+SMALL_BUCKETS = "bucket view, 5 MiB buckets"
 DDP = {
     "defaults": {},
     "bucket view": {"BUCKET_VIEW": "1"},
-    "bucket view, 5 MiB buckets": {"BUCKET_VIEW": "1", "BUCKET_MIB": "5"},
+    SMALL_BUCKETS: {"BUCKET_VIEW": "1", "BUCKET_MIB": "5"},
 }
 # What our back end and hooks do to glibc's malloc by themselves.
 KEPT_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
@@ -49,7 +50,7 @@ def torch(options: Any) -> None:
     trainers = {"`DistributedOptimizer`": ("hvd_tf", {})}
     stock = {f"DDP on Gloo, {setting}": ("gloo", env) for setting, env in DDP.items()}
     trainers.update(stock)
-    trainers[TUNED_GLOO] = "gloo", {**DDP["bucket view, 5 MiB buckets"], **KEPT_HEAP}
+    trainers[TUNED_GLOO] = "gloo", {**DDP[SMALL_BUCKETS], **KEPT_HEAP}
     trainers["No communication, our malloc settings"] = "none", KEPT_HEAP
     contenders = {
         name: Contender("torch_steps.py", [who, TRAINING], env=env)
@@ -66,6 +67,35 @@ def torch(options: Any) -> None:
         ["Trainer", "ms", "Ratio to Gloo's defaults", "To its best", "To its best with our malloc"],
         [[name, ms, *(baseline / ms for baseline in baselines)] for name, ms in times.items()],
     )
+
+
+def zero(options: Any) -> None:
+    zeros = {
+        **DDP,
+        "bucket view, 5 MiB buckets, weights in buckets": {
+            **DDP[SMALL_BUCKETS],
+            "WEIGHT_VIEW": "1",
+        },
+    }
+    trainers = {
+        "`sharded=True`": ("hvd_tf", {"SHARDED": "1"}),
+        "`sharded=False`": ("hvd_tf", {}),
+        **{f"ZeRO on Gloo, {setting}": ("gloo", env) for setting, env in zeros.items()},
+        "No communication": ("none", {}),
+    }
+    contenders = {
+        name + rule: Contender("torch_steps.py", [who, "Adam"], env={**env, **fused})
+        for name, (who, env) in trainers.items()
+        for rule, fused in [("", {}), (", fused", {"FUSED": "1"})]
+    }
+    times = {name: each["Adam"] for name, each in hold(contenders, options.launches).items()}
+    rows: Any = [[name] for name in trainers]
+    for rule in "", ", fused":
+        best = min(times[name + rule] for name in trainers if name.startswith("ZeRO"))
+        for row in rows:
+            row += [times[row[0] + rule], best / times[row[0] + rule]]
+    header = ["Trainer", "Adam", "Ratio to ZeRO's best", "Adam with `fused=True`", "Ratio"]
+    print_table(f"PyTorch: a {TRAINING}, with Adam", header, rows)
 
 
 def ray(options: Any) -> None:

@@ -12,7 +12,7 @@ SUITES = {
     ),
     **dict.fromkeys(["links", "network", "projection"], ("bench", "on_links")),
     "function": ("latest", "against_others"),
-    **dict.fromkeys(["torch", "ray"], ("torch", "against_others")),
+    **dict.fromkeys(["torch", "zero", "ray"], ("torch", "against_others")),
 }
 
 

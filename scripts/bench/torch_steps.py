@@ -1,6 +1,6 @@
 """Times PyTorch under mpirun. Usage: torch_steps.py hvd_tf|ddp|gloo|none|ray CASE..."""
 
-import copy
+import functools
 import os
 import sys
 import tempfile
@@ -10,12 +10,16 @@ import cases
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
 
 import hvd_tf.torch as hvd
 from hvd_tf.torch import ddp
 
 RATE = 0.001
+ADAM = "Adam"
+IS_VIEW = "BUCKET_VIEW" in os.environ
 DDP_FORMS = {"no hook": "ddp", "`allreduce_hook`": "hook", "`hook_then_optimizer`": "fused"}
 
 
@@ -42,25 +46,64 @@ def allreduces(who: str, name: str, comm: Any) -> float:
     return time
 
 
-def training(who: str, comm: Any, is_view: bool = "BUCKET_VIEW" in os.environ) -> float:
+def dense_model() -> Any:
     torch.manual_seed(0)
     pairs = zip(cases.WIDTHS, cases.WIDTHS[1:])
     layers = [layer for pair in pairs for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
-    model: Any = torch.nn.Sequential(*layers[:-1])
-    alone = copy.deepcopy(model)
+    return torch.nn.Sequential(*layers[:-1])
+
+
+def batch_of(ranks: Sequence[int]) -> Any:
+    return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*map(cases.batch, ranks))]
+
+
+def with_ddp(model: Any, is_view: bool) -> Any:
+    bucket = int(os.environ.get("BUCKET_MIB", 25))
+    return DistributedDataParallel(model, gradient_as_bucket_view=is_view, bucket_cap_mb=bucket)
+
+
+def adam(who: str, comm: Any) -> float:
+    model, alone = dense_model(), dense_model()
+    settings: Any = dict(lr=RATE, eps=1e-4, fused="FUSED" in os.environ or None)
+    optimizer: Any = torch.optim.Adam(model.parameters(), **settings)
+    if who == "hvd_tf":
+        optimizer = hvd.DistributedOptimizer(optimizer, sharded="SHARDED" in os.environ)
+    elif who == "gloo":
+        optimizer = ZeroRedundancyOptimizer(
+            model.parameters(),
+            torch.optim.Adam,
+            parameters_as_bucket_view="WEIGHT_VIEW" in os.environ,
+            **settings,
+        )
+        model = with_ddp(model, IS_VIEW)
+
+    def step(model: Any, optimizer: Any, x: Any, labels: Any) -> None:
+        optimizer.zero_grad()
+        cross_entropy(model(x), labels).backward()
+        optimizer.step()
+
+    own_step = functools.partial(step, model, optimizer, *batch_of([comm.rank]))
+    own_step()
+    whole = batch_of([comm.rank] if who == "none" else range(comm.size))
+    step(alone, torch.optim.Adam(alone.parameters(), **settings), *whole)
+    for actual, expected in zip(model.parameters(), alone.parameters()):
+        cases.require(torch.allclose(actual, expected, atol=1e-5), ADAM)
+    return cases.median_ms(own_step, comm, 2)
+
+
+def training(who: str, comm: Any, is_view: bool = IS_VIEW) -> float:
+    model, alone = dense_model(), dense_model()
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     if who == "hvd_tf":
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     elif who != "none":
-        options: Any = {"gradient_as_bucket_view": is_view}
-        options["bucket_cap_mb"] = int(os.environ.get("BUCKET_MIB", 25))
-        model = torch.nn.parallel.DistributedDataParallel(model, **options)
+        model = with_ddp(model, is_view)
     if who == "hook":
         model.register_comm_hook(None, ddp.allreduce_hook)
     if who == "fused":
         state = ddp.OptimizerHookState(torch.optim.SGD, RATE)
         model.register_comm_hook(None, ddp.hook_then_optimizer(ddp.allreduce_hook, state))
-    x, labels = map(torch.from_numpy, cases.batch(comm.rank))
+    x, labels = batch_of([comm.rank])
 
     def step() -> None:
         optimizer.zero_grad()
@@ -69,9 +112,8 @@ def training(who: str, comm: Any, is_view: bool = "BUCKET_VIEW" in os.environ) -
             optimizer.step()
 
     step()
-    ranks = [comm.rank] if who == "none" else range(comm.size)
-    whole = [np.concatenate(parts) for parts in zip(*map(cases.batch, ranks))]
-    cross_entropy(alone(torch.from_numpy(whole[0])), torch.from_numpy(whole[1])).backward()
+    whole = batch_of([comm.rank] if who == "none" else range(comm.size))
+    cross_entropy(alone(whole[0]), whole[1]).backward()
     for actual, expected in zip(model.parameters(), alone.parameters()):
         cases.require(torch.allclose(actual.grad, expected.grad, atol=1e-5), cases.TRAINING)
     return cases.median_ms(step, comm, 2)
@@ -90,8 +132,9 @@ def measure(who: str, names: Sequence[str]) -> Dict[str, float]:
         dist.init_process_group("gloo", f"file://{store}", rank=comm.rank, world_size=comm.size)
     elif who == "ddp":
         dist.init_process_group("hvd_tf")
+    steps: Dict[str, Any] = {cases.TRAINING: training, ADAM: adam}
     figures = {
-        name: training(who, comm) if name == cases.TRAINING else allreduces(who, name, comm)
+        name: steps[name](who, comm) if name in steps else allreduces(who, name, comm)
         for name in names
     }
     if who == "ddp":  # it takes no cases, and times all its forms in one launch

@@ -46,14 +46,14 @@ def check_a_side_stream():
 
 def check_training(how):
     torch.manual_seed(0)
-    data = torch.randn(size, 8, 16, device=device)
+    data = torch.randn(size, 8, 64, device=device)
     norm = hvd.SyncBatchNorm(32)
-    model = torch.nn.Sequential(torch.nn.Linear(16, 32), norm, torch.nn.Linear(32, 1)).to(device)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 32), norm, torch.nn.Linear(32, 1)).to(device)
     twin = copy.deepcopy(model)
     twin[1] = torch.nn.BatchNorm1d(32).to(device)
     ours, plain = (torch.optim.SGD(m.parameters(), 0.01, momentum=0.9) for m in (model, twin))
-    if how == "optimizer":
-        ours = hvd.DistributedOptimizer(ours)
+    if how in ("optimizer", "sharded"):
+        ours = hvd.DistributedOptimizer(ours, sharded=how == "sharded")
         hvd.broadcast_parameters(model.state_dict(), 0)
     else:
         model = torch.nn.parallel.DistributedDataParallel(model)
@@ -66,6 +66,9 @@ def check_training(how):
             each(x).square().mean().backward()
             if how != "fused" or each is twin:
                 optimizer.step()
+    if how == "sharded":
+        states = [each.state_dict()["state"] for each in (ours, plain)]
+        torch.testing.assert_close(*states, atol=1e-4, rtol=0)
     hvd.broadcast_optimizer_state(ours, 0)
     hvd.check_replicas(model)
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()), atol=1e-4, rtol=0)
@@ -80,6 +83,6 @@ check_collectives()
 check_send_and_receive()
 if device.type == "cuda":
     check_a_side_stream()
-for how in ("optimizer", "ddp", "fused"):
+for how in ("optimizer", "sharded", "ddp", "fused"):
     check_training(how)
 print("every value is right")
