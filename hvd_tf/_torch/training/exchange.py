@@ -212,7 +212,7 @@ class GradientExchange:
         my_states: Dict[int, int] = {}
         for early in self._early.values():
             my_states.update(dict.fromkeys(map(id, early.group), self._state_of(early)))
-        parts = [
+        parts: List[List[int]] = [
             self.identity.ballot(),
             [needs_whole],
             [rank == process_set.rank() for rank in range(process_set.size())],

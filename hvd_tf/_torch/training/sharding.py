@@ -7,7 +7,7 @@ share, so any rank can save them alone.
 import collections
 import dataclasses
 import inspect
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import optim
@@ -21,6 +21,10 @@ from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.training import flattening
 from hvd_tf._torch.training.exchange import GradientExchange
 
+State = Dict[str, Any]
+
+# An update that is not fused makes several passes, which stay in the cache for a block this size.
+_BLOCK_ELEMENTS = 1 << 17
 _ELEMENTWISE = [
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
@@ -37,18 +41,21 @@ def require_elementwise(optimizer_class: Any, defaults: Dict[str, Any]) -> None:
         raise ValueError("sharded=True cannot go with differentiable=True.")
 
 
-def _private(state: Dict[str, Any]) -> Dict[str, Any]:
-    """For a step in which every rank updates the whole parameter."""
-    return {key: x.clone() if memory.is_borrowed(x) else x for key, x in state.items()}
-
-
 @dataclasses.dataclass
 class _SharedState:
     """One entry of a parameter's state."""
 
     parameter: torch.Tensor  # held, so that its id stays its own
+    flat: torch.Tensor
     whole: torch.Tensor  # what ``optimizer.state`` holds
-    share: torch.Tensor
+
+
+class _Block(NamedTuple):
+    """Elements of a rank's share, which the wrapped optimizer takes for a parameter."""
+
+    elements: slice
+    weights: torch.Tensor
+    state: State
 
 
 class ShardedUpdate:
@@ -62,61 +69,39 @@ class ShardedUpdate:
         # A peer may still be saving the state that is about to change.
         Operation(library.BARRIER, [], self._key("update"), self._process_set).result()
         gradients = self._exchange.take_shares()
-        split: List[Tuple[torch.Tensor, torch.Tensor]] = []
-        groups = []
-        state: Dict[Any, Any] = collections.defaultdict(dict)
-        for group in optimizer.param_groups:
-            members = []
-            for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
-                own_state = optimizer.state.get(parameter, {})
-                grad = gradients.get(id(parameter))
-                if flattening.is_split(parameter) and (
-                    grad is not None or not parameter.grad.is_sparse
-                ):
-                    member = self._share_of(parameter, parameter)
-                    member.grad = (
-                        self._share_of(parameter.grad, parameter) if grad is None else grad
-                    )
-                    state[member] = self._share_of_state(own_state, parameter)
-                    split.append((parameter, member))
-                else:
-                    member = parameter
-                    state[member] = _private(own_state)
-                members.append(member)
-            groups.append({**group, "params": members})
+        split: Dict[torch.Tensor, List[_Block]] = {}
+        state: Dict[torch.Tensor, State] = collections.defaultdict(dict)
+        groups = [{**group, "params": []} for group in optimizer.param_groups]
+        for group, given in zip(groups, optimizer.param_groups):
+            for parameter in (p for p in given["params"] if p.grad is not None):
+                grad, own = gradients.get(id(parameter)), optimizer.state.get(parameter, {})
+                is_dense = grad is not None or not parameter.grad.is_sparse
+                if is_dense and flattening.is_split(parameter):
+                    blocks = split[parameter] = self._cut(parameter, grad, own, group.get("fused"))
+                    members = {block.weights: block.state for block in blocks}
+                else:  # every rank updates all of it, so its state cannot be shared
+                    members = {parameter: _copied(own, memory.is_borrowed)}
+                group["params"] += members
+                state.update(members)
 
         plain = object.__new__(optimizer._hvd_base)
         vars(plain).update(vars(optimizer), param_groups=groups, state=state)
         compat.step_without_hooks(type(plain))(plain)
 
-        for parameter, member in split:
-            state[parameter] = state.pop(member)
-        self._store_shares(state, [parameter for parameter, _ in split])
-        for parameter, entries in state.items():
-            if entries:
-                optimizer.state[parameter].update(entries)
-        for group in memory.by_device([parameter for parameter, _ in split]):
-            flat = [flattening.flatten(p.detach(), p) for p in group]
-            shares.gather(flat, self._key("shares"), self._process_set, self._labels(group))
+        self._allocate(split)
+        state.update({p: self._merge(p, blocks) for p, blocks in split.items()})
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            if state.get(parameter):
+                optimizer.state[parameter].update(state[parameter])
+        for members in memory.by_device(list(split)):
+            flat = [flattening.flatten(p.detach(), p) for p in members]
+            labels = [self._exchange.name_of(p) + flattening.describe(p) for p in members]
+            shares.gather(flat, self._key("shares"), self._process_set, labels)
 
     def _key(self, what: str) -> str:
         return self._exchange.identity.key(what)
 
-    def _labels(self, group: Sequence[torch.Tensor]) -> List[str]:
-        return [self._exchange.name_of(p) + flattening.describe(p) for p in group]
-
-    def _share_of(self, tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-        share = sharding.own_share(parameter.numel(), self._process_set)
-        return flattening.flatten(tensor.detach(), parameter)[share]
-
-    def _shared_entry(self, parameter: torch.Tensor, key: str, value: Any) -> Any:
-        """None once the script has replaced the value, as ``load_state_dict`` does."""
-        shared = self._shared.get((id(parameter), key))
-        return shared if shared and shared.whole is value else None
-
-    def _check_shared_state(self, state: Dict[Any, Any]) -> None:
+    def _check_shared_state(self, state: Dict[torch.Tensor, State]) -> None:
         for (_, key), shared in self._shared.items():
             parameter, whole = shared.parameter, shared.whole
             if compat.version_of(whole) and state.get(parameter, {}).get(key) is whole:
@@ -126,56 +111,80 @@ class ShardedUpdate:
                     f"to the others'. Assign a new tensor to optimizer.state[parameter][{key!r}]."
                 )
         # The peers of a new job, or one that has built its optimizer again, lack this memory.
-        if job.current() is not self._job or self._exchange.identity.suffix != self._suffix:
-            self._shared, self._job, self._suffix = (
-                {},
-                job.current(),
-                self._exchange.identity.suffix,
-            )
+        suffix = self._exchange.identity.suffix
+        if job.current() is not self._job or suffix != self._suffix:
+            self._shared, self._job, self._suffix = {}, job.current(), suffix
 
-    def _share_of_state(self, state: Dict[str, Any], parameter: torch.Tensor) -> Dict[str, Any]:
-        result = dict(state)
-        for key, value in state.items():
-            shared = self._shared_entry(parameter, key, value)
-            if shared:
-                result[key] = shared.share
-            elif isinstance(value, torch.Tensor) and value.shape == parameter.shape:
-                result[key] = self._share_of(value.to_dense(), parameter).clone()
-        return result
+    def _shared_state(self, parameter: torch.Tensor, key: str) -> Optional[_SharedState]:
+        """None if there is none yet, or if the parameter has been moved or converted since."""
 
-    def _store_shares(self, state: Dict[Any, Any], split: Sequence[torch.Tensor]) -> None:
-        """Replaces each share in ``state`` with the whole tensor that now holds it."""
-        entries = [
-            (parameter, key, value)
-            for parameter in split
-            for key, value in state[parameter].items()
-            if isinstance(value, torch.Tensor) and value.ndim > 0
-        ]
-        for on_gpu in False, True:
-            self._allocate([(p, key) for p, key, _ in entries if p.is_cuda == on_gpu])
-        for parameter, key, value in entries:
-            shared = self._shared[id(parameter), key]
-            if value is not shared.share:
-                shared.share.copy_(value)
-                # `data` has a new version counter, which counts only the script's writes.
-                shared.whole = shared.whole.data
-            state[parameter][key] = shared.whole
-
-    def _allocate(self, entries: Sequence[Tuple[torch.Tensor, str]]) -> None:
         def form(x: torch.Tensor) -> Any:
             return x.dtype, x.device, x.shape, x.stride()
 
-        def is_missing(parameter: torch.Tensor, key: str) -> bool:
-            shared = self._shared.get((id(parameter), key))
-            return not shared or form(shared.whole) != form(parameter)
+        shared = self._shared.get((id(parameter), key))
+        return shared if shared and form(shared.whole) == form(parameter) else None
 
-        missing = sorted((entry for entry in entries if is_missing(*entry)), key=lambda x: x[1])
-        if not missing:
-            return
-        labels = [f"{key} of {self._exchange.name_of(p)}" for p, key in missing]
-        like = [flattening.flatten(p.detach(), p) for p, _ in missing]
-        made = shares.shared_like(like, self._key("state"), self._process_set, labels)
-        for (parameter, key), flat in zip(missing, made):
-            whole = flat.as_strided(parameter.shape, parameter.stride())
-            share = flat[sharding.own_share(len(flat), self._process_set)]
-            self._shared[id(parameter), key] = _SharedState(parameter, whole, share)
+    def _cut(self, parameter: Any, grad: Any, state: State, is_fused: Any) -> List[_Block]:
+        """``grad`` is this rank's share of the gradient, or None if the parameter has it whole."""
+        share = sharding.own_share(parameter.numel(), self._process_set)
+        if grad is None:
+            grad = flattening.flatten(parameter.grad.detach(), parameter)[share]
+        tensors = {}
+        for key, value in state.items():
+            shared = self._shared_state(parameter, key)
+            if shared and shared.whole is value:
+                tensors[key] = shared.flat[share]
+            elif _is_elementwise(value):  # the script's own, as after load_state_dict
+                tensors[key] = flattening.flatten(value.to_dense(), parameter)[share].clone()
+        scalars = {key: value for key, value in state.items() if key not in tensors}
+        weights = flattening.flatten(parameter.detach(), parameter)[share]
+        size = _BLOCK_ELEMENTS if parameter.is_cpu and not is_fused else parameter.numel()
+        blocks = []
+        # An empty share is a block too, since every rank counts the steps.
+        for first in range(0, max(1, len(weights)), size):
+            part = slice(first, min(first + size, len(weights)))
+            own = _copied(scalars, torch.is_tensor) if first else dict(scalars)
+            own.update((key, x[part]) for key, x in tensors.items())
+            elements = slice(share.start + part.start, share.start + part.stop)
+            blocks.append(_Block(elements, weights[part], own))
+            blocks[-1].weights.grad = grad[part]
+        return blocks
+
+    def _allocate(self, split: Dict[torch.Tensor, List[_Block]]) -> None:
+        """Gets shared memory for the state that has none yet."""
+        for group in memory.by_device(list(split)):
+            missing = [
+                (parameter, key)
+                for parameter in group
+                for key, value in sorted(split[parameter][0].state.items())
+                if _is_elementwise(value) and not self._shared_state(parameter, key)
+            ]
+            if not missing:
+                continue
+            labels = [f"{key} of {self._exchange.name_of(p)}" for p, key in missing]
+            like = [flattening.flatten(p.detach(), p) for p, _ in missing]
+            made = shares.shared_like(like, self._key("state"), self._process_set, labels)
+            for (parameter, key), flat in zip(missing, made):
+                whole = flat.as_strided(parameter.shape, parameter.stride())
+                self._shared[id(parameter), key] = _SharedState(parameter, flat, whole)
+
+    def _merge(self, parameter: torch.Tensor, blocks: Sequence[_Block]) -> State:
+        """The parameter's ordinary state, once the shared memory holds that of the blocks."""
+        state = dict(blocks[0].state)
+        for key in [key for key, value in state.items() if _is_elementwise(value)]:
+            shared = self._shared[id(parameter), key]
+            for block in blocks:
+                if not memory.is_borrowed(block.state[key]):
+                    shared.flat[block.elements] = block.state[key]
+            if compat.version_of(shared.whole):  # `data` counts anew, and only the script's writes
+                shared.whole = shared.whole.data
+            state[key] = shared.whole
+        return state
+
+
+def _is_elementwise(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim > 0
+
+
+def _copied(state: State, needs_copy: Callable[[Any], bool]) -> State:
+    return {key: value.clone() if needs_copy(value) else value for key, value in state.items()}

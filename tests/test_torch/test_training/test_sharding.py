@@ -5,6 +5,7 @@ import io
 import pickle
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from harness.ranks import on
 from torch import nn, optim
 
 import hvd_tf.torch as hvd
-from hvd_tf._torch.training.sharding import _ELEMENTWISE
+from hvd_tf._torch.training import sharding
 from test_torch.models import assert_same_weights, loss, train, whole_loss
 
 
@@ -59,8 +60,9 @@ def load(pair, data):
 
 
 @on(1, 3, "2+1")
+@mock.patch.object(sharding, "_BLOCK_ELEMENTS", 512)
 def test_every_known_rule():
-    rules = [(kind, {}) for kind in _ELEMENTWISE] + [
+    rules = [(kind, {}) for kind in sharding._ELEMENTWISE] + [
         (optim.SGD, dict(momentum=0.9, nesterov=True, weight_decay=0.1)),
         (optim.AdamW, dict(fused=True, amsgrad=True)),
         (optim.RMSprop, dict(foreach=True, centered=True, momentum=0.5)),
@@ -201,8 +203,12 @@ def test_refusals():
 
 
 @on(2)
-def test_ranks_with_different_memory_formats_are_told():
-    (model, optimizer), _ = pair()
+def test_a_memory_format_may_change_but_not_differ():
+    (model, optimizer), plain = pair()
+    for first, memory_format in enumerate([torch.contiguous_format, torch.channels_last] * 2):
+        train(model.to(memory_format=memory_format), optimizer, loss, [first])
+    train(*plain, whole_loss)
+    assert_match((model, optimizer), plain)
     if hvd.rank():
         model[1].weight.data = model[1].weight.data.contiguous()
     with pytest.raises(hvd.HorovodInternalError, match="with strides"):
