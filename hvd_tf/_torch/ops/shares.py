@@ -22,12 +22,10 @@ def start_reduce(tensors: Sequence[torch.Tensor], how: Reduction, **options: Any
     return how.start(library.REDUCE_SHARES, tensors, output_rows=rows, **options)
 
 
-def gather(
-    tensors: Sequence[torch.Tensor], name: str, process_set: Any, labels: Sequence[str]
-) -> None:
+def gather(tensors: Sequence[torch.Tensor], name: str, process_set: Any) -> None:
     """Fills in the other ranks' shares."""
     Operation(
-        library.GATHER_SHARES, tensors, name, process_set, True, labels, inline_progress=True
+        library.GATHER_SHARES, tensors, name, process_set, True, inline_progress=True
     ).result()
 
 

@@ -66,8 +66,12 @@ class ShardedUpdate:
 
     def run(self, optimizer: Any) -> None:
         self._check_shared_state(optimizer.state)
+        stepped = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
+        labels = [self._exchange.name_of(p) + flattening.describe(p) for p in stepped]
         # A peer may still be saving the state that is about to change.
-        Operation(library.BARRIER, [], self._key("update"), self._process_set).result()
+        Operation(
+            library.BARRIER, [], self._key("update"), self._process_set, False, labels
+        ).result()
         gradients = self._exchange.take_shares()
         split: Dict[torch.Tensor, List[_Block]] = {}
         state: Dict[torch.Tensor, State] = collections.defaultdict(dict)
@@ -90,13 +94,12 @@ class ShardedUpdate:
 
         self._allocate(split)
         state.update({p: self._merge(p, blocks) for p, blocks in split.items()})
-        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        for parameter in stepped:
             if state.get(parameter):
                 optimizer.state[parameter].update(state[parameter])
         for members in memory.by_device(list(split)):
             flat = [flattening.flatten(p.detach(), p) for p in members]
-            labels = [self._exchange.name_of(p) + flattening.describe(p) for p in members]
-            shares.gather(flat, self._key("shares"), self._process_set, labels)
+            shares.gather(flat, self._key("shares"), self._process_set)
 
     def _key(self, what: str) -> str:
         return self._exchange.identity.key(what)
