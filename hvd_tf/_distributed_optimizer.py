@@ -8,6 +8,7 @@ from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.training import optimizer as v1_optimizers
+from hvd_tf._tensorflow.training.sharded_optimizer import ShardedOptimizer
 
 
 def DistributedOptimizer(
@@ -26,6 +27,7 @@ def DistributedOptimizer(
     groups: Any = None,
     process_set: Any = global_process_set,
     scale_local_gradients: bool = True,
+    sharded: bool = False,
 ) -> Any:
     """Wraps an optimizer so that ``compute_gradients`` reduces.
 
@@ -46,10 +48,13 @@ def DistributedOptimizer(
         process_set: The ranks that take part.
         scale_local_gradients: Divides the gradients of ``register_local_var``'s variables by the
             number of ranks.
+        sharded: Each rank of a host updates only its share of the weights, and the host keeps one
+            copy of the optimizer's state. Checkpoints stay ordinary.
 
     Raises:
         TypeError: ``optimizer`` is no optimizer.
-        ValueError: An option is invalid, or does not go with another.
+        ValueError: An option is invalid, or does not go with another, or ``sharded`` is set for
+            an optimizer that may need whole variables.
 
     Example::
 
@@ -70,4 +75,6 @@ def DistributedOptimizer(
         raise ValueError(f"backward_passes_per_step={options.passes} needs graph mode.")
     if options.op == reductions.Adasum:
         return v1_optimizers.AdasumOptimizer(optimizer, name, use_locking, options)
+    if options.sharded:
+        return ShardedOptimizer(optimizer, name, use_locking, options)
     return v1_optimizers.DistributedOptimizer(optimizer, name, use_locking, options)

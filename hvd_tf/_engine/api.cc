@@ -213,7 +213,9 @@ int hvdtf_query(const char* what, int process_set) {
   if (std::strcmp(what, "local_size") == 0) return job->machine_size;
   int size = job->process_sets.size(process_set);
   if (size == 0) return HVDTF_QUERY_UNKNOWN_SET;
-  return std::strcmp(what, "size") == 0 ? size : job->own_set(process_set) != nullptr;
+  if (std::strcmp(what, "size") == 0) return size;
+  auto set = job->own_set(process_set);
+  return set && std::strcmp(what, "serial") == 0 ? set->serial : set != nullptr;
 }
 
 void hvdtf_own_share(int process_set, int64_t count, int64_t range[2]) {

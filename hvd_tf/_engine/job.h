@@ -21,6 +21,8 @@ class Job {
           pending(process_sets.clock, process_sets.recorder),
           engine({mpi, topology, set.comm}, gpu, segment, pending) {}
 
+    static inline std::atomic<int> created{0};  // orders nothing
+    const int serial = ++created;
     const Topology topology;
     SharedSegment segment;
     PendingRequests pending;

@@ -5,22 +5,25 @@ distributed tape or the script's own allreduce; or reduced and accumulated, by t
 ``compute_gradients``. `reduced_gradients` finds out which.
 """
 
+import contextlib
 import functools
 import warnings
-from typing import Any, Dict, FrozenSet, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, FrozenSet, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from hvd_tf._core import job, reductions
 from hvd_tf._core.process_sets import id_of
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._keras import fingerprints
 from hvd_tf._keras.accumulation import KerasAccumulator, Pass, id_of_variable
+from hvd_tf._keras.compat import optimizers
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import keys, raw
 from hvd_tf._tensorflow.training import reduced_gradients, variable_names
 from hvd_tf._tensorflow.training.accumulation import after
-from hvd_tf._tensorflow.training.exchange import GradientExchange, densified
+from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, densified
 from hvd_tf._tensorflow.training.reduced_gradients import Origin, Reduction, values_of
+from hvd_tf._tensorflow.training.sharding import Sharding, replaced
 
 _SUM_IN_DOUBT = (
     "These gradients were changed after they were computed, so the optimizer cannot see whether "
@@ -49,6 +52,8 @@ class GradientReducer:
     def __init__(self, options: ReductionOptions, name: Optional[str]) -> None:
         self.options, self.name = options, name
         self.exchange = GradientExchange(options, name)
+        self.sharding = Sharding(self.exchange)
+        self.defers_reducing = False  # true while a sharded optimizer takes a whole step
         self.is_applying = False  # true while a loss scaler calls the optimizer inside it
         self._accumulators: Dict[FrozenSet[int], KerasAccumulator] = {}
         self._has_warned = False
@@ -61,14 +66,13 @@ class GradientReducer:
 
     def after_computing(self, grads: Sequence[Any], sources: Sequence[Any]) -> List[Any]:
         """Takes the result of ``compute_gradients``, whose tape may have been a distributed one."""
+        if self.defers_reducing:
+            return list(grads)
         marks = {i: reduced_gradients.mark_of(grad) for i, grad in enumerate(grads)}
         known = {i: _Reduced(mark) for i, mark in marks.items() if mark}
         for each in known.values():
             each.reduction.note_applied()
-        names = None
-        if keys.v1_graph() is not None:
-            names = variable_names.keys_without_numbers(sources)
-        results, passes = self._reduce_or_accumulate(grads, sources, known, names)
+        results, passes = self._reduce_or_accumulate(grads, sources, known, _names(sources))
         for i, (grad, source) in enumerate(zip(results, sources)):
             if grad is not None:
                 is_shared = self._is_shared(known.get(i), source)
@@ -76,15 +80,32 @@ class GradientReducer:
                 reduced_gradients.mark(grad, source, set_id, *passes)
         return results
 
-    def before_applying(
-        self, grads: Sequence[Any], sources: Sequence[Any]
-    ) -> Tuple[List[Any], List[Pass]]:
-        """Returns the gradients, and the passes as which they count. Without accumulation, none."""
+    @contextlib.contextmanager
+    def applying(
+        self, optimizer: Any, grads: Sequence[Any], sources: Sequence[Any]
+    ) -> Iterator[Tuple[List[Any], List[Pass]]]:
+        """Gives the gradients, and the passes as which they count. Without accumulation, none."""
         known = self._find_reduced(grads, sources)
+        fresh = self.sharding.choose(grads, sources) - known.keys()
+        names = _names(sources) if self.options.sharded else None
+        split = Split(fresh if fresh and optimizers.is_content_with_shares(optimizer) else ())
+        grads, passes = self._before_applying(grads, sources, known, names, split)
+        planned = self.sharding.applying(grads, sources, names, fresh)
+        with planned, replaced(self, {"is_applying": True}):
+            yield grads, passes
+
+    def _before_applying(
+        self,
+        grads: Sequence[Any],
+        sources: Sequence[Any],
+        known: Dict[int, _Reduced],
+        names: Any,
+        split: Split,
+    ) -> Tuple[List[Any], List[Pass]]:
         passes = [each.counted_as for each in known.values() if each.counted_as]
         own = [each for each in passes if each.accumulator in self._accumulators.values()]
         if not own:
-            return self._reduce_or_accumulate(grads, sources, known, None)
+            return self._reduce_or_accumulate(grads, sources, known, names, split)
         if len(own) < sum(grad is not None for grad in grads):
             raise ValueError(_PARTLY_ACCUMULATED)
         doubts = [each.is_same for each in known.values() if each.is_same is not None]
@@ -147,11 +168,20 @@ class GradientReducer:
         return reduced.reduction.set_id == id_of(self.options.process_set)
 
     def _reduce_or_accumulate(
-        self, grads: Sequence[Any], sources: Sequence[Any], known: Dict[int, _Reduced], names: Any
+        self,
+        grads: Sequence[Any],
+        sources: Sequence[Any],
+        known: Dict[int, _Reduced],
+        names: Any,
+        split: Optional[Split] = None,
     ) -> Tuple[List[Any], List[Pass]]:
-        def reduce_except(skipped: Any, grads: Sequence[Any], sources: Sequence[Any]) -> List[Any]:
+        """Accumulated gradients are never split: the last pass looks at the whole of each."""
+
+        def reduce_except(
+            skipped: Any, grads: Sequence[Any], sources: Sequence[Any], split: Any = None
+        ) -> List[Any]:
             rest = [None if i in skipped else grad for i, grad in enumerate(grads)]
-            reduced = self.exchange.reduce(rest, sources, names)
+            reduced = self.exchange.reduce(rest, sources, names, split)
             return [grads[i] if i in skipped else grad for i, grad in enumerate(reduced)]
 
         def shares(indices: Any) -> List[Any]:
@@ -166,7 +196,7 @@ class GradientReducer:
                     shares(shared), sources, reduce
                 )
                 return results, [counted]
-            results = reduce_except(known, grads, sources)
+            results = reduce_except(known, grads, sources, split)
             doubtful = [i for i, each in known.items() if each.is_same is not None]
             if not doubtful:
                 return results, []
@@ -201,6 +231,10 @@ class GradientReducer:
         if key not in self._accumulators:
             self._accumulators[key] = KerasAccumulator(self.options, sources)
         return self._accumulators[key]
+
+
+def _names(sources: Sequence[Any]) -> Optional[List[keys.VariableKey]]:
+    return None if keys.v1_graph() is None else variable_names.keys_without_numbers(sources)
 
 
 def _likeliest(origin: Origin, grad: Any, is_blank: Any) -> _Reduced:

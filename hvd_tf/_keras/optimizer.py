@@ -27,6 +27,7 @@ def DistributedOptimizer(
     groups: Any = None,
     process_set: Any = global_process_set,
     scale_local_gradients: bool = True,
+    sharded: bool = False,
 ) -> Any:
     """A copy of a Keras optimizer that reduces gradients over all ranks before it uses them.
 
@@ -49,10 +50,13 @@ def DistributedOptimizer(
         process_set: The ranks that take part.
         scale_local_gradients: Whether the gradients of variables given to ``register_local_var``
             are divided by the number of ranks.
+        sharded: Each rank of a host updates only its share of the weights, and the host keeps one
+            copy of the optimizer's state. Saved models stay ordinary.
 
     Raises:
         TypeError: ``optimizer`` is not a Keras optimizer.
-        ValueError: An option is invalid.
+        ValueError: An option is invalid, or ``sharded`` is set for an optimizer that may need
+            whole variables.
 
     Example:
         >>> model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse")
@@ -87,6 +91,7 @@ def PartialDistributedOptimizer(
     process_set: Any = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
+    sharded: bool = False,
 ) -> Any:
     """``DistributedOptimizer``, which leaves the gradients of some layers unreduced.
 
@@ -119,6 +124,7 @@ def standalone_optimizer(
     op: int = reductions.Average,
     num_groups: int = 0,
     groups: Any = None,
+    sharded: bool = False,
 ) -> Any:
     """``horovod.keras.DistributedOptimizer``, whose arguments come in another order."""
     return DistributedOptimizer(**locals())

@@ -31,7 +31,7 @@ def check_options(model: Any) -> None:
         is_mean = options.passes > 1 and bool(options.average_aggregated_gradients)
         mine = (
             f"op={reductions.NAMES[options.op]}, backward_passes_per_step={options.passes}, "
-            f"average_aggregated_gradients={is_mean}"
+            f"average_aggregated_gradients={is_mean}, sharded={options.sharded}"
         )
     everyones = objects.allgather_object((members, mine), name=key(model, "optimizer options"))
     for rank, (members, theirs) in enumerate(everyones):

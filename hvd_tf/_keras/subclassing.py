@@ -4,7 +4,7 @@ import functools
 from typing import Any, Callable, Dict, List, Optional
 
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import compat
+from hvd_tf._keras import compat, sharding
 from hvd_tf._keras.accumulation import update_on_last_pass
 from hvd_tf._keras.compat import optimizers
 from hvd_tf._keras.gradient_reducer import GradientReducer
@@ -51,6 +51,8 @@ def _subclass(base: Any, is_inner: bool, options: ReductionOptions, name: Option
         )
         if hasattr(base, optimizers.APPLYING_METHOD):
             members[optimizers.APPLYING_METHOD] = _applying(base)
+        if options.sharded:
+            members.update(sharding.members(base))
     return type(base)(base.__name__, (base,), members)
 
 
@@ -118,12 +120,8 @@ def _apply(
     reducer = reducer_of(optimizer)
     if reducer is None or reducer.is_applying or all(grad is None for grad in grads):
         return update(grads)
-    grads, passes = reducer.before_applying(grads, sources)
-    reducer.is_applying = True
-    try:
+    with reducer.applying(optimizer, grads, sources) as (grads, passes):
         if not passes:
             return update(grads)
         # A loss scaler, too, runs only on the last pass, so all passes of an update share a scale.
         return update_on_last_pass(optimizer, passes, grads, sources, update)
-    finally:
-        reducer.is_applying = False

@@ -15,13 +15,15 @@ except ModuleNotFoundError as error:
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework import func_graph, ops
-from tensorflow.python.ops import control_flow_util, variables
+from tensorflow.python.ops import control_flow_util, resource_variable_ops, variables
 from tensorflow.python.ops import control_flow_v2_func_graphs as flow_graphs
 from tensorflow.python.util import tf_stack
 
 v1 = tf.compat.v1
 SavedModel = saved_model_pb2.SavedModel
 PartitionedVariable = variables.PartitionedVariable
+ResourceVariable = resource_variable_ops.ResourceVariable  # bypasses variable creators
+colocate_with = ops.colocate_with  # the public name logs a deprecation
 # TensorFlow 1.15 keeps its code in tensorflow_core.
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(ops.__file__)))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from typing import Any, Callable, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
 
 from hvd_tf._keras.compat import IS_KERAS_3, IS_TENSORFLOW_1, keras
 from hvd_tf._tensorflow import compat
@@ -10,6 +10,8 @@ from hvd_tf._tensorflow.compat import tf
 
 # Keras 3's takes two lists, and the others' takes pairs.
 APPLYING_METHOD = "apply" if IS_KERAS_3 else "apply_gradients"
+# The attribute that gives the place of each of the model's variables in the lists of slots.
+_PLACES = "_trainable_variables_indices" if IS_KERAS_3 else "_index_dict"
 
 
 def is_optimizer(value: Any) -> bool:
@@ -131,20 +133,64 @@ def variables_of(optimizer: Any) -> List[Any]:
 
 def slots_of(optimizer: Any, variable: Any) -> List[Any]:
     """The optimizer's variables that belong to one variable of the model."""
+    return list(named_slots(optimizer, variable).values())
+
+
+def named_slots(optimizer: Any, variable: Any) -> Dict[str, Any]:
+    """By the name of the slot in a legacy optimizer, and otherwise by that of its attribute."""
     if _is_legacy(optimizer):
-        key = variable._unique_id if tf.executing_eagerly() else variable._shared_name
-        return list(optimizer._slots.get(key, {}).values())
-    places = vars(optimizer).get("_trainable_variables_indices" if IS_KERAS_3 else "_index_dict")
+        key = variable._shared_name if variable._in_graph_mode else variable._unique_id
+        return dict(optimizer._slots.get(key, {}))
+    places = vars(optimizer).get(_PLACES) or {}
     place = places.get(optimizer._var_key(variable)) if places else None
-    if place is None:
-        return []
     # Each kind of slot is a list in the order of the model's variables.
-    lists = [
-        x
+    return {
+        name: x[place]
         for name, x in vars(optimizer).items()
-        if isinstance(x, list) and len(x) == len(places or ()) and name != "_variables"
-    ]
-    return [x[place] for x in lists if compat.is_variable(x[place])]
+        if place is not None and isinstance(x, list) and len(x) == len(places)
+        if not re.fullmatch(r"(_trainable)?_variables|_self_.*", name)
+        if compat.is_variable(x[place])
+    }
+
+
+def slots_of_rule(optimizer: Any, variable: Any) -> Dict[str, Any]:
+    """The named slots that ``update_step`` uses. The base class updates the others."""
+    others = ("_model_variables_moving_average", "_accumulated_gradients")
+    return {name: x for name, x in named_slots(optimizer, variable).items() if name not in others}
+
+
+def with_only(optimizer: Any, variable: Any, slots: Dict[str, Any]) -> Dict[str, Any]:
+    """The attributes with which ``update_step`` knows only this variable and these slots."""
+    return {_PLACES: {optimizer._var_key(variable): 0}, **{k: [x] for k, x in slots.items()}}
+
+
+def elementwise_classes() -> List[Any]:
+    """The optimizers whose rule updates each element from that element's own state."""
+    names = "Adadelta Adagrad Adam AdamW Adamax Ftrl Lion Nadam RMSprop SGD"
+    modules = [keras.optimizers]
+    if not IS_KERAS_3 and not IS_TENSORFLOW_1:
+        modules.append(keras.optimizers.legacy)
+    return [getattr(module, x) for module in modules for x in names.split() if hasattr(module, x)]
+
+
+def stepping_methods(optimizer_class: Any) -> List[str]:
+    """The methods that both compute and apply gradients. Keras 3 has none."""
+    return [x for x in ("minimize", "get_updates") if hasattr(optimizer_class, x)]
+
+
+def is_content_with_shares(optimizer: Any) -> bool:
+    """Whether nothing but the rule looks at the gradients that the optimizer is to apply."""
+    settings = (
+        "clipnorm global_clipnorm clipvalue gradient_accumulation_steps gradient_transformers"
+    )
+    aggregator = getattr(optimizer, "gradient_aggregator", None)
+    return (
+        optimizer is innermost(optimizer)
+        and not any(getattr(optimizer, name, None) for name in settings.split())
+        and (
+            aggregator is None or getattr(aggregator, "__name__", "") == "all_reduce_sum_gradients"
+        )
+    )
 
 
 def momentum_buffers(optimizer: Any) -> List[Any]:

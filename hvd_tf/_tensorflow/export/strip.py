@@ -1,13 +1,15 @@
 """Replaces our ops in a serialized graph with what they mean in a job of one rank."""
 
-from typing import Any, Dict, List, Sequence
+from typing import Any, Dict, List, Sequence, Tuple
 
 from hvd_tf._core import reductions
 from hvd_tf._tensorflow.compat import tf, v1
 
 PREFIX = "HvdTf"
 # Inside a function, a reference to an output holds its name.
-_OUTPUT_NAMES = {"Cast": "y", "Mul": "z"}
+_OUTPUT_NAMES = {"Cast": "y", "Mul": "z", "ReadVariableOp": "value"}
+# The sharded optimizer's ops that mean the same as another on one rank.
+_LIKE = {"ReduceShares": "Allreduce", "GatherShares": "Broadcast", "Demand": "Query"}
 
 
 def strip_collectives(graph_def: Any) -> Any:
@@ -70,6 +72,13 @@ def _after(reference: str) -> str:
     return "^" + reference.partition(":")[0]
 
 
+def _opened(node: Any) -> Tuple[str, List[str], List[str]]:
+    """The gradient, the weight and its slots, and their shares, of an op that opens shares."""
+    count = node.attr["N"].i
+    weight, grad, _, *rest = [name for name in node.input if not name.startswith("^")]
+    return grad, [weight, *rest[: count - 1]], rest[count - 1 :]
+
+
 class _Body:
     """The nodes of a graph, or of one function."""
 
@@ -80,12 +89,18 @@ class _Body:
 
     def rewrite(self, results: Any) -> int:
         ours = [node for node in self._nodes if node.op.startswith(PREFIX)]
-        for node in ours:
+        # Closing shares reads the op that opened them, so it goes first.
+        for node in sorted(ours, key=lambda node: node.op != f"{PREFIX}CloseShares"):
             self._node, kind = node, node.op[len(PREFIX) :]
+            kind = _LIKE.get(kind, kind)
             if kind in ("Allreduce", "Reducescatter", "Broadcast", "Allgather", "Alltoall"):
                 self._to_identity(kind)
-            elif kind in ("Barrier", "Join", "Query", "Iteration"):
+            elif kind in ("Barrier", "Join", "Query", "Iteration", "ShareMemory"):
                 self._to_constant(kind)
+            elif kind in ("OpenShares", "OpenRefShares"):
+                self._open_shares()
+            elif kind == "CloseShares":
+                self._close_shares(ours)
             elif kind in ("Send", "Recv"):
                 raise ValueError(
                     f"{node.name!r} is a {kind.lower()}, which has no meaning without rank "
@@ -105,11 +120,11 @@ class _Body:
         if kind == "Barrier":
             return _replace_op(node, "NoOp", waits)
         is_one = kind == "Query" and node.attr["what"].s in (b"size", b"local_size", b"included")
-        dtype = tf.int64 if kind == "Iteration" else tf.int32
+        dtype = tf.int64 if kind in ("Iteration", "ShareMemory") else tf.int32
         _replace_op(
             node, "Const", waits, dtype=dtype, value=v1.make_tensor_proto(int(is_one), dtype)
         )
-        for output in ("last_rank", "value", "iteration"):
+        for output in ("last_rank", "value", "iteration", "receipt"):
             self._renamed[f"{node.name}:{output}:0"] = f"{node.name}:output:0"
 
     def _to_identity(self, kind: str) -> None:
@@ -132,6 +147,45 @@ class _Body:
         old.append("first_rows:0" if kind == "Allgather" else "received_splits:0")
         for index, name in enumerate(old):
             self._renamed[f"{node.name}:{name}"] = f"{node.name}:output:{index}"
+
+    def _open_shares(self) -> None:
+        """The one rank's shares are the flattened variables."""
+        node, dtype = self._node, tf.as_dtype(self._node.attr["dtype"].type)
+        grad, variables, shares = _opened(node)
+        self._first, self._anchor = (grad, dtype), ""
+        flat = self._constant([-1], tf.int32)
+        node.input.append(_after(flat))  # reads come after the gradient
+        wholes = [self._add("ReadVariableOp", [each], dtype=dtype) for each in variables[1:]]
+        if "Ref" in node.op:
+            wholes.insert(0, self._add("Identity", variables[:1], T=dtype))
+        else:
+            wholes.insert(0, self._add("ReadVariableOp", variables[:1], dtype=dtype))
+        flats = [self._add("Reshape", [x, flat], T=dtype, Tshape=tf.int32) for x in [grad, *wholes]]
+        writes = [self._add("AssignVariableOp", x, dtype=dtype) for x in zip(shares, flats[1:])]
+        outputs = [flats[0], *wholes]
+        _replace_op(node, "IdentityN", [*outputs, *map(_after, writes)], T=[dtype] * len(outputs))
+        for index, name in enumerate(
+            ["gradient_share:0", *(f"wholes:{i}" for i in range(len(wholes)))]
+        ):
+            self._renamed[f"{node.name}:{name}"] = f"{node.name}:output:{index}"
+
+    def _close_shares(self, ours: Sequence[Any]) -> None:
+        node, dtype = self._node, tf.as_dtype(self._node.attr["dtype"].type)
+        opener = next((x for x in ours if _after(x.name) == _after(node.input[0])), None)
+        if opener is None or "Open" not in opener.op:
+            raise ValueError(f"{node.name!r} closes shares that {node.input[0]!r} did not open.")
+        _, variables, shares = _opened(opener)
+        shape = self._add("Shape", [node.input[0]], T=dtype, out_type=tf.int32)
+        writes = []
+        for index, (variable, share) in enumerate(zip(variables, shares)):
+            value = self._add("ReadVariableOp", [share], dtype=dtype)
+            value = self._add("Reshape", [value, shape], T=dtype, Tshape=tf.int32)
+            if index == 0 and "Ref" in opener.op:
+                writes.append(self._add("Assign", [variable, value], T=dtype))
+            else:
+                writes.append(self._add("AssignVariableOp", [variable, value], dtype=dtype))
+        _replace_op(node, "Identity", [node.input[0], *map(_after, writes)], T=dtype)
+        self._renamed[f"{node.name}:weight:0"] = f"{node.name}:output:0"
 
     def _reduced(self, tensor: str, dtype: Any) -> str:
         """Rounds and truncates where the engine would."""

@@ -5,7 +5,7 @@ from typing import Any, Dict, Iterable, Optional, Sequence
 
 from hvd_tf._tensorflow.ops import raw
 
-_REDUCTIONS = ("HvdTfAllreduce", "HvdTfAllgather", "HvdTfReducescatter")
+_REDUCTIONS = ("HvdTfAllreduce", "HvdTfAllgather", "HvdTfReducescatter", "HvdTfReduceShares")
 GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 
 

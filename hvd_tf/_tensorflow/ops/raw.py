@@ -8,7 +8,10 @@ from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import build, call_site, graph_identity, keys
 
-LOCAL_OP_TYPES = ("HvdTfQuery", "HvdTfIteration")
+LOCAL_OP_TYPES = tuple(
+    f"HvdTf{name}"
+    for name in ("Query", "Iteration", "Demand", "OpenShares", "OpenRefShares", "CloseShares")
+)
 
 _ops = build.ops()
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -55,6 +56,7 @@ struct Outputs {
   bool are_none = false;         // as for a send
   bool is_received = false;      // input 0 holds no data, but the one output's shape
   Int64* first_rows = nullptr;   // if set, receives where this rank's rows start in each output
+  std::function<void(hvdtf_request&)> amend;  // if set, changes the request's tensors at the end
 };
 
 class Call {
@@ -76,6 +78,7 @@ class Call {
     request.inline_progress = call->run_.begin(history) || is_eager;
     request.tensors = tensors.data();
     request.tensor_count = tensors.size();
+    if (outputs.amend) outputs.amend(request);
     request.context = call.release();  // finish() takes it back
     request.allocate = [](void* self, size_t index, int64_t rows, int64_t first, size_t bytes) {
       return static_cast<Call*>(self)->allocate_ragged(index, rows, first, bytes);

@@ -92,7 +92,7 @@ class CollectiveKernel : public tf::AsyncOpKernel {
     graph_.init(key_, request_.process_set, graph_number, in_function);
   }
 
-  void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) final {
+  void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) override {
     std::string suffix;
     OP_REQUIRES_OK_ASYNC(context, key_suffix(context, suffix), done);
     const std::string& key = suffix.empty() ? key_ : suffix.insert(0, key_);

@@ -11,3 +11,4 @@
 #include "queries.h"
 #include "reducescatter.h"
 #include "send_receive.h"
+#include "shares.h"

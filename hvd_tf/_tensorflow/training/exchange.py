@@ -1,16 +1,24 @@
 """Reduces a model's gradients. The optimizers and tapes share it."""
 
 import copy
-from typing import Any, Dict, List, Optional, Sequence
+import functools
+from typing import Any, Collection, Dict, List, NamedTuple, Optional, Sequence
 
 from hvd_tf._core.process_sets import has_peers, id_of
 from hvd_tf._core.training import grouping
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.ops import keys, raw
+from hvd_tf._tensorflow.ops import keys, raw, shares
 from hvd_tf._tensorflow.ops.reducer import Reducer
 from hvd_tf._tensorflow.training import variables
+
+
+class Split(NamedTuple):
+    """The gradients of which each rank needs only its own share, unless there is a demand."""
+
+    indices: Collection[int] = ()
+    demand: Optional[shares.Demand] = None
 
 
 class GradientExchange:
@@ -51,26 +59,31 @@ class GradientExchange:
     def is_local(self, source: Any) -> bool:
         return id(compat.backing(source)) in self._local
 
+    def prefix(self) -> str:
+        return keys.name_model(self._name, id_of(self.options.process_set))
+
     def reduce(
         self,
         grads: Sequence[Any],
         sources: Sequence[Any],
         names: Optional[Sequence[keys.VariableKey]] = None,
+        split: Optional[Split] = None,
     ) -> List[Any]:
         """``names`` replaces the keys that the variables' own names would give."""
         if not self.has_peers():
             return list(grads)
-        set_id = id_of(self.options.process_set)
-        prefix = keys.name_model(self._name, set_id)
+        set_id, prefix = id_of(self.options.process_set), self.prefix()
         grads = [densified(grad, self.options) for grad in grads]
         names = names or keys.of_variables(sources)
         present = [i for i, grad in enumerate(grads) if grad is not None]
         shared = [i for i in present if not self.is_local(sources[i])]
         # One op for each gradient lets it leave as soon as it is computed.
         groups = 1 if self._groups is None and compat.collectives_run_in_turn() else self._groups
-        for group in grouping.cut(shared, sources, groups):
+        split = split or Split()
+        reduce_shares = self._share_reducer(split, grads, names)
+        for group in _parted(grouping.cut(shared, sources, groups), split.indices):
             group.sort(key=names.__getitem__)
-            reduced = self._reducer.reduce(
+            reduced = (reduce_shares if group[0] in split.indices else self._reducer.reduce)(
                 [_with_distinct_rows(grads[i]) for i in group],
                 f"{prefix}gradient of {names[group[0]].base}",
                 set_id,
@@ -82,6 +95,22 @@ class GradientExchange:
             if self.options.scale_local_gradients and self.is_local(sources[i]):
                 grads[i] = _divided(grads[i], raw.query("size", set_id))
         return grads
+
+    def _share_reducer(self, split: Split, grads: List[Any], names: Sequence[Any]) -> Any:
+        whole = 0
+        if split.demand:
+            # After a gradient, or a run that fails at the end of the data might still take part.
+            last = max(split.indices, key=names.__getitem__)
+            base = f"{self.prefix()}use of the gradient of {names[last].base}"
+            with tf.control_dependencies([grads[last]]):
+                whole = split.demand.on_any_rank(base, id_of(self.options.process_set))
+        return functools.partial(shares.reduce, self._reducer, whole=whole)
+
+
+def _parted(groups: List[List[int]], chosen: Collection[int]) -> List[List[int]]:
+    """Parts the chosen indices of each group from the others."""
+    parts = [[i for i in group if (i in chosen) == x] for group in groups for x in (True, False)]
+    return [part for part in parts if part]
 
 
 def densified(grad: Any, options: ReductionOptions) -> Any:

@@ -12,7 +12,7 @@ from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import call_site, dependencies, reducer
 from hvd_tf._tensorflow.training import pass_tracking
 from hvd_tf._tensorflow.training.accumulation import Accumulator, after
-from hvd_tf._tensorflow.training.exchange import GradientExchange
+from hvd_tf._tensorflow.training.exchange import GradientExchange, Split
 
 
 class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
@@ -37,14 +37,18 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         pairs = self._optimizer.compute_gradients(loss, *args, **kwargs)
         grads, sources = [grad for grad, _ in pairs], [source for _, source in pairs]
         with v1.name_scope(self.get_name()):
-            if self._options.passes == 1:
-                grads = self._exchange.reduce(grads, sources)
-            else:
-                accumulator = Accumulator(self._options)
-                scale = compat.dynamic_loss_scale(loss)
-                grads = accumulator.add(grads, sources, self._exchange.reduce, scale)
-                pass_tracking.record(accumulator, self, grads, sources)
-        return list(zip(grads, sources))
+            return list(zip(self._reduced(loss, grads, sources), sources))
+
+    def _reduced(
+        self, loss: Any, grads: List[Any], sources: List[Any], split: Optional[Split] = None
+    ) -> List[Any]:
+        reduce = functools.partial(self._exchange.reduce, split=split)
+        if self._options.passes == 1:
+            return reduce(grads, sources)
+        accumulator = Accumulator(self._options)
+        grads = accumulator.add(grads, sources, reduce, compat.dynamic_loss_scale(loss))
+        pass_tracking.record(accumulator, self, grads, sources)
+        return grads
 
     @compat.entry_point
     def apply_gradients(

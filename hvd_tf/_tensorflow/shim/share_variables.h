@@ -1,0 +1,194 @@
+// Lets an optimizer's own rule update this rank's share of a weight and of its slots.
+//
+// The rule runs on helper variables, the `shares`. Opening points them into the weight and into
+// the `store`, which is a variable that holds the host's one copy of the slots, a row for each.
+#pragma once
+
+#include <vector>
+
+#include "collective.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/framework/resource_var.h"
+#include "views.h"
+
+namespace hvdtf_shim {
+
+using VariablePointer = tf::core::RefCountPtr<tf::Var>;
+
+// Helper variables have no initializer, so the first op that uses one creates it.
+inline Status variable_at(tf::OpKernelContext* context, int input, tf::DataType dtype,
+                          VariablePointer& variable) {
+  const auto& handle = context->input(input).flat<tf::ResourceHandle>()(0);
+  return tf::LookupOrCreateResource<tf::Var>(context, handle, &variable, [&](tf::Var** created) {
+    *created = new tf::Var(dtype);
+    return Status();
+  });
+}
+
+// This rank's share of a tensor, as a vector.
+inline tf::Tensor own_share(const tf::Tensor& whole, int process_set, Access access) {
+  int64_t range[2];
+  hvdtf_own_share(process_set, whole.NumElements(), range);
+  return View::of(whole, range[0], tf::TensorShape({range[1] - range[0]}), access);
+}
+
+inline Status open_shapes(InferenceContext* c) {
+  for (int i = 1; i < c->num_outputs(); ++i) c->set_output(i, c->input(1));
+  c->set_output(0, c->Vector(c->UnknownDim()));
+  return Status();
+}
+
+// `shares` and `wholes` list the weight first, and then the slots.
+#define OPENING                              \
+  Input("gradient: dtype")                   \
+      .Input("store: resource")              \
+      .Input("slots: slot_count * resource") \
+      .Input("shares: N * resource")         \
+      .Output("gradient_share: dtype")       \
+      .Output("wholes: N * dtype")           \
+      .Attr("dtype: type")                   \
+      .Attr("slot_count: int >= 0")          \
+      .Attr("N: int >= 1")                   \
+      .Attr("process_set: int")              \
+      .SetIsStateful()                       \
+      .SetShapeFn(open_shapes)
+REGISTER_OP("HvdTfOpenShares").Input("weight: resource").OPENING;
+REGISTER_OP("HvdTfOpenRefShares").Input("weight: Ref(dtype)").OPENING;
+REGISTER_OP("HvdTfCloseShares")
+    .Input("wholes: N * dtype")
+    .Input("shares: N * resource")
+    .Output("weight: dtype")
+    .Attr("dtype: type")
+    .Attr("N: int >= 1")
+    .Attr("process_set: int")
+    .SetIsStateful()
+    .SetShapeFn(same_shapes);
+
+class SharesKernel : public tf::OpKernel {
+ public:
+  explicit SharesKernel(tf::OpKernelConstruction* c) : OpKernel(c) {
+    OP_REQUIRES_OK(c, c->GetAttr("dtype", &dtype_));
+    OP_REQUIRES_OK(c, c->GetAttr("N", &count_));
+    OP_REQUIRES_OK(c, c->GetAttr("process_set", &process_set_));
+  }
+
+ protected:
+  Status check(const char* what, const tf::Tensor& value, const tf::TensorShape& shape) const {
+    if (!value.IsInitialized() || !tf::DMAHelper::buffer(&value)) {
+      return to_status(HVDTF_NOT_RUNNING, name() + ": " + what + " is uninitialized");
+    }
+    if (value.dtype() == dtype_ && value.shape() == shape) return Status();
+    return to_status(HVDTF_INVALID, name() + ": " + what + " is " +
+                                        tf::DataTypeString(value.dtype()) + " " +
+                                        value.shape().DebugString() + ", but the update is " +
+                                        tf::DataTypeString(dtype_) + " " + shape.DebugString());
+  }
+
+  // The helper variables are the last inputs.
+  Status share_at(tf::OpKernelContext* context, int index, VariablePointer& share) const {
+    return variable_at(context, context->num_inputs() - count_ + index, dtype_, share);
+  }
+
+  tf::DataType dtype_;
+  int count_;
+  int process_set_;
+};
+
+class OpenSharesKernel : public SharesKernel {
+ public:
+  using SharesKernel::SharesKernel;
+
+  void Compute(tf::OpKernelContext* context) override {
+    OP_REQUIRES(context, context->num_inputs() == kFirstSlot + 2 * count_ - 1,
+                to_status(HVDTF_INVALID, name() + ": the weight and each slot need one share"));
+    const tf::Tensor& gradient = context->input(kGradient);
+    const tf::TensorShape& shape = gradient.shape();
+    for (int i = 0; i < count_; ++i) {
+      tf::Tensor whole;
+      OP_REQUIRES_OK(context, i == 0 ? open_weight(context, shape, whole)
+                                     : open_slot(context, i - 1, shape, whole));
+      context->set_output(1 + i, View::of(whole, 0, shape, Access::kReadOnly));
+      VariablePointer share;
+      OP_REQUIRES_OK(context, share_at(context, i, share));
+      tf::mutex_lock lock(*share->mu());
+      *share->tensor() = own_share(whole, process_set_, Access::kInPlace);
+      share->is_initialized = true;
+    }
+    context->set_output(0, own_share(gradient, process_set_, Access::kReadOnly));
+  }
+
+ private:
+  enum Input { kWeight, kGradient, kStore, kFirstSlot };
+
+  Status open_weight(tf::OpKernelContext* context, const tf::TensorShape& shape,
+                     tf::Tensor& whole) const {
+    if (context->input_is_ref(kWeight)) {
+      whole = context->mutable_input(kWeight, /*lock_held=*/false);
+      return check("the weight", whole, shape);
+    }
+    VariablePointer weight;
+    TF_RETURN_IF_ERROR(variable_at(context, kWeight, dtype_, weight));
+    tf::mutex_lock lock(*weight->mu());
+    tf::Tensor& value = *weight->tensor();
+    TF_RETURN_IF_ERROR(check("the weight", value, shape));
+    if (!is_only_reference(value)) {  // a reader keeps the old value
+      tf::Tensor copy;
+      TF_RETURN_IF_ERROR(context->allocate_temp(dtype_, shape, &copy));
+      TF_RETURN_IF_ERROR(copy_elements(context, value, copy));
+      value = copy;
+    }
+    // As a view, the weight does not count our other views as readers. Otherwise the next update
+    // would move it to new memory, and one that overlaps this one would lose it.
+    value = View::of(value, 0, shape, Access::kInPlace);
+    whole = View::of(value, 0, shape, Access::kReadOnly);
+    return Status();
+  }
+
+  // A slot leaves the store whenever something else writes to it, as a restore does.
+  Status open_slot(tf::OpKernelContext* context, int index, const tf::TensorShape& shape,
+                   tf::Tensor& whole) const {
+    VariablePointer store, slot;
+    TF_RETURN_IF_ERROR(variable_at(context, kStore, dtype_, store));
+    TF_RETURN_IF_ERROR(variable_at(context, kFirstSlot + index, dtype_, slot));
+    tf::mutex_lock store_lock(*store->mu()), slot_lock(*slot->mu());
+    TF_RETURN_IF_ERROR(check("a slot", *slot->tensor(), shape));
+    const tf::Tensor& rows = *store->tensor();
+    if (rows.dtype() != dtype_ || rows.dims() != 2 || rows.dim_size(0) <= index ||
+        rows.dim_size(1) < shape.num_elements()) {
+      return to_status(HVDTF_INVALID, name() + ": the slots have no shared memory of their size");
+    }
+    whole = View::of(rows, index * rows.dim_size(1), shape, Access::kReadOnly);
+    TF_RETURN_IF_ERROR(copy_elements(context,
+                                     own_share(*slot->tensor(), process_set_, Access::kReadOnly),
+                                     own_share(whole, process_set_, Access::kReadOnly)));
+    *slot->tensor() = whole;
+    slot->copy_on_read_mode = true;  // or a value that was read would change with the next step
+    return Status();
+  }
+};
+
+// A rule that assigns to a helper variable gives it other memory, so closing copies that back.
+class CloseSharesKernel : public SharesKernel {
+ public:
+  using SharesKernel::SharesKernel;
+
+  void Compute(tf::OpKernelContext* context) override {
+    for (int i = 0; i < count_; ++i) {
+      VariablePointer share;
+      OP_REQUIRES_OK(context, share_at(context, i, share));
+      tf::mutex_lock lock(*share->mu());
+      tf::Tensor place = own_share(context->input(i), process_set_, Access::kInPlace);
+      OP_REQUIRES_OK(context, check("a share", *share->tensor(), place.shape()));
+      OP_REQUIRES_OK(context, copy_elements(context, *share->tensor(), place));
+      *share->tensor() = place;
+    }
+    context->set_output(0, context->input(0));
+  }
+};
+
+#define OPENING_ON_GPU HostMemory("store").HostMemory("slots").HostMemory("shares")
+REGISTER_KERNELS("HvdTfOpenShares", OpenSharesKernel, OPENING_ON_GPU.HostMemory("weight"));
+REGISTER_KERNELS("HvdTfOpenRefShares", OpenSharesKernel, OPENING_ON_GPU);
+REGISTER_KERNELS("HvdTfCloseShares", CloseSharesKernel, HostMemory("shares"));
+
+}  // namespace hvdtf_shim

@@ -1,0 +1,199 @@
+"""Updates this rank's share of a variable with an optimizer's own rule, and gathers the rest."""
+
+import contextlib
+from typing import (
+    Any,
+    Callable,
+    Collection,
+    Dict,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Set,
+)
+
+from hvd_tf._core.process_sets import id_of
+from hvd_tf._core.training import sharding
+from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.compat import tf
+from hvd_tf._tensorflow.ops import keys, shares
+from hvd_tf._tensorflow.training.exchange import GradientExchange
+
+# Takes the shares of the gradient, of the weight and of the slots.
+Rule = Callable[[Any, Any, List[Any]], Any]
+
+# What a subclass may override without changing the update of a dense gradient.
+_HARMLESS = {"get_config", "from_config", "_apply_sparse", "_resource_apply_sparse"}
+
+
+def check_elementwise(optimizer_class: type, known: Collection[type]) -> None:
+    """Accepts the known classes, and subclasses that only add to them."""
+    for base in known:
+        added = [each for each in optimizer_class.__mro__ if each not in base.__mro__]
+        names = {name for each in added for name in vars(each) if not name.startswith("__")}
+        overrides = [name for name in names - _HARMLESS if _is_code(getattr(base, name, None))]
+        if issubclass(optimizer_class, base) and not overrides:
+            return
+    raise sharding.refusal(optimizer_class, {each.__name__ for each in known})
+
+
+def _is_code(member: Any) -> bool:
+    return callable(member) or isinstance(member, property)
+
+
+@contextlib.contextmanager
+def replaced(target: Any, attributes: Dict[str, Any]) -> Iterator[None]:
+    """Sets attributes for a while, past any tracking of them."""
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+class _Helpers(NamedTuple):
+    weight: Any  # holding it keeps its id from being used again
+    store: Any
+    slot_shares: List[Any]
+
+
+class _Planned(NamedTuple):
+    key: keys.VariableKey
+    is_fresh: bool
+
+
+class Sharding:
+    """One optimizer's. Kept apart from it, which would put the helpers into checkpoints."""
+
+    def __init__(self, exchange: GradientExchange) -> None:
+        self._exchange = exchange
+        # All by the id of a variable.
+        self._helpers: Dict[int, _Helpers] = {}
+        self._kept_whole: Dict[int, Any] = {}
+        self._plan: Dict[int, _Planned] = {}
+
+    def keep_whole(self, source: Any) -> None:
+        weight = compat.backing(source)
+        if id(weight) in self._helpers and self._helpers[id(weight)].slot_shares:
+            raise ValueError(
+                f"The gradient of {compat.variable_path(source)!r} is sparse, but its state has "
+                "been sharded for a dense one. Pass sparse_as_dense=True, or drop sharded=True."
+            )
+        self._kept_whole[id(weight)] = weight
+
+    def choose(self, grads: Sequence[Any], sources: Sequence[Any]) -> Set[int]:
+        """The indices of the gradients whose updates are split."""
+        options = self._exchange.options
+        if not (options.sharded and self._exchange.has_peers()):
+            return set()
+        shares.refuse_xla()
+        for grad, source in zip(grads, sources):
+            # A sparse rule may leave the other rows alone, which a dense one would not.
+            if isinstance(grad, tf.IndexedSlices) and not options.sparse_as_dense:
+                self.keep_whole(source)
+        return {i for i, x in enumerate(sources) if grads[i] is not None and self._may_split(x)}
+
+    def _may_split(self, source: Any) -> bool:
+        weight = compat.backing(source)
+        return (
+            isinstance(weight, tf.Variable)
+            and (weight.shape.num_elements() or 0) >= sharding.MIN_ELEMENTS
+            and id(weight) not in self._kept_whole
+            and not self._exchange.is_local(source)
+            and not getattr(source, "overwrite_with_gradient", False)  # Keras 3's float8 scales
+        )
+
+    @contextlib.contextmanager
+    def applying(
+        self,
+        grads: Sequence[Any],
+        sources: Sequence[Any],
+        names: Optional[Sequence[keys.VariableKey]],
+        fresh: Collection[int],
+    ) -> Iterator[None]:
+        """Plans one ``apply_gradients``. ``fresh`` indexes the gradients reduced in this step."""
+        split = self.choose(grads, sources)
+        for i in split:
+            if isinstance(grads[i], tf.IndexedSlices):  # reduced by something else, and left sparse
+                self.keep_whole(sources[i])
+        self._plan = {
+            id(compat.backing(sources[i])): _Planned(key, i in fresh)
+            for i, key in enumerate(names or keys.of_variables(sources) if split else [])
+            if i in split and self._may_split(sources[i])
+        }
+        try:
+            yield
+        finally:
+            self._plan = {}
+
+    def is_planned(self, weight: Any) -> bool:
+        return id(compat.backing(weight)) in self._plan
+
+    def update(self, grad: Any, weight: Any, slots: Sequence[Any], rule: Rule) -> Any:
+        """Returns the op after which every rank has the whole new weight."""
+        weight, slots = compat.backing(weight), list(map(compat.backing, slots))
+        key, is_fresh = self._plan[id(weight)]
+        set_id = id_of(self._exchange.options.process_set)
+
+        def named(what: str) -> keys.VariableKey:
+            return key._replace(base=f"{self._exchange.prefix()}{what} of {key.base}")
+
+        if id(weight) not in self._helpers:
+            slot_shares = [_helper(weight, "slot_share") for _ in slots]
+            self._helpers[id(weight)] = _Helpers(weight, _helper(weight, "store"), slot_shares)
+        _, store, slot_shares = self._helpers[id(weight)]
+        share = _share_of(weight)
+        with compat.colocate_with(weight):
+            grad = tf.cast(grad, store.dtype)
+            # No rank may write to the slots while another is still saving them. A fresh gradient
+            # shows that all have begun this step; after any other, the ranks wait for each other.
+            with tf.control_dependencies([grad]):
+                ready = slots and [
+                    shares.share_memory(store, slots, named("slots"), set_id, not is_fresh)
+                ]
+            with tf.control_dependencies(ready):
+                memory = shares.update(
+                    grad,
+                    weight,
+                    slots,
+                    store,
+                    [share, *slot_shares],
+                    set_id,
+                    lambda grad_share: rule(grad_share, share, slot_shares),
+                )
+            gathered = shares.gather(memory, [weight, *slots], named("shares"), set_id)
+        return None if tf.executing_eagerly() else gathered.op
+
+    def update_by_get_slot(
+        self, optimizer: Any, grad: Any, weight: Any, slots: Dict[str, Any], apply: Any
+    ) -> Any:
+        """For an optimizer whose ``apply(grad, weight)`` finds its slots through ``get_slot``."""
+
+        def rule(grad_share: Any, share: Any, slot_shares: List[Any]) -> Any:
+            by_name = dict(zip(slots, slot_shares))
+            with replaced(optimizer, {"get_slot": lambda _, name: by_name[name]}):
+                return apply(grad_share, share)
+
+        return self.update(grad, weight, list(slots.values()), rule)
+
+
+def _share_of(weight: Any) -> Any:
+    """All of a weight's optimizers use one helper, whose lock then keeps their updates apart."""
+    if "_hvd_tf_share" not in vars(weight):
+        vars(weight)["_hvd_tf_share"] = _helper(weight, "share")
+    return vars(weight)["_hvd_tf_share"]
+
+
+def _helper(weight: Any, name: str) -> Any:
+    """A vector that is in no collection. Our ops give it its memory."""
+    with tf.init_scope(), compat.colocate_with(weight, ignore_existing=True):
+        empty = tf.zeros([0], weight.dtype.base_dtype)
+        return compat.ResourceVariable(
+            empty, trainable=False, collections=[], name=f"hvd_{name}", shape=[None]
+        )
