@@ -1,5 +1,7 @@
 """A sharded Keras optimizer matches one process on the whole batch, in its weights and state."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import hvd_tf
 import hvd_tf.keras as hvd
+from hvd_tf._tensorflow.ops import shares
 from test_keras import models
 from test_keras.models import FAMILIES, IS_1, IS_KERAS_3, adam, environment, fit, keras, sgd
 
@@ -73,7 +76,21 @@ def assert_fits_alike(make, wrap=sharded, passes=1, **options):
 @on(1, 2, "2+1")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fit_matches_one_process(family):
-    assert_fits_alike(lambda: adam(family), constraint=keras.constraints.MaxNorm(0.15))
+    with mock.patch.object(shares, "reduce", wraps=shares.reduce) as reduce_shares:
+        assert_fits_alike(lambda: adam(family), constraint=keras.constraints.MaxNorm(0.15))
+    assert reduce_shares.called == (hvd.size() > 1)  # nothing here needs whole gradients
+
+
+@needs_eager
+@on(2)
+def test_mixed_precision():
+    """Half the batch rounds differently in float16, so the unsharded optimizer is the answer."""
+    with models.mixed_precision():
+        both = [build(wrap(sgd())) for wrap in (sharded, hvd.DistributedOptimizer)]
+    for model in both:
+        fit(model, True)
+    assert_same_models(*both)
+    assert is_shared(both[0].get_layer("wide").kernel)
 
 
 @on(2)

@@ -29,8 +29,10 @@ def test_shares_are_reduced_updated_and_gathered_on_the_gpu():
     with tf.Graph().as_default(), v1.Session(config=config) as session:
         weight, fed = v1.Variable(ramp, use_resource=True), v1.placeholder(tf.float32, ramp.shape)
         optimizer = hvd.DistributedOptimizer(v1.train.MomentumOptimizer(1, 1), sharded=True)
+        with tf.device("/cpu:0"):
+            loss = tf.reduce_sum(weight * fed)
         with mock.patch.object(v1.train.MomentumOptimizer, "_resource_apply_dense", delayed_copy):
-            step = optimizer.minimize(tf.reduce_sum(weight * fed))
+            step = optimizer.minimize(loss, colocate_gradients_with_ops=True)
         slot = optimizer.get_slot(weight, "momentum")
         session.run(v1.global_variables_initializer())
         session.run(slot.assign(ramp))

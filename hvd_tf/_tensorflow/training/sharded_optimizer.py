@@ -94,7 +94,7 @@ class ShardedOptimizer(DistributedOptimizer):
 
     @contextlib.contextmanager
     def _intercepted(self) -> Iterator[None]:
-        hooks = dict.fromkeys(["_apply_dense", "_resource_apply_dense"], self._update)
+        hooks: Any = dict.fromkeys(["_apply_dense", "_resource_apply_dense"], self._update)
         hooks.update(dict.fromkeys(_SLOT_MAKERS, self._make_slot))
         bound = {x: functools.partial(hook, getattr(self._inner, x)) for x, hook in hooks.items()}
         with sharding.replaced(self._inner, bound):
