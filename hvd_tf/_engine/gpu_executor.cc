@@ -13,29 +13,6 @@ constexpr size_t kEnoughBytes = 8 << 20;
 
 }  // namespace
 
-void GpuExecutor::mark_ready(Request& request) {
-  try {
-    std::unique_lock<std::mutex> lock(opening_);
-    if (!driver_) driver_.emplace(libraries_.cuda.c_str());
-    cuda::Context context = nullptr;
-    driver_->check(driver_->cuStreamGetCtx(request.stream, &context), "inspecting the stream");
-    if (!device_) device_.emplace(*driver_, context);
-    lock.unlock();
-    if (context != device_->context) {
-      throw Error(HVDTF_INVALID, "this rank has already used another GPU, and a rank has only one");
-    }
-    Device::Scope scope(*device_);
-    if (!device_->is_capturing(request.stream)) {
-      request.ready = device_->mark(request.stream);
-      return;
-    }
-  } catch (const Error& error) {
-    throw Error(HVDTF_INVALID, "cannot run on this GPU: ", error.what(),
-                ". Pin one CUDA GPU with hvd.session_config(), or place the op on the CPU.");
-  }
-  throw Error(HVDTF_INVALID, "it cannot be captured in a CUDA graph. Call it outside the capture.");
-}
-
 void GpuExecutor::connect_nccl() {
   const int rank = topology_.rank;
   const std::string mine =
@@ -44,13 +21,16 @@ void GpuExecutor::connect_nccl() {
   if (!found.obstacle) {
     const auto answers = gather_numbers(host_, topology_.size, {library_->has_bfloat16()});
     const bool has_bfloat16 = *std::min_element(answers.begin(), answers.end());
-    communicator_.emplace(*library_->api, segment_.fault()).connect(topology_, host_, *device_);
+    communicator_.emplace(*library_->api, segment_.fault());
+    nccl::UniqueId id = rank == 0 ? communicator_->make_id() : nccl::UniqueId{};
+    host_.broadcast({{0, id.bytes, id.bytes, sizeof id.bytes}});
+    communicator_->connect(id, topology_.size, rank, *device_);
     nccl_.emplace(*device_, *communicator_, *staged_, topology_, has_bfloat16, libraries_.ptx);
     connected_ = &*communicator_;
   } else if (rank == 0 && topology_.size > 1) {
-    announce(text("GPU tensors", topology_.set_id ? text(" of process set ", topology_.set_id) : "",
-                  " are staged through host memory, which is slower, because ", *found.obstacle,
-                  "."));
+    announce_staging(
+        topology_.set_id ? text("tensors of process set ", topology_.set_id) : "tensors",
+        *found.obstacle);
   }
 }
 
@@ -121,11 +101,7 @@ void GpuExecutor::shut_down() try {
   Device::Scope scope(*device_);
   if (segment_.fault().raised()) {
     if (communicator_) communicator_->abort();
-    // The framework frees the tensors as soon as their requests fail.
-    auto deadline = Clock::now() + 2s;
-    device_->await(device_->mark(device_->stream), [&] {
-      if (Clock::now() > deadline) throw Error(HVDTF_ENDED, "the GPU does not stop");
-    });
+    device_->drain();
   }
   nccl_.reset();
   staged_.reset();

@@ -3,22 +3,19 @@
 #include <optional>
 
 #include "gpu/completion_thread.h"
+#include "gpu/framework_device.h"
 #include "transport/nccl/availability.h"
-#include "transport/nccl/launch_order.h"
+#include "transport/nccl/libraries.h"
 #include "transport/nccl/nccl_transport.h"
 #include "transport/shm/segment.h"
 #include "transport/staged/staged_transport.h"
 
 namespace hvdtf {
 
-// Runs the requests whose tensors are on the GPU. It opens CUDA at the first of them, so a job
-// without any needs no GPU libraries.
+// Runs a process set's collectives whose tensors are on the GPU.
 class GpuExecutor {
  public:
-  struct Libraries {
-    std::string cuda, nccl, ptx;
-    std::shared_ptr<LaunchOrder> order = std::make_shared<LaunchOrder>();  // of all the job's sets
-  };
+  using Libraries = GpuLibraries;
 
   GpuExecutor(const Libraries& libraries, const Topology& topology, SharedSegment& segment,
               Transport& host, PendingRequests& pending)
@@ -26,11 +23,10 @@ class GpuExecutor {
         topology_(topology),
         segment_(segment),
         host_(host),
-        pending_(pending) {}
+        pending_(pending),
+        device_(libraries.cuda) {}
 
-  // On the submitting thread: marks the point in the framework's stream at which the inputs are
-  // written and the outputs are free.
-  void mark_ready(Request& request);
+  void mark_ready(Request& request) { device_.mark_ready(request); }
 
   // These run in the agreed order.
   void run(const Requests& requests, const JoinedRanks& joined);
@@ -50,10 +46,7 @@ class GpuExecutor {
   SharedSegment& segment_;
   Transport& host_;
   PendingRequests& pending_;
-
-  std::mutex opening_;  // guards the making of the next two
-  std::optional<cuda::Driver> driver_;
-  std::optional<Device> device_;
+  FrameworkDevice device_;
 
   std::optional<NcclLibrary> library_;
   std::optional<Communicator> communicator_;

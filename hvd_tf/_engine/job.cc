@@ -11,7 +11,7 @@ Job::Job(const Mpi& mpi, const hvdtf_config& config)
       topology(everyone_->topology),
       machine_rank(config.local_rank),
       machine_size(config.local_size),
-      messenger({mpi, topology, config.everyone.comm}, everyone_->segment,
+      messenger({mpi, topology, config.everyone.comm}, gpu_, everyone_->segment,
                 config.everyone.segment_fd, process_sets.messages, process_sets.message_progress),
       watchdog({mpi, topology, config.watch_comm}, config, everyone_->segment, process_sets) {
   process_sets.add(config.everyone, &everyone_->segment, &everyone_->pending);

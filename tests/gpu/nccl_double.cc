@@ -1,6 +1,7 @@
 // An NCCL whose ranks trade files. Its work is deferred on the stream, and it enforces the rules
-// of the version that DOUBLE_NCCL_VERSION names. From call DOUBLE_NCCL_FAIL_AT on, it fails. In
-// group DOUBLE_NCCL_HANG_AT, where 0 is the set-up, it waits for a peer that never connects.
+// of the version that DOUBLE_NCCL_VERSION names. A communicator fails from its collective or its
+// group of transfers number DOUBLE_NCCL_FAIL_AT on. In group DOUBLE_NCCL_HANG_AT, where 0 is the
+// set-up, it waits for a peer that never connects.
 
 #include <unistd.h>
 
@@ -26,6 +27,8 @@ constexpr size_t kSizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 const volatile char kBuild[] = "NCCL version 2+cuda12.4";
 bool has_cuda_11() { return kBuild[sizeof kBuild - 4] != '0'; }
 int version() { return setting("DOUBLE_NCCL_VERSION", 22703); }
+
+bool exists(const std::string& file) { return access(file.c_str(), F_OK) == 0; }
 
 struct Id {
   char path[128];
@@ -92,7 +95,7 @@ struct Comm {
     }
     std::vector<char> more(bytes);
     for (int peer = 0; peer < size; ++peer) {
-      while (access(file(number, peer).c_str(), F_OK) != 0) {
+      while (!exists(file(number, peer))) {
         if (aborted) return;
         nap();
       }
@@ -113,46 +116,76 @@ struct Comm {
     unlink(file(number - 1, rank).c_str());  // everyone has moved on from that one
   }
 
-  void transfer(const Call& call) {
-    Running running;
+  // The file of a transfer, or with the number -1, the mark that its connection is being made.
+  std::string link_file(const Call& call, long number) const {
     auto [sender, receiver] = call.to ? std::pair(call.peer, rank) : std::pair(rank, call.peer);
-    long number = transfers[{call.peer, call.to != nullptr}]++;
-    std::string name = file(number, sender) + "-to-" + std::to_string(receiver);
-    if (!call.to) {
+    return file(number, sender) + "-to-" + std::to_string(receiver);
+  }
+
+  // The transfers of a group progress together. A send holds the GPU until it is received.
+  void transfer(const std::vector<Call>& together) {
+    Running running;
+    if (transfer_groups++ >= setting("DOUBLE_NCCL_FAIL_AT", 1 << 30)) error = kRemoteError;
+    while (error && !aborted) nap();
+    std::vector<std::string> sent;
+    for (const Call& call : together) {
+      if (call.to || aborted) continue;
+      const std::string& name = sent.emplace_back(link_file(call, sends[call.peer]++));
       std::ofstream(name + "~").write(behind_device(call.from), call.count);
       std::rename((name + "~").c_str(), name.c_str());
-      return;
     }
-    while (access(name.c_str(), F_OK) != 0 && !aborted) nap();
-    std::ifstream in(name);
-    in.read(behind_device(call.to), call.count);
-    require(aborted || (in && in.peek() == EOF), "a send and its receive differ in size");
-    unlink(name.c_str());
+    for (const Call& call : together) {
+      if (!call.to) continue;
+      const std::string name = link_file(call, receives[call.peer]++);
+      while (!exists(name) && !aborted) nap();
+      if (aborted) return;
+      std::ifstream in(name);
+      in.read(behind_device(call.to), call.count);
+      require(in && in.peek() == EOF, "a send and its receive differ in size");
+      unlink(name.c_str());
+    }
+    for (const std::string& name : sent) {
+      while (exists(name) && !aborted) nap();
+    }
   }
 
   // Whether it has to connect to a peer that will never answer.
   bool is_stuck() const { return groups == setting("DOUBLE_NCCL_HANG_AT", -1); }
 
-  void launch() {
-    // The transfers of a group progress together.
-    std::stable_partition(group.begin(), group.end(), [](auto& c) { return c.peer >= 0 && !c.to; });
+  // The first transfer each way between two ranks connects them, which takes a call on both hosts.
+  bool try_connect() const {
+    bool is_connected = !is_stuck();
     for (const Call& call : group) {
+      if (call.peer < 0) continue;
+      const std::string mark = link_file(call, -1) + "-at-";
+      std::ofstream{mark + std::to_string(rank)};
+      is_connected &= exists(mark + std::to_string(call.peer));
+    }
+    return is_connected;
+  }
+
+  void launch() {
+    std::vector<Call> transfers;
+    for (const Call& call : std::exchange(group, {})) {
       if (call.peer >= 0) {
-        call.stream->defer([this, call] { transfer(call); });
+        transfers.push_back(call);
       } else {
         call.stream->defer([this, call, number = calls++] { exchange(call, number); });
       }
     }
-    group.clear();
+    if (!transfers.empty()) transfers[0].stream->defer([this, transfers] { transfer(transfers); });
   }
+
+  std::string end_mark(int of_rank) const { return file(0, of_rank) + "-ended"; }
 
   std::string path;
   int size, rank;
   bool is_blocking;
   int polls_needed;  // a non-blocking call takes effect only when it has been polled
   std::vector<Call> group{};
-  long calls = 0, groups = 0;
-  std::map<std::pair<int, bool>, long> transfers{};
+  long calls = 0, groups = 0, transfer_groups = 0;
+  std::map<int, long> sends{}, receives{};  // by peer
+  std::atomic<bool> is_in_group{false};
   std::atomic<int> error{0};
   std::atomic<bool> aborted{false};
 };
@@ -172,16 +205,22 @@ int end_group() {
   ++comm->groups;
   was_non_blocking = !comm->is_blocking;
   if (comm->is_blocking) {
-    while (comm->is_stuck() && !comm->aborted) nap();
-    return comm->aborted ? kRemoteError : (comm->launch(), 0);
+    while (!comm->try_connect() && !comm->aborted) nap();
+    if (comm->aborted) return kRemoteError;
+    comm->launch();
+  } else {
+    double_counters.nccl_threads += version() >= 22300;
+    comm->polls_needed = 3;
   }
-  double_counters.nccl_threads += version() >= 22300;
-  return comm->polls_needed = 3, kInProgress;
+  comm->is_in_group = false;
+  return comm->is_blocking ? 0 : kInProgress;
 }
 
 int enqueue(Comm* comm, const Call& call) {
   require(!comm->aborted && comm->polls_needed == 0, "a call on a communicator that is not ready");
   if (call.type == kBfloat16 && (version() < 21000 || !has_cuda_11())) return kInvalidArgument;
+  if (call.peer >= comm->size) return kInvalidArgument;
+  require(grouping == comm || !comm->is_in_group.exchange(true), "two threads use a communicator");
   ++double_counters.nccl_calls;
   (grouping = comm)->group.push_back(call);
   return in_group ? 0 : end_group();
@@ -233,14 +272,23 @@ int ncclCommInitRankConfig(Comm** comm, int size, Id id, int rank, Config* confi
   require(version() >= 21400 && config->magic == 0xcafebeef, "no such config in this version");
   return make(comm, size, id, rank, config->blocking);
 }
-int ncclCommDestroy(Comm* comm) { return require(!comm->aborted, "destroyed after abort"), 0; }
+// Among the ranks of a host, this is a collective.
+int ncclCommDestroy(Comm* comm) {
+  require(!comm->aborted, "destroyed after abort");
+  std::ofstream{comm->end_mark(comm->rank)};
+  for (int peer = 0; peer < comm->size; ++peer) {
+    while (!exists(comm->end_mark(peer))) nap();
+  }
+  return 0;
+}
 int ncclCommAbort(Comm* comm) {
   std::fputs("the communicator was aborted\n", stderr);
+  std::ofstream{comm->end_mark(comm->rank)};
   return comm->aborted = true, 0;
 }
 int ncclCommGetAsyncError(Comm* comm, int* state) {
   require(!comm->aborted, "polled after abort");
-  if (comm->polls_needed > 0 && !comm->is_stuck() && --comm->polls_needed == 0) comm->launch();
+  if (comm->polls_needed > 0 && comm->try_connect() && --comm->polls_needed == 0) comm->launch();
   return *state = comm->polls_needed ? kInProgress : comm->error.load(), 0;
 }
 int ncclGroupStart() { return in_group = true, 0; }

@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import itertools
+import random
 import sys
 import time
 
 import numpy as np
-from harness.arrays import BFLOAT16, Call, allreduce, barrier, start_allreduce
+from harness.arrays import BFLOAT16, Call, allreduce, barrier, start_allreduce, start_recv
 from harness.device import DeviceCall, counters, device, to_device, to_host
 
 import hvd_tf as hvd
@@ -15,8 +17,13 @@ from hvd_tf._core.binding.library import (
     ALLREDUCE,
     ALLTOALL,
     BROADCAST,
+    CANCELLED,
+    ENDED,
     JOIN,
+    OK,
+    RECV,
     REDUCESCATTER,
+    SEND,
 )
 from hvd_tf._core.bootstrap import mpi
 
@@ -27,6 +34,12 @@ def say(*words):
 
 def ones(count):
     return to_device(np.ones(count, np.float32))
+
+
+def message(count, source, dest, name=""):
+    """This rank's side of it."""
+    kind, peer = (SEND, dest) if hvd.rank() == source else (RECV, source)
+    return DeviceCall(kind, [ones(count)], name, root=peer)
 
 
 @contextlib.contextmanager
@@ -65,6 +78,16 @@ def late_output():
 
     (rows,) = Busy(ALLGATHER, [ones(1000)]).result()
     say("right" if (to_host(rows) == 1).all() else "wrong")
+
+
+def late_message():
+    """The sender's input is still being computed, and then the receiver's memory still in use."""
+    is_right = True
+    for late_rank in [None, 0, 1]:  # the first connects
+        device().stall(300 * (hvd.rank() == late_rank))
+        (output,) = message(1000, 0, 1).result()
+        is_right &= hvd.rank() == 0 or (to_host(output) == 1).all()
+    say("right" if is_right else "wrong")
 
 
 def counts():
@@ -138,6 +161,7 @@ def stays_on_the_device():
     assert cost("reducescatter", REDUCESCATTER)["nccl_bytes"] == 2**22 // hvd.size()
     cost("adasum", ALLREDUCE, op=hvd.Adasum)
     cost("bfloat16", ALLREDUCE, BFLOAT16)
+    cost("message", [SEND, RECV][hvd.rank()], root=1 - hvd.rank())
     alone = hvd.add_process_set([1])
     if alone.included():
         cost("process set", ALLREDUCE, process_set=alone.process_set_id)
@@ -208,9 +232,59 @@ def fails_during_alltoall():
         time.sleep(8)
 
 
-def trains():
+def withdraws_messages():
+    """Each is withdrawn or delivered, never both. What is unmatched holds up nothing else."""
+    unmatched = DeviceCall(
+        [SEND, RECV][hvd.rank()], [ones(1)], f"{hvd.rank()}", root=1 - hvd.rank()
+    )
+    steps = []
+    for step in itertools.count():
+        data = to_device(np.full(1000, step))
+        call = DeviceCall([SEND, RECV][hvd.rank()], [data], root=1 - hvd.rank())
+        time.sleep(random.uniform(0, 0.004))
+        call.cancel()
+        if call.exception():
+            assert call.status() == CANCELLED
+        else:
+            steps.append(to_host(call.result()[0])[-1] if hvd.rank() else step)
+        if len(steps) == 20:
+            break
+    sent, received = hvd.allgather_object(steps)
+    assert sent == received and to_host(DeviceCall(ALLREDUCE, [ones(1)]).result()[0]) == 2
+    unmatched.cancel()
+    assert unmatched.exception() and unmatched.status() == CANCELLED
+    barrier()  # or the peer's exit could fail it first
+    say("withdrawn")
+
+
+def leaves_during_messages():
+    """Rank 1 leaves with messages under way. The other two have yet to connect, and go on."""
+    for _ in range(2):
+        DeviceCall(ALLREDUCE, [ones(1)]).result()
+        sources = [0, 1] * 10 if hvd.rank() < 2 else []
+        calls = [message(1000, source, 1 - source) for source in sources]
+        if hvd.rank() == 1:
+            calls[0].result()
+            hvd.shutdown()
+        for call in calls:
+            call.exception()
+            assert call.status() in (OK, ENDED)
+        if hvd.rank() != 1:
+            assert start_recv(0, 1, "never").exception()
+            (output,) = message(1000, 0, 2).result()
+            assert hvd.rank() == 0 or (to_host(output) == 1).all()
+            hvd.shutdown()
+        hvd.init()
+    say("went on")
+
+
+def pipes():
+    trains(lambda: message(1000, 0, 1))
+
+
+def trains(start=lambda: DeviceCall(ALLREDUCE, [ones(1000)])):
     while True:
-        error = DeviceCall(ALLREDUCE, [ones(1000)]).exception()
+        error = start().exception()
         if error:
             return say("raised:", error)
 

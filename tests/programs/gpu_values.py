@@ -1,6 +1,7 @@
-"""Every collective and dtype on the GPU, against NumPy. Runs on a real one or on the doubles."""
+"""Every collective, message and dtype on a real GPU or on the doubles, against NumPy."""
 
 import argparse
+import collections
 import ctypes
 import functools
 import itertools
@@ -17,9 +18,12 @@ from hvd_tf._core.binding.library import (
     ALLGATHER,
     ALLREDUCE,
     ALLTOALL,
+    ANY_SOURCE,
     BROADCAST,
     JOIN,
+    RECV,
     REDUCESCATTER,
+    SEND,
 )
 
 LARGE_BYTES = 2**21 + 48  # goes to NCCL in place
@@ -87,23 +91,52 @@ def check_adasum(dtypes, counts=(1, 0, 5003, LARGE_BYTES // 2)):
 
 
 def check_process_sets(rounds=10):
-    """Sets that overlap in a ring, on which each rank starts collectives in an order of its own."""
+    """Sets that overlap in a ring, and messages both ways round it. Each rank has its own order."""
     size, rank = hvd.size(), hvd.rank()
     pairs = {(*sorted([first, (first + 1) % size]),) for first in range(size)}
     members = [(size - 1,), *(sorted(pairs) if size > 2 else [])]
     sets = [hvd.add_process_set(ranks) for ranks in members]
     arrays = everyones(lambda _: (5003,), "float32")
-    work = [(0, range(size))] + [(s.process_set_id, s.ranks) for s in sets if s.included()]
+    # The kind, its options, and the ranks whose arrays it sums.
+    work = [(ALLREDUCE, {}, range(size))]
+    work += [(ALLREDUCE, {"process_set": s.process_set_id}, s.ranks) for s in sets if s.included()]
+    for peer in (rank - 1) % size, (rank + 1) % size:
+        work += [(SEND, {"root": peer}, []), (RECV, {"root": peer}, [peer])]
     draw = random.Random(rank)
     for _ in range(rounds):
         calls = [
-            (DeviceCall(ALLREDUCE, [to_device(arrays[rank])], process_set=set_id), ranks)
-            for set_id, ranks in draw.sample(work * 3, len(work) * 3)
+            (DeviceCall(kind, [to_device(arrays[rank])], **options), ranks)
+            for kind, options, ranks in draw.sample(work * 3, len(work) * 3)
         ]
         for call, ranks in calls:
-            reference.assert_matches(to_host(call.result()[0]), sum(arrays[r] for r in ranks))
+            (output,) = call.result()
+            if ranks:
+                reference.assert_matches(to_host(output), sum(arrays[r] for r in ranks))
     for each in sets:
         hvd.remove_process_set(each)
+
+
+def check_messages(dtypes):
+    """Every rank sends to every rank first, and then receives by name, last first, from any."""
+    size, rank = hvd.size(), hvd.rank()
+    forms = [(dtype, 5003) for dtype in dtypes] + [("uint8", n) for n in (0, 1, LARGE_BYTES)]
+    named = [
+        (f"{n} of {dtype}", everyones(lambda _, n=n: (n,), dtype), dest)
+        for dtype, n in forms
+        for dest in range(size)
+    ]
+    sends = [
+        DeviceCall(SEND, [to_device(arrays[rank], dest % 2 == 0)], name, root=dest)
+        for name, arrays, dest in named
+    ]
+    sources = collections.defaultdict(set)
+    for name, arrays, _ in reversed(named):
+        call = DeviceCall(RECV, [to_device(arrays[rank])], name, root=ANY_SOURCE)
+        reference.assert_matches(to_host(call.result()[0]), arrays[call.receipt[0]])
+        sources[name].add(call.receipt[0])
+    assert all(len(each) == size for each in sources.values()), sources
+    for call in sends:
+        call.result()
 
 
 def check_join():
@@ -149,6 +182,7 @@ if __name__ == "__main__":
     hvd.init(process_sets="dynamic")
     if hvd.size() > 1:
         check_join()  # before the ranks have connected
+    check_messages(arguments.dtypes)
     floats = [dtype for dtype in arguments.dtypes if dtype in reference.FLOATS]
     check_adasum(floats)
     if hvd.size() > 1:
@@ -163,7 +197,6 @@ if __name__ == "__main__":
     if not arguments.small:
         check_scaling("float32", "float16", [5, HUGE_COUNT])
         check_adasum(["float64"], [HUGE_COUNT // 5])
-    on_device = functools.partial(soak.Case, call=DeviceCall, to_device=to_device, to_host=to_host)
-    soak.work("gpu", arguments.random, on_device)
+    soak.work("gpu", arguments.random, (DeviceCall, to_device, to_host))
     if hvd.rank() == 0:
         print("every value is right")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from harness import reference
-from harness.arrays import Call, start_recv, start_send
+from harness.arrays import Call
 
 import hvd_tf as hvd
 from hvd_tf._core.binding import library
@@ -18,14 +18,16 @@ KINDS = [library.ALLREDUCE] * 4 + [library.BROADCAST, library.ALLGATHER]
 KINDS += [library.ALLTOALL, library.REDUCESCATTER]
 # For each thread. Drawing a case costs more than running it, so long soaks reuse them.
 DISTINCT_CASES = 5000
+# Where tensors are: the class of a call on them, and the functions that copy them there and back.
+HOST = Call, np.copy, np.asarray
 
 
 class Case:
     """One collective. All ranks draw the same one from its seed."""
 
-    def __init__(self, seed, call=Call, to_device=np.copy, to_host=np.asarray):
+    def __init__(self, seed, place=HOST):
         draw = random.Random(seed)
-        self.seed, self._call, self._to_device, self._to_host = seed, call, to_device, to_host
+        self.seed, (self._call, self._to_device, self._to_host) = seed, place
         self.kind = draw.choice(KINDS)
         count = 1 if self.kind == library.ALLTOALL else draw.choice([1, 1, 1, 3])
         dtypes = draw.choices(reference.DTYPES[self.kind == library.REDUCESCATTER :], k=count)
@@ -86,54 +88,60 @@ class Case:
 class Messages:
     """A few messages of one name, between pairs that all ranks draw alike."""
 
-    def __init__(self, draw, name):
+    def __init__(self, draw, name, place):
         self.name, self.mine = name, []
         for _ in range(draw.choice([0, 1, 2, 6])):
             source, dest = draw.randrange(hvd.size()), draw.randrange(hvd.size())
             shape = [int(2 ** draw.uniform(-1, 19 if draw.random() < 0.2 else 8))]
             recipe = draw.getrandbits(32), source, shape, draw.choice(reference.DTYPES)
             is_mismatched = draw.random() < 0.03
+            places = draw.choices([place, HOST], [4, 1], k=2)
             if hvd.rank() in (source, dest):
-                self.mine.append((source, dest, reference.values(*recipe), is_mismatched))
+                self.mine.append((source, dest, places, reference.values(*recipe), is_mismatched))
 
     def start(self):
         self.calls = []
-        for source, dest, array, is_mismatched in self.mine:
+        for source, dest, places, array, is_mismatched in self.mine:
             if hvd.rank() == source:
-                self.calls.append((start_send(array, dest, self.name), None, is_mismatched))
+                make_call, to_device, _ = places[0]
+                call = make_call(library.SEND, [to_device(array)], self.name, root=dest)
+                self.calls.append((call, None, None, is_mismatched))
             if hvd.rank() == dest:
-                like = array[None] if is_mismatched else array
-                self.calls.append((start_recv(like, source, self.name), array, is_mismatched))
+                make_call, to_device, to_host = places[1]
+                like = to_device(array[None] if is_mismatched else array)
+                call = make_call(library.RECV, [like], self.name, root=source)
+                self.calls.append((call, to_host, array, is_mismatched))
 
     def check(self):
-        for call, array, is_mismatched in self.calls:
+        for call, to_host, array, is_mismatched in self.calls:
             call.exception()
             assert call.status() == (library.MISMATCH if is_mismatched else library.OK), self.name
             if array is not None and not is_mismatched:
-                assert call.result()[0].tobytes() == array.tobytes(), self.name
+                assert to_host(call.result()[0]).tobytes() == array.tobytes(), self.name
 
 
-def abandon_one(name, draw):
+def abandon_one(name, draw, place):
     """A request that no peer will make can always be withdrawn."""
     kind = draw.choice([library.ALLREDUCE, library.SEND, library.RECV])
-    call = Call(kind, [np.ones(3)], name, root=draw.randrange(hvd.size()))
+    make_call, to_device, _ = place
+    call = make_call(kind, [to_device(np.ones(3))], name, root=draw.randrange(hvd.size()))
     call.cancel()
     assert call.exception() and call.status() == library.CANCELLED
 
 
-def work(seed, count, make_case=Case):
+def work(seed, count, place=HOST):
     shared, mine = random.Random(seed), random.Random(f"{seed} {hvd.rank()}")
-    case_of = functools.lru_cache(maxsize=None)(make_case)
+    case_of = functools.lru_cache(maxsize=None)(functools.partial(Case, place=place))
     done = 0
     while done < count:
         burst = min(count - done, shared.choice([1, 2, 8, 40]))
         cases = [case_of(f"{seed} {i}") for i in shared.sample(range(DISTINCT_CASES), burst)]
-        messages = Messages(shared, f"{seed}/0")
+        messages = Messages(shared, f"{seed}/0", place)
         for i in mine.sample(range(burst), burst):
             if mine.random() < 0.005:
                 time.sleep(mine.expovariate(500))
             if mine.random() < 0.01 and hvd.size() > 1:
-                abandon_one(f"{seed} alone {hvd.rank()}", mine)
+                abandon_one(f"{seed} alone {hvd.rank()}", mine, place)
             if i == 0:
                 messages.start()
             cases[i].start(f"{seed}/{i}")

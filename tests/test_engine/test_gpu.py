@@ -43,9 +43,10 @@ def test_every_collective_and_dtype(layout, env, options, notice):
 
 def test_ranks_with_different_versions_of_nccl_stage():
     python = python_with("", "DOUBLE_NCCL_VERSION=22705")
-    output = run(2, [SCENARIOS, "late_input"], env=with_doubles(), python=python)
-    assert output.count("right\n") == 2
-    assert "because rank 0 has NCCL 22703 but rank 1 has NCCL 22705." in output
+    output = run(2, [SCENARIOS, "late_input", "late_message"], env=with_doubles(), python=python)
+    assert output.count("right\n") == 4
+    assert output.count("because rank 0 has NCCL 22703 but rank 1 has NCCL 22705.") == 2
+    assert "GPU messages from rank 0 to rank 1 are staged" in output
 
 
 def test_bfloat16_when_one_rank_has_an_nccl_built_with_cuda_10(tmp_path):
@@ -57,7 +58,7 @@ def test_bfloat16_when_one_rank_has_an_nccl_built_with_cuda_10(tmp_path):
 
 @pytest.fixture(scope="module")
 def printed():
-    scenarios = ["captures", "starts_no_threads", "stays_on_the_device"]
+    scenarios = ["captures", "starts_no_threads", "stays_on_the_device", "withdraws_messages"]
     return run(2, [SCENARIOS, *scenarios], env=with_doubles()).splitlines()
 
 
@@ -72,9 +73,20 @@ def test_a_graph_capture_survives_and_cannot_hold_a_collective(printed):
 
 def test_what_stays_on_the_device(printed):
     """The numbers are kernel launches, NCCL calls, and MiB copied to the host."""
-    for line in ["allgather 0 1 0", "reducescatter 0 1 0", "adasum 2 5 0", "bfloat16 0 1 0"]:
-        assert printed.count(line) == 2, printed
+    for name in ["allgather", "reducescatter", "bfloat16", "message"]:
+        assert printed.count(f"{name} 0 1 0") == 2, printed
+    assert printed.count("adasum 2 5 0") == 2, printed
     assert {"process set 0 1 0", "beside a joined rank 2 1 0"} <= {*printed}
+
+
+def test_a_message_is_withdrawn_or_delivered(printed):
+    assert printed.count("withdrawn") == 2
+
+
+@pytest.mark.parametrize("layout, nccl", [(3, {}), ("1+2", {"HVD_TF_NCCL": "none"})])
+def test_a_rank_leaves_while_messages_are_under_way(layout, nccl):
+    output = run(layout, [SCENARIOS, "leaves_during_messages"], env=with_doubles(**nccl))
+    assert output.count("went on") == 3 and "aborted" not in output
 
 
 @pytest.mark.parametrize("layout", [2, "1+1"])
@@ -89,9 +101,9 @@ def test_an_alltoall_in_which_a_rank_has_no_part():
 
 
 @pytest.mark.parametrize("nccl", [{}, {"HVD_TF_NCCL": "none"}], ids=["NCCL", "staged"])
-@pytest.mark.parametrize("scenario", ["late_input", "late_peer", "late_output"])
-def test_work_is_ordered_against_the_frameworks_stream(scenario, nccl):
-    assert run(2, [SCENARIOS, scenario], env=with_doubles(**nccl)).count("right\n") == 2
+def test_work_is_ordered_against_the_frameworks_stream(nccl):
+    scenarios = ["late_input", "late_peer", "late_output", "late_message"]
+    assert run(2, [SCENARIOS, *scenarios], env=with_doubles(**nccl)).count("right\n") == 8
 
 
 @pytest.fixture(scope="module")
@@ -105,8 +117,9 @@ def engine_copy(tmp_path_factory):
         ("late_input", "gpu_executor.cc", "device_->follow(request->ready);"),
         ("late_output", "gpu_executor.cc", "device_->follow(device_->mark(request.stream))"),
         ("late_peer", "gpu/completion_thread.cc", "device_.await(batch.finished, check_);"),
+        ("late_message", "point_to_point/gpu_messages.cc", "device_->follow(request.ready);"),
     ],
-    ids=["no wait for the input", "no wait for the output", "an early free"],
+    ids=["no wait for the input", "no wait for the output", "an early free", "a message's input"],
 )
 def test_the_doubles_catch_a_broken_engine(engine_copy, scenario, file, removed):
     source = engine_copy.sources / file
@@ -149,23 +162,28 @@ def test_ranks_that_disagree_on_the_device():
 
 
 @pytest.mark.parametrize(
-    "layout, version, rank_0, fails_at, aborts",
+    "scenario, layout, version, rank_0, fails_at, aborts",
     [
-        (2, 22703, "", 5, 2),
-        ("1+1", 21803, "", 5, 2),
-        (2, 22703, "DOUBLE_NCCL_HANG_AT=6", 5, 2),
-        (2, 22703, "DOUBLE_NCCL_HANG_AT=0", 0, 1),
+        pytest.param("trains", 2, 22703, "", 5, 2, id="blocking"),
+        pytest.param("trains", "1+1", 21803, "", 5, 2, id="non-blocking"),
+        pytest.param("trains", 2, 22703, "DOUBLE_NCCL_HANG_AT=6", 5, 2, id="held in a call"),
+        pytest.param("trains", 2, 22703, "DOUBLE_NCCL_HANG_AT=0", 0, 1, id="held in the set-up"),
+        pytest.param("pipes", "1+1", 21803, "", 5, 2, id="a message"),
+        pytest.param(
+            "pipes", 2, 22703, "DOUBLE_NCCL_HANG_AT=6", 5, 2, id="a message held in a call"
+        ),
     ],
-    ids=["blocking", "non-blocking", "a peer held in a call", "a peer held in the set-up"],
 )
-def test_an_nccl_error_on_one_rank_raises_on_all(layout, version, rank_0, fails_at, aborts):
+def test_an_nccl_error_on_one_rank_raises_on_all(
+    scenario, layout, version, rank_0, fails_at, aborts
+):
     """The peer of the failed rank sees only that its own NCCL call never ends."""
     # The first rank to exit after a fault ends the job, so both wait for the other's report.
     program = "import runpy, time; runpy.run_module('programs.gpu_doubles', None, '__main__')\n"
     program += "time.sleep(60)"
     python = python_with(rank_0, f"DOUBLE_NCCL_FAIL_AT={fails_at}")
     env = with_doubles(DOUBLE_NCCL_VERSION=str(version))
-    with Launch(layout, ["-c", program, "trains"], env, python=python) as job:
+    with Launch(layout, ["-c", program, scenario], env, python=python) as job:
         job.wait_for("raised:", count=2)
         assert job.output.count("the communicator was aborted") == aborts, job.output
         raised = [line for line in job.output.splitlines() if line.startswith("raised:")]

@@ -99,4 +99,12 @@ void Device::fill_with_zeros(char* to, size_t bytes) const {
   driver.check(driver.cuMemsetD8Async(to, 0, bytes, stream), "filling memory");
 }
 
+void Device::drain() {
+  Scope scope(*this);
+  const auto deadline = Clock::now() + 2s;
+  await(mark(stream), [&] {
+    if (Clock::now() > deadline) throw Error(HVDTF_ENDED, "the GPU does not stop");
+  });
+}
+
 }  // namespace hvdtf

@@ -54,6 +54,9 @@ class Device {
   void await(const Event& event, Check check) const {
     poll_until([&] { return has_passed(event) || (check(), false); });
   }
+  // After a fault: waits a short while for our stream to end, since the framework frees the tensors
+  // as soon as their requests fail.
+  void drain();
 
   const cuda::Driver& driver;
   const cuda::Context context;

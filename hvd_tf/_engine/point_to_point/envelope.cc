@@ -6,7 +6,7 @@
 namespace hvdtf {
 namespace {
 
-// The shape and the name follow.
+// The shape, the name and the GPU's facts follow.
 struct Fields {
   int32_t set;
   int32_t dtype;
@@ -14,14 +14,13 @@ struct Fields {
   uint32_t name_bytes;
   int64_t reply_to;
   uint64_t bytes;
+  uint64_t facts_bytes;
 };
 
-template <class Value>
-Value take(std::string_view& encoded) {
-  Value value;
-  std::memcpy(&value, encoded.data(), sizeof value);
-  encoded.remove_prefix(sizeof value);
-  return value;
+std::string take_text(std::string_view& encoded, size_t bytes) {
+  std::string taken(encoded.substr(0, bytes));
+  encoded.remove_prefix(bytes);
+  return taken;
 }
 
 std::string describe(Dtype dtype, const std::vector<int64_t>& shape) {
@@ -34,26 +33,26 @@ std::string describe(Dtype dtype, const std::vector<int64_t>& shape) {
 
 }  // namespace
 
-std::string Envelope::encode(const Request& send) {
+std::string Envelope::encode(const Request& send, const std::string& gpu_facts) {
   const Tensor& tensor = send.tensors[0];
   std::string encoded;
-  append_bytes(encoded,
-               Fields{send.set, tensor.dtype, static_cast<uint32_t>(tensor.shape.size()),
-                      static_cast<uint32_t>(send.name.size()), send.reply_to, tensor.bytes});
+  append_bytes(encoded, Fields{send.set, tensor.dtype, static_cast<uint32_t>(tensor.shape.size()),
+                               static_cast<uint32_t>(send.name.size()), send.reply_to, tensor.bytes,
+                               gpu_facts.size()});
   for (int64_t size : tensor.shape) append_bytes(encoded, size);
-  return encoded + send.name;
+  return encoded + send.name + gpu_facts;
 }
 
 Envelope Envelope::decode(std::string_view& encoded) {
   const auto fields = take<Fields>(encoded);
   std::vector<int64_t> shape(fields.ndim);
   for (int64_t& size : shape) size = take<int64_t>(encoded);
-  std::string name(encoded.substr(0, fields.name_bytes));
-  encoded.remove_prefix(fields.name_bytes);
+  std::string name = take_text(encoded, fields.name_bytes);
   return {{fields.set, std::move(name), fields.reply_to},
           static_cast<Dtype>(fields.dtype),
           std::move(shape),
-          fields.bytes};
+          fields.bytes,
+          take_text(encoded, fields.facts_bytes)};
 }
 
 std::optional<std::string> Envelope::disagreement(const Request& receive, int sender,

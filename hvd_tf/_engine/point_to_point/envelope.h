@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,6 +11,15 @@
 
 namespace hvdtf {
 
+// Consumes the start of the text.
+template <class Value>
+Value take(std::string_view& encoded) {
+  Value value;
+  std::memcpy(&value, encoded.data(), sizeof value);
+  encoded.remove_prefix(sizeof value);
+  return value;
+}
+
 // What a send and a receive must have in common to match: the set, the name and `reply_to`.
 using MessageKey = std::tuple<int, std::string, int64_t>;
 
@@ -19,7 +29,7 @@ inline MessageKey message_key(const Request& request) {
 
 // All that a receiver is told about a message before it accepts it.
 struct Envelope {
-  static std::string encode(const Request& send);
+  static std::string encode(const Request& send, const std::string& gpu_facts = "");
   // Consumes the start of the text.
   static Envelope decode(std::string_view& encoded);
 
@@ -30,6 +40,7 @@ struct Envelope {
   Dtype dtype;
   std::vector<int64_t> shape;
   uint64_t bytes;
+  std::string gpu_facts;  // the sender's, or empty if the tensor is in host memory
 };
 
 }  // namespace hvdtf

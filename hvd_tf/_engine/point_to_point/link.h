@@ -15,6 +15,8 @@ struct Packet {
     kWithdraw,   // the same description: drop that offer, unless it is matched already
     kDelivered,  // answers an offer that held its bytes
     kAccept,     // answers any other: send the bytes
+    kPropose,    // answers it instead with the terms for NCCL
+    kLaunch,     // answers those with the sender's. Both ranks must now call NCCL
     kRefuse,     // answers an offer with a status and a reason
     kData,       // the next bytes of an accepted message
     kGoodbye,    // the last packet from one rank to another

@@ -19,9 +19,7 @@ constexpr size_t kMostDimensions = 256;
 // Throws if this rank alone can tell that the request is wrong.
 void prepare(Request& request, const Topology& set) {
   request.validate();
-  if (request.tensors.size() != 1 || request.on_gpu) {
-    throw Error(HVDTF_INVALID, "a message is one tensor, in host memory");
-  }
+  if (request.tensors.size() != 1) throw Error(HVDTF_INVALID, "a message is one tensor");
   if (const size_t ndim = request.tensors[0].shape.size(); ndim > kMostDimensions) {
     throw Error(HVDTF_INVALID, "the tensor has ", ndim, " dimensions; the limit is ",
                 kMostDimensions);
@@ -40,8 +38,8 @@ void prepare(Request& request, const Topology& set) {
 
 }  // namespace
 
-Messenger::Messenger(const Channel& channel, SharedSegment& segment, int descriptor,
-                     PendingRequests& pending, std::atomic<uint64_t>& progress)
+Messenger::Messenger(const Channel& channel, const GpuLibraries& libraries, SharedSegment& segment,
+                     int descriptor, PendingRequests& pending, std::atomic<uint64_t>& progress)
     : topology_(channel.topology),
       segment_(segment),
       pending_(pending),
@@ -49,7 +47,8 @@ Messenger::Messenger(const Channel& channel, SharedSegment& segment, int descrip
       shm_(topology_, descriptor,
            inboxes_offset(topology_.local_size, topology_.largest_host, topology_.host_count())),
       inbox_(shm_.own_inbox()),
-      protocol_(channel, shm_, pending) {
+      gpu_(libraries, topology_, segment, pending),
+      protocol_(channel, shm_, gpu_, pending) {
   thread_ = std::thread(&Messenger::run, this);
 }
 
@@ -66,6 +65,7 @@ void Messenger::submit(const hvdtf_request& given, Caller caller, const Topology
   try {
     request->assign(given, caller);
     prepare(*request, set);
+    if (request->on_gpu) gpu_.mark_ready(*request);
     std::lock_guard<std::mutex> lock(mutex_);
     segment_.fault().check();
     if (is_closed_) throw Error(HVDTF_ENDED, "this rank has called shutdown().");
@@ -165,7 +165,11 @@ bool Messenger::advance() try {
 
   const bool has_moved = protocol_.progress();
   if (pending_.empty() && inbox_.is_listening) inbox_.is_listening = false;
-  if (is_leaving && protocol_.is_drained()) has_stopped_ = true;
+  if (is_leaving && !has_stopped_ && protocol_.is_drained()) {
+    gpu_.shut_down();
+    segment_.fault().check();
+    has_stopped_ = true;
+  }
   if (!has_moved && started.empty()) return false;
   progress_ += has_moved;
   last_activity_ = Clock::now();
@@ -187,6 +191,7 @@ void Messenger::fail_everything() {
   for (auto end = Clock::now() + kTick; !segment_.fault().raised() && Clock::now() < end;) {
     sched_yield();
   }
+  gpu_.shut_down();
   pending_.fail_all(HVDTF_ENDED, text("Horovod has been shut down: ", segment_.fault().message()));
   has_stopped_ = true;
 }

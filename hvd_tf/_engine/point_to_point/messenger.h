@@ -19,8 +19,8 @@ class Messenger {
   static size_t inboxes_offset(int ranks_here, int largest_host, int hosts);
 
   // The channel and the segment are the global set's. `progress` is raised whenever packets move.
-  Messenger(const Channel& channel, SharedSegment& segment, int descriptor,
-            PendingRequests& pending, std::atomic<uint64_t>& progress);
+  Messenger(const Channel& channel, const GpuLibraries& libraries, SharedSegment& segment,
+            int descriptor, PendingRequests& pending, std::atomic<uint64_t>& progress);
   ~Messenger();
 
   // `set` is the topology of the request's process set.
@@ -55,6 +55,7 @@ class Messenger {
   std::atomic<uint64_t>& progress_;
   ShmLink shm_;
   ShmLink::Inbox& inbox_;
+  GpuMessages gpu_;
 
   std::mutex mutex_;  // guards these three
   Requests submitted_;

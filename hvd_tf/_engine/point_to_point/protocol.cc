@@ -20,10 +20,11 @@ void note_match(Request& request, int peer, uint64_t number) {
 
 }  // namespace
 
-Protocol::Protocol(const Channel& channel, ShmLink& shm, PendingRequests& pending)
+Protocol::Protocol(const Channel& channel, ShmLink& shm, GpuMessages& gpu, PendingRequests& pending)
     : topology_(channel.topology),
       shm_(shm),
       mpi_(channel),
+      gpu_(gpu),
       pending_(pending),
       reader_([this](const Packet& packet) { read(packet); }) {}
 
@@ -55,11 +56,12 @@ bool Protocol::flush(int rank) {
       return sent > 0;
   }
   for (; sent < kPacketsPerTurn && !to.outgoing.empty(); ++sent) {
-    auto& [request, moved] = to.outgoing.front();
+    auto& [request, moved, staged] = to.outgoing.front();
     const Tensor& tensor = request->tensors[0];
     const size_t bytes = std::min(tensor.bytes - moved, link.most_body_bytes());
     const Packet packet{Packet::kData, topology_.rank, request->number};
-    if (!link.send(rank, packet, {}, {tensor.input + moved, bytes})) break;
+    const char* start = staged ? staged.get() : tensor.input;
+    if (!link.send(rank, packet, {}, {start + moved, bytes})) break;
     if ((moved += bytes) < tensor.bytes) continue;
     pending_.finish(*request);
     to.outgoing.pop_front();
@@ -71,13 +73,16 @@ bool Protocol::flush(int rank) {
 bool Protocol::progress() {
   bool has_moved = shm_.receive(reader_);
   if (topology_.host_count() > 1) has_moved |= mpi_.receive(reader_);
+  if (gpu_.is_downloading()) {
+    for (auto& [send, bytes] : gpu_.take_downloads()) start_stream({send, 0, std::move(bytes)});
+  }
   for (auto next = unflushed_.begin(); next != unflushed_.end();) has_moved |= flush(*next++);
   return has_moved;
 }
 
 bool Protocol::needs_polling() const {
   const bool awaits_packets = !pending_.empty() || (has_left_ && open_peers_ > 0);
-  return !unflushed_.empty() || mpi_.is_transferring() ||
+  return !unflushed_.empty() || mpi_.is_transferring() || gpu_.is_downloading() ||
          (topology_.host_count() > 1 && awaits_packets);
 }
 
@@ -89,8 +94,9 @@ void Protocol::start(Request& request) {
 
 void Protocol::start_send(Request& request) {
   const Tensor& tensor = request.tensors[0];
-  std::string envelope = Envelope::encode(request);
-  const bool is_small = envelope.size() + tensor.bytes <= link_to(request.root).most_body_bytes();
+  std::string envelope = Envelope::encode(request, request.on_gpu ? gpu_.facts() : "");
+  const bool is_small =
+      !request.on_gpu && envelope.size() + tensor.bytes <= link_to(request.root).most_body_bytes();
   peer(request.root).offered[request.number] = {&request, false};
   post(request.root, Packet::kOffer, request.number, std::move(envelope),
        {tensor.input, is_small ? tensor.bytes : 0});
@@ -115,8 +121,11 @@ void Protocol::read(const Packet& packet) {
       return read_offer(packet);
     case Packet::kDelivered:
     case Packet::kAccept:
+    case Packet::kPropose:
     case Packet::kRefuse:
       return read_answer(packet);
+    case Packet::kLaunch:
+      return read_launch(packet);
     case Packet::kData:
       return read_data(packet);
     case Packet::kGoodbye:
@@ -152,18 +161,43 @@ void Protocol::deliver(const Matcher::Offer& offer, std::string_view bytes, Requ
   if (!tensor.output && !receive.calls_python) {
     const int64_t rows = envelope.shape.empty() ? 0 : envelope.shape[0];
     tensor.output = receive.allocate_output(0, rows, 0, tensor.bytes);
+    if (receive.on_gpu) gpu_.mark_allocation(receive);
   }
   if (!tensor.output && tensor.bytes > 0) {
     return fail_both(HVDTF_EXHAUSTED,
                      text("rank ", topology_.rank, " has no memory for ", tensor.bytes, " bytes"));
   }
+  Peer& from = peer(offer.source);
+  if (receive.on_gpu && !envelope.gpu_facts.empty() && tensor.bytes > 0 &&
+      gpu_.can_use_nccl(offer.source, envelope.gpu_facts)) {
+    auto& transfer = from.proposed[offer.number] = gpu_.propose(receive, offer.number);
+    return post_terms(Packet::kPropose, offer.number, transfer);
+  }
+  Stream stream{&receive};
+  if (receive.on_gpu && tensor.bytes > 0) stream.staged = GpuMessages::Staged::of(receive).bytes;
   if (bytes.size() < tensor.bytes) {
-    peer(offer.source).incoming[offer.number] = {&receive, 0};
+    from.incoming[offer.number] = std::move(stream);
     return post(offer.source, Packet::kAccept, offer.number);
   }
-  std::copy(bytes.begin(), bytes.end(), tensor.output);
   post(offer.source, Packet::kDelivered, offer.number);
-  pending_.finish(receive);
+  fill(stream, bytes);
+}
+
+bool Protocol::fill(Stream& stream, std::string_view bytes) {
+  auto& [request, moved, staged] = stream;
+  const Tensor& tensor = request->tensors[0];
+  char* start = staged ? staged.get() : tensor.output;
+  if (!bytes.empty()) write_out(bytes.data(), start + moved, bytes.size(), tensor.bytes);
+  if ((moved += bytes.size()) < tensor.bytes) return false;
+  staged ? gpu_.upload({request, std::move(staged)}) : pending_.finish(*request);
+  return true;
+}
+
+void Protocol::post_terms(Packet::Kind kind, uint64_t number,
+                          const GpuMessages::Transfer& transfer) {
+  std::string terms;
+  append_bytes(terms, transfer.terms);
+  post(transfer.request->peers[0], kind, number, std::move(terms));
 }
 
 void Protocol::refuse(const Matcher::Offer& offer, hvdtf_status status, const std::string& reason) {
@@ -174,26 +208,41 @@ void Protocol::refuse(const Matcher::Offer& offer, hvdtf_status status, const st
 void Protocol::read_answer(const Packet& packet) {
   Peer& from = peer(packet.source);
   Request& send = *from.offered.at(packet.number).request;
-  if (packet.kind == Packet::kAccept && from.has_our_goodbye) return;  // its goodbye will fail it
+  const bool wants_bytes = packet.kind == Packet::kAccept || packet.kind == Packet::kPropose;
+  if (wants_bytes && from.has_our_goodbye) return;  // its goodbye will fail it
   from.offered.erase(packet.number);
   note_match(send, packet.source, packet.number);
   if (packet.kind == Packet::kDelivered) return pending_.finish(send);
+  std::string_view body = packet.body();
   if (packet.kind == Packet::kRefuse) {
-    const std::string_view body = packet.body();
     return pending_.fail(send, static_cast<hvdtf_status>(body[0]), std::string(body.substr(1)));
   }
-  from.outgoing.push_back({&send, 0});
-  unflushed_.insert(packet.source);
+  if (packet.kind == Packet::kAccept)
+    return send.on_gpu ? gpu_.download(send) : start_stream({&send});
+  GpuMessages::Transfer transfer = gpu_.propose(send, packet.number);
+  post_terms(Packet::kLaunch, packet.number, transfer);
+  gpu_.launch(std::move(transfer), take<GpuMessages::Terms>(body));
+}
+
+void Protocol::start_stream(Stream stream) {
+  const int rank = stream.request->root;
+  Peer& to = peer(rank);
+  if (to.has_our_goodbye)
+    return fail_for_leaving(*stream.request, has_left_ ? topology_.rank : rank);
+  to.outgoing.push_back(std::move(stream));
+  unflushed_.insert(rank);
+}
+
+void Protocol::read_launch(const Packet& packet) {
+  auto& proposed = peer(packet.source).proposed;
+  std::string_view body = packet.body();
+  gpu_.launch(std::move(proposed.at(packet.number)), take<GpuMessages::Terms>(body));
+  proposed.erase(packet.number);
 }
 
 void Protocol::read_data(const Packet& packet) {
   auto& streams = peer(packet.source).incoming;
-  auto& [request, moved] = streams.at(packet.number);
-  const Tensor& tensor = request->tensors[0];
-  write_out(packet.body().data(), tensor.output + moved, packet.body_bytes, tensor.bytes);
-  if ((moved += packet.body_bytes) < tensor.bytes) return;
-  pending_.finish(*request);
-  streams.erase(packet.number);
+  if (fill(streams.at(packet.number), packet.body())) streams.erase(packet.number);
 }
 
 void Protocol::withdraw(int removed_set) {
@@ -237,10 +286,13 @@ void Protocol::read_goodbye(int rank) {
                       from.controls.end());
   say_goodbye(rank);
   matcher_.drop_offers_from(rank);
+  gpu_.disconnect(rank);
 
   auto failed = matcher_.take_receives([&](const Request& r) { return have_all_left(r); });
   for (auto& [number, stream] : std::exchange(from.incoming, {})) failed.push_back(stream.request);
   for (auto& [number, offered] : std::exchange(from.offered, {})) failed.push_back(offered.request);
+  for (auto& [number, transfer] : std::exchange(from.proposed, {}))
+    failed.push_back(transfer.request);
   for (Request* request : failed) fail_for_leaving(*request, has_left_ ? topology_.rank : rank);
 }
 

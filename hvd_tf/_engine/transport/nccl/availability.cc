@@ -75,4 +75,9 @@ NcclAvailability::NcclAvailability(const Texts& facts, const std::vector<int>& j
   }
 }
 
+void announce_staging(const std::string& what, const std::string& obstacle) {
+  announce(text("GPU ", what, " are staged through host memory, which is slower, because ",
+                obstacle, "."));
+}
+
 }  // namespace hvdtf

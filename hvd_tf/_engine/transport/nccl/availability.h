@@ -30,4 +30,6 @@ struct NcclAvailability {
   std::optional<std::string> obstacle;
 };
 
+void announce_staging(const std::string& what, const std::string& obstacle);
+
 }  // namespace hvdtf

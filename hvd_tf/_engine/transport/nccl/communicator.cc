@@ -47,11 +47,14 @@ void Communicator::check(int result) const {
               "). NCCL_DEBUG=WARN tells more, and HVD_TF_NCCL=none does without NCCL.");
 }
 
-void Communicator::connect(const Topology& topology, Transport& host, const Device& device) {
+nccl::UniqueId Communicator::make_id() const {
   nccl::UniqueId id{};
-  if (topology.rank == 0) check(api_.ncclGetUniqueId(&id));
-  host.broadcast({{0, id.bytes, id.bytes, sizeof id.bytes}});
-  setup_.reset(new Setup{api_, device.driver, device.context, id, topology.size, topology.rank});
+  check(api_.ncclGetUniqueId(&id));
+  return id;
+}
+
+void Communicator::connect(const nccl::UniqueId& id, int size, int rank, const Device& device) {
+  setup_.reset(new Setup{api_, device.driver, device.context, id, size, rank});
   std::future<int> result = setup_->result.get_future();
   // NCCL keeps pointers to the thread-local state of this thread, so it lasts as long as comm_.
   thread_ =

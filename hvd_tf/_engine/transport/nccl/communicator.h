@@ -12,7 +12,7 @@
 
 namespace hvdtf {
 
-// An NCCL communicator over the ranks of a process set, which a fault can always abort.
+// An NCCL communicator over a process set or a pair of ranks, which a fault can always abort.
 //
 // It is non-blocking where that is free: from NCCL 2.14 to 2.22. Later versions would start a
 // thread for every group. Otherwise a lost peer can hold a caller inside NCCL, so a thread of our
@@ -32,8 +32,11 @@ class Communicator {
   Communicator(const Communicator&) = delete;
   ~Communicator();
 
-  // A collective.
-  void connect(const Topology& topology, Transport& host, const Device& device);
+  // One rank makes the id, and passes it to the others.
+  nccl::UniqueId make_id() const;
+  // Returns once every rank has called it.
+  void connect(const nccl::UniqueId& id, int size, int rank, const Device& device);
+  bool is_connected() const { return setup_ != nullptr; }
   // Returns once the calls are queued on the stream, as one group.
   void run(const std::vector<Call>& calls, void* stream);
   void run(const Alltoall& alltoall, void* stream);

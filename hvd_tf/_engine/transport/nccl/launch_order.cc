@@ -4,50 +4,56 @@
 
 namespace hvdtf {
 
-LaunchOrder::Turn::Turn(LaunchOrder& order, const Topology& topology, Transport& host,
-                        const Fault& fault, Device& device)
+LaunchOrder::Turn::Turn(LaunchOrder& order, Device& device, uint32_t owner, uint64_t number)
     : order_(order), device_(device) {
-  {
-    std::lock_guard<std::mutex> lock(order.mutex_);
-    if (topology.set_id == 0) {
-      timestamp_ = {order.global_batches_ + 1, 0, 0};
-      order.latest_global_ = std::max(order.latest_global_, order.global_batches_ + 1);
-    } else {
-      timestamp_ = {order.latest_global_, ++order.latest_clock_, topology.set_id};
-    }
-    order.waiting_.insert(timestamp_);
+  std::lock_guard<std::mutex> lock(order.mutex_);
+  if (owner == 0 && number == 0) {
+    timestamp_ = {order.global_batches_ + 1, 0, 0, 0};
+    order.latest_global_ = std::max(order.latest_global_, order.global_batches_ + 1);
+  } else {
+    timestamp_ = {order.latest_global_, ++order.latest_clock_, owner, number};
   }
-  try {
-    if (topology.set_id != 0) agree(topology, host);
-    poll_until([&] { return fault.check(), begin(); });
-  } catch (...) {
-    std::lock_guard<std::mutex> lock(order.mutex_);
-    order.waiting_.erase(timestamp_);
-    throw;
-  }
+  order.waiting_.insert(timestamp_);
 }
 
-void LaunchOrder::Turn::agree(const Topology& topology, Transport& host) {
-  auto [global, clock, set] = timestamp_;
-  const std::vector<uint64_t> proposals = gather_numbers(host, topology.size, {global, clock});
-  for (size_t i = 0; i < proposals.size(); i += 2) {
-    global = std::max(global, proposals[i]);
-    clock = std::max(clock, proposals[i + 1]);
+LaunchOrder::Turn::Turn(LaunchOrder& order, const Topology& topology, Transport& host,
+                        const Fault& fault, Device& device)
+    : Turn(order, device, topology.set_id, 0) {
+  if (topology.set_id != 0) {
+    const auto all = gather_numbers(host, topology.size, {proposal().global, proposal().clock});
+    std::vector<Proposal> proposals;
+    for (size_t i = 0; i < all.size(); i += 2) proposals.push_back({all[i], all[i + 1]});
+    agree(proposals);
   }
+  poll_until([&] { return fault.check(), try_begin(); });
+}
+
+// The senders are scrambled, one to one. In their plain order, messages that go round a ring at the
+// same time would each wait for the one before.
+LaunchOrder::Turn::Turn(LaunchOrder& order, int sender, uint64_t number, Device& device)
+    : Turn(order, device, sender * 0x9e3779b1u, number) {}
+
+LaunchOrder::Timestamp LaunchOrder::Turn::agree(const std::vector<Proposal>& proposals) {
   std::lock_guard<std::mutex> lock(order_.mutex_);
   order_.waiting_.erase(timestamp_);
-  order_.waiting_.insert(timestamp_ = {global, clock, set});
+  auto& [global, clock, owner, number] = timestamp_;
+  for (const Proposal& each : proposals) {
+    global = std::max(global, each.global);
+    clock = std::max(clock, each.clock);
+  }
+  order_.waiting_.insert(timestamp_);
   order_.latest_global_ = std::max(order_.latest_global_, global);
   order_.latest_clock_ = std::max(order_.latest_clock_, clock);
+  return timestamp_;
 }
 
 // A proposal only grows, and a new one is later than any that is agreed, so the first stays first.
-bool LaunchOrder::Turn::begin() {
-  const auto [global, clock, set] = timestamp_;
+bool LaunchOrder::Turn::try_begin() {
+  const auto [global, clock] = proposal();
   std::lock_guard<std::mutex> lock(order_.mutex_);
   if (*order_.waiting_.begin() != timestamp_) return false;
   // Another member has seen batches of the global set that have yet to reach this rank.
-  if (set != 0 && order_.global_batches_ < global) return false;
+  if (clock != 0 && order_.global_batches_ < global) return false;
   if (order_.last_event_ && order_.last_device_ != &device_) device_.follow(order_.last_event_);
   return true;
 }
@@ -61,7 +67,7 @@ void LaunchOrder::Turn::end_with(const Device::Event& event) {
 LaunchOrder::Turn::~Turn() {
   std::lock_guard<std::mutex> lock(order_.mutex_);
   order_.waiting_.erase(timestamp_);
-  order_.global_batches_ += std::get<2>(timestamp_) == 0;
+  order_.global_batches_ += proposal().clock == 0;
 }
 
 void LaunchOrder::retire(const Device& device) {
