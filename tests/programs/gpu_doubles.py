@@ -191,12 +191,13 @@ def captures():
 
 
 def overlaps():
-    """A collective that waits for the GPU holds up neither its caller nor those on the CPU."""
+    """A call that waits for the GPU holds up neither its caller nor a collective on the CPU."""
     DeviceCall(ALLREDUCE, [ones(1)]).result()
-    device().stall(1500)
-    waiting = DeviceCall(ALLREDUCE, [ones(1)])
-    say("sum", allreduce(1), "while waiting:", not waiting.is_done())
-    waiting.result()
+    with device().held():
+        waiting = [DeviceCall(ALLREDUCE, [ones(1)]), message(1, 0, 1)]
+        say("sum", allreduce(1), "while waiting:", not any(call.is_done() for call in waiting))
+    for call in waiting:
+        call.result()
 
 
 def disagrees():

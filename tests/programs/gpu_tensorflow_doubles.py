@@ -23,6 +23,7 @@ def run_on_gpu(fetches, feeds):
 def check_dtype(dtype):
     arrays = [reference.values(0, rank, (3, 100_000), dtype) for rank in range(2)]
     op = reference.reductions_for(dtype)[1]
+    other = 1 - hvd.rank()
     total = reference.reduced(arrays, op)
     swapped = np.vstack([np.split(array, [1])[hvd.rank()] for array in arrays])
     with tf.Graph().as_default():
@@ -32,6 +33,8 @@ def check_dtype(dtype):
             (hvd.allreduce(fed, op=op), total),
             (hvd.allgather(hvd.broadcast(fed, 1)), np.vstack([arrays[1]] * 2)),
             (hvd.alltoall(fed, [1, 2])[0], swapped),
+            (hvd.send(fed, other), np.zeros((), dtype if dtype in reference.FLOATS else "float32")),
+            (hvd.recv([None, 100_000], dtype, other), arrays[other]),
         ]
         if dtype != "bool":
             cases.append((hvd.reducescatter(fed, op=op), np.split(total, [2])[hvd.rank()]))

@@ -26,11 +26,37 @@ def check_collectives():
 
 
 def check_send_and_receive():
-    sent = torch.arange(1000.0, device=device)
-    if rank == 0:
-        hvd.send(sent, 1)
-    elif rank == 1:
-        torch.testing.assert_close(hvd.recv(sent.shape, sent.dtype, 0, device=device), sent)
+    """Round a ring. Every rank sends first, and takes the tags in the other order."""
+    xs = torch.arange(size * 2 * 10**6, device=device).view(size, 2, 1000, -1)
+    left, right = (rank - 1) % size, (rank + 1) % size
+    received = torch.zeros_like(xs[0]).transpose(1, 2)
+    calls = [dist.P2POp(dist.isend, xs[rank, tag].t(), right, tag=tag) for tag in (0, 1)]
+    calls += [dist.P2POp(dist.irecv, received[tag], left, tag=tag) for tag in (1, 0)]
+    for work in dist.batch_isend_irecv(calls):
+        work.wait()
+    torch.testing.assert_close(received, xs[left].transpose(1, 2))
+    sending = dist.isend(xs[rank], right)
+    whole = torch.zeros_like(xs[0], device=device if rank else "cpu")
+    assert dist.recv(whole) == left and sending.wait()
+    torch.testing.assert_close(whole, xs[left], check_device=False)
+
+
+def check_a_pipeline():
+    """Two stages, with a collective between the micro-batches."""
+    torch.manual_seed(0)
+    data = torch.randn(3, 8, 16, device=device)
+    stages = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Linear(32, 1)).to(device)
+    twin = copy.deepcopy(stages)
+    for x in data:
+        total = hvd.allreduce_async(x, op=hvd.Sum)
+        if rank == 0:
+            hvd.send(stages[0](x), 1).backward()
+        else:
+            hidden = hvd.recv([8, 32], x.dtype, 0, device=device, requires_grad=True)
+            stages[1](hidden).square().sum().backward()
+        twin(x).square().sum().backward()
+        torch.testing.assert_close(hvd.synchronize(total), x * size)
+    torch.testing.assert_close(stages[rank].weight.grad, twin[rank].weight.grad)
 
 
 def check_a_side_stream():
@@ -42,6 +68,11 @@ def check_a_side_stream():
         strided = torch.ones(1000, 2, device=device).t()
         dist.all_reduce(strided, async_op=True).get_future().wait()
         assert strided.eq(size).all()
+        late, own = torch.zeros(1000, device=device), torch.full([1000], rank + 1.0, device=device)
+        torch.cuda._sleep(10**8)
+        late.copy_(own)
+        dist.send(late, 1) if rank == 0 else dist.recv(late, 0)
+        assert late.eq(1).all()
 
 
 def check_training(how):
@@ -81,6 +112,7 @@ dist.init_process_group("hvd_tf", device_id=device if device.type == "cuda" else
 rank, size = hvd.rank(), hvd.size()
 check_collectives()
 check_send_and_receive()
+check_a_pipeline()
 if device.type == "cuda":
     check_a_side_stream()
 for how in ("optimizer", "sharded", "ddp", "fused"):

@@ -109,8 +109,11 @@ def test_1_through_ray_client(addresses, tmp_path, slots):
 
 
 @one_slot_and_two
-def test_2_on_logical_gpus(tmp_path, slots):
+def test_2_on_logical_gpus(tmp_path, slots, monkeypatch):
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")  # after Ray has started
+
     def note(trainer, _):
+        assert os.environ["NCCL_DEBUG"] == "WARN"
         own, visible = ray.get_gpu_ids(), os.environ["CUDA_VISIBLE_DEVICES"].split(",")
         assert len(visible) == slots and [visible[trainer.local_rank]] == list(map(str, own))
         (tmp_path / f"gpu{own[0]}").touch()

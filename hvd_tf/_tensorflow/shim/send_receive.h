@@ -2,7 +2,7 @@
 //
 // `receipt` holds the peer and the message's number. A gradient takes its message's receipt as
 // `reply_to`, which is otherwise empty. `anchors` are never read: they only tie a receive into the
-// graph. The engine takes host memory, so on a GPU, TensorFlow inserts the copies.
+// graph.
 #pragma once
 
 #include "collective.h"
@@ -44,7 +44,7 @@ class MessageKernel : public CollectiveKernel {
     OP_REQUIRES_OK(c, c->GetAttr("T", &types));
     OP_REQUIRES(c, types.size() == 1, to_status(HVDTF_INVALID, "a message is one tensor"));
     OP_REQUIRES_OK(c, c->GetAttr("peer", &request_.root));
-    request_.on_gpu = false;
+    if (types[0] == tf::DT_STRING) request_.on_gpu = false;
   }
 
  private:
@@ -79,10 +79,19 @@ class MessageKernel : public CollectiveKernel {
   }
 };
 
-#define MESSAGE_ON_GPU HostMemory("qualifiers").HostMemory("reply_to").HostMemory("receipt")
-REGISTER_KERNELS("HvdTfSend", MessageKernel<HVDTF_SEND>,
-                 MESSAGE_ON_GPU.HostMemory("tensors").HostMemory("token"));
-REGISTER_KERNELS("HvdTfRecv", MessageKernel<HVDTF_RECV>,
-                 MESSAGE_ON_GPU.HostMemory("shape").HostMemory("outputs"));
+// A message of strings may be placed on a GPU too, but stays in host memory.
+#define REGISTER_MESSAGE(name, kind, on_host, tensors)                     \
+  REGISTER_KERNELS(name, MessageKernel<kind>,                              \
+                   COLLECTIVE_ON_GPU.MESSAGE_ON_HOST.HostMemory(on_host)); \
+  REGISTER_KERNEL_BUILDER(Name(name)                                       \
+                              .Device(tf::DEVICE_GPU)                      \
+                              .TypeConstraint<tf::tstring>("T")            \
+                              .HostMemory("qualifiers")                    \
+                              .MESSAGE_ON_HOST.HostMemory(on_host)         \
+                              .HostMemory(tensors),                        \
+                          MessageKernel<kind>)
+#define MESSAGE_ON_HOST HostMemory("reply_to").HostMemory("receipt")
+REGISTER_MESSAGE("HvdTfSend", HVDTF_SEND, "token", "tensors");
+REGISTER_MESSAGE("HvdTfRecv", HVDTF_RECV, "shape", "outputs");
 
 }  // namespace hvdtf_shim

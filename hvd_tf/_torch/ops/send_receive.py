@@ -1,7 +1,6 @@
 """Passing a tensor from one rank to another, and its gradient back."""
 
 import ctypes
-import functools
 import operator
 from typing import Any, NamedTuple, Optional, Sequence
 
@@ -9,15 +8,15 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from hvd_tf._core import messages
-from hvd_tf._core.binding import call_site, calls, library
-from hvd_tf._core.process_sets import ProcessSet, global_process_set, id_of
+from hvd_tf._core.binding import library
+from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._torch import compat
-from hvd_tf._torch.ops import memory, operation
+from hvd_tf._torch.ops import memory
 from hvd_tf._torch.ops.operation import Operation, only
 
 
 class Message(Operation):
-    """A send of the tensor, or a receive into it. The engine takes host memory only."""
+    """A send of the tensor, or a receive into it."""
 
     name: str
 
@@ -30,32 +29,11 @@ class Message(Operation):
         process_set: Any,
         **fields: Any,
     ) -> None:
-        self.name, self._finish = messages.name_of(name), None
-        self._in_place = kind == library.RECV
-        host = tensor
-        if getattr(tensor, "is_cuda", False):
-            host = (
-                torch.empty_like(tensor, device="cpu") if self._in_place else tensor.detach().cpu()
-            )
-        host = memory.usable(host)
-        self._given, self._outputs = [tensor], [host if self._in_place else tensor]
-        self.context = functools.partial(
-            operation._context, None, torch.is_inference_mode_enabled()
-        )
-        self.receipt = (ctypes.c_int64 * 2)()
-        address = host.data_ptr()
-        source, target = (0, address) if self._in_place else (address, None)
-        self._call = calls.Call(
-            kind,
-            self.name,
-            call_site.here(operation._NOT_THE_USERS),
-            [(operation._code(host.dtype), host.shape, host.nbytes, source, target)],
-            host,
-            root=peer,
-            process_set=id_of(process_set),
-            receipt=self.receipt,
-            **fields,
-        )
+        self.receipt, is_receive = (ctypes.c_int64 * 2)(), kind == library.RECV
+        fields.update(root=peer, receipt=self.receipt)
+        super().__init__(kind, [tensor], messages.name_of(name), process_set, is_receive, **fields)
+        if not is_receive:
+            self._outputs = [tensor]
 
     @property
     def peer(self) -> int:
