@@ -29,8 +29,8 @@ def environment(framework):
     double = shared_library(folder / "frameworks.so", source, env.pop("_HVD_TF_CUDA_DOUBLE"))
     for name in ["cuda.so.1", *libraries.split()]:
         (folder / f"lib{name}").symlink_to(double)
-    # Preloaded, so that it also comes before what a framework was linked with.
-    return {**env, "LD_PRELOAD": double, "LD_LIBRARY_PATH": str(folder)}
+    # Preloaded, so that they also come before what a framework was linked with.
+    return {**env, "LD_PRELOAD": f"{double}:{env['HVD_TF_NCCL']}", "LD_LIBRARY_PATH": str(folder)}
 
 
 def check(framework):

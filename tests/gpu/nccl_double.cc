@@ -191,12 +191,11 @@ struct Comm {
 };
 
 thread_local Comm* grouping = nullptr;
-thread_local bool in_group = false;
+thread_local int group_depth = 0;
 
 thread_local bool was_non_blocking = false;
 
 int end_group() {
-  in_group = false;
   Comm* comm = std::exchange(grouping, nullptr);
   require(comm || !was_non_blocking || version() < 22300 || version() >= 22600,
           "an empty group follows a stale pointer");
@@ -223,7 +222,7 @@ int enqueue(Comm* comm, const Call& call) {
   require(grouping == comm || !comm->is_in_group.exchange(true), "two threads use a communicator");
   ++double_counters.nccl_calls;
   (grouping = comm)->group.push_back(call);
-  return in_group ? 0 : end_group();
+  return group_depth > 0 ? 0 : end_group();
 }
 
 // Buffers may overlap only where NCCL's documents call the operation in place.
@@ -291,8 +290,8 @@ int ncclCommGetAsyncError(Comm* comm, int* state) {
   if (comm->polls_needed > 0 && comm->try_connect() && --comm->polls_needed == 0) comm->launch();
   return *state = comm->polls_needed ? kInProgress : comm->error.load(), 0;
 }
-int ncclGroupStart() { return in_group = true, 0; }
-int ncclGroupEnd() { return end_group(); }
+int ncclGroupStart() { return ++group_depth, 0; }
+int ncclGroupEnd() { return --group_depth > 0 ? 0 : end_group(); }
 int ncclSend(const char* from, size_t count, int type, int peer, Comm* comm, Stream* stream) {
   require(version() >= 2700, "sending needs NCCL 2.7");
   return enqueue(comm, {kTransfer, from, nullptr, count * kSizes[type], type, 0, 0, stream, peer});
@@ -308,6 +307,15 @@ int ncclBroadcast(const char* from, char* to, size_t count, int type, int root, 
                   Stream* stream) {
   return enqueue(comm, {kBroadcast, from, to, count, type, 0, root, stream});
 }
+
+// PyTorch's own back end needs these four.
+int ncclCommFinalize(Comm*) { return 0; }
+int ncclCommCount(Comm* comm, int* size) { return *size = comm->size, 0; }
+int ncclCommUserRank(Comm* comm, int* rank) { return *rank = comm->rank, 0; }
+int ncclBcast(char* data, size_t count, int type, int root, Comm* comm, Stream* stream) {
+  return ncclBroadcast(data, data, count, type, root, comm, stream);
+}
+
 int ncclAllGather(const char* from, char* to, size_t count, int type, Comm* comm, Stream* stream) {
   require_apart_or_in_place(from, to, count * kSizes[type], comm);
   return enqueue(comm, {kAllGather, from, to, count, type, 0, -1, stream});
