@@ -183,10 +183,10 @@ int cudaFree(void* address) {
   enter();
   return address ? cuCtxSynchronize() || cuMemFree_v2(address) : 0;
 }
-// PyTorch asks only about the sharded optimizer's state, which is host memory mapped to the device.
-int cudaPointerGetAttributes(int* type_and_device, const void* address) {
-  constexpr int kUnregistered = 0, kHost = 1;
-  type_and_device[0] = is_device(address) ? kHost : kUnregistered;
+// PyTorch asks only about pinned host memory: DDP's, and the sharded optimizer's state.
+int cudaPointerGetAttributes(int* type_and_device, const void*) {
+  constexpr int kHost = 1;
+  type_and_device[0] = kHost;
   return cudaGetDevice(&type_and_device[1]);
 }
 int cudaEventElapsedTime(float* milliseconds) { return *milliseconds = 1, 0; }

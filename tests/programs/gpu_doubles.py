@@ -260,20 +260,21 @@ def withdraws_messages():
 
 def leaves_during_messages():
     """Rank 1 leaves with messages under way. The other two have yet to connect, and go on."""
+    rank = hvd.rank()
     for _ in range(2):
         DeviceCall(ALLREDUCE, [ones(1)]).result()
-        sources = [0, 1] * 10 if hvd.rank() < 2 else []
+        sources = [0, 1] * 10 if rank < 2 else []
         calls = [message(1000, source, 1 - source) for source in sources]
-        if hvd.rank() == 1:
+        if rank == 1:
             calls[0].result()
             hvd.shutdown()
         for call in calls:
             call.exception()
             assert call.status() in (OK, ENDED)
-        if hvd.rank() != 1:
+        if rank != 1:
             assert start_recv(0, 1, "never").exception()
             (output,) = message(1000, 0, 2).result()
-            assert hvd.rank() == 0 or (to_host(output) == 1).all()
+            assert rank == 0 or (to_host(output) == 1).all()
             hvd.shutdown()
         hvd.init()
     say("went on")

@@ -29,11 +29,14 @@ def check_dtype(dtype):
     with tf.Graph().as_default():
         with tf.device("/cpu:0"):
             fed = v1.placeholder(dtype)
+        token = hvd.send(fed, other)
+        if token.op.type == "Cast":  # TensorFlow's kernel for that cannot run
+            (token,) = token.op.inputs
         cases = [
             (hvd.allreduce(fed, op=op), total),
             (hvd.allgather(hvd.broadcast(fed, 1)), np.vstack([arrays[1]] * 2)),
             (hvd.alltoall(fed, [1, 2])[0], swapped),
-            (hvd.send(fed, other), np.zeros((), dtype if dtype in reference.FLOATS else "float32")),
+            (token, np.zeros((), "float32")),
             (hvd.recv([None, 100_000], dtype, other), arrays[other]),
         ]
         if dtype != "bool":
