@@ -74,18 +74,27 @@ void GpuExecutor::run(const Requests& requests, const JoinedRanks& joined) {
                   requests);
   const Device::Event finished = device_->mark(device_->stream);
   if (turn) turn->end_with(finished);
-  completion_->add(finished, own);
+  Requests unfinished;
+  for (Request* request : own) {
+    if (request->ends_on_stream) {
+      device_->follow(finished, request->stream);
+      pending_.finish(*request);
+    } else {
+      unfinished.push_back(request);
+    }
+  }
+  completion_->add(finished, std::move(unfinished));
 }
 
 bool GpuExecutor::is_worth_waiting() {
   if (completion_->unfinished() < kEnoughBatches || segment_.fault().raised()) return false;
-  bool is_all_on_gpu = true;
+  bool can_all_wait = true;  // the others hold up a thread of the host
   size_t gathered = 0;
   pending_.for_each([&](const Request& request) {
-    is_all_on_gpu &= request.on_gpu;
+    can_all_wait &= request.on_gpu && !request.ends_on_stream;
     if (request.ready) gathered += request.bytes();
   });
-  return is_all_on_gpu && gathered < kEnoughBytes;
+  return can_all_wait && gathered < kEnoughBytes;
 }
 
 void GpuExecutor::let_requests_gather() {

@@ -82,8 +82,9 @@ typedef struct {
   int32_t wire; /* the 16-bit dtype in which wider floats travel, or -1 */
   double prescale;
   double postscale;
-  int32_t on_gpu; /* whether the tensors are in device memory */
-  void* stream;   /* if so, the CUDA stream on which the framework writes and frees them */
+  int32_t on_gpu;         /* whether the tensors are in device memory */
+  int32_t ends_on_stream; /* GPU: it is done once its work is queued, and `stream` waits for that */
+  void* stream; /* GPU: the CUDA stream on which the framework writes and frees the tensors */
   const hvdtf_tensor* tensors;
   size_t tensor_count;
   const char* const* labels; /* texts on which the ranks must agree, such as variable names */

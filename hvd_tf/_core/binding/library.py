@@ -38,6 +38,7 @@ class Request(ctypes.Structure):
         ("prescale", c_double),
         ("postscale", c_double),
         ("on_gpu", c_int32),
+        ("ends_on_stream", c_int32),
         ("stream", c_void_p),
         ("tensors", POINTER(Tensor)),
         ("tensor_count", c_size_t),

@@ -63,8 +63,8 @@ Device::Event Device::mark(cuda::Stream on) {
   return event;
 }
 
-void Device::follow(const Event& event) const {
-  driver.check(driver.cuStreamWaitEvent(stream, event.get(), 0), "queueing a wait");
+void Device::follow(const Event& event, cuda::Stream on) const {
+  driver.check(driver.cuStreamWaitEvent(on, event.get(), 0), "queueing a wait");
 }
 
 bool Device::has_passed(const Event& event) const {

@@ -40,8 +40,9 @@ class Device {
   bool is_capturing(cuda::Stream on) const;
   // Marks all that has been queued on a stream so far.
   Event mark(cuda::Stream on);
-  // Makes our stream wait. The calling thread does not.
-  void follow(const Event& event) const;
+  // Makes a stream wait, by default ours. The calling thread does not.
+  void follow(const Event& event, cuda::Stream on) const;
+  void follow(const Event& event) const { follow(event, stream); }
   bool has_passed(const Event& event) const;
   // Gives host memory an address on the device. The result may outlive this object.
   std::shared_ptr<char> map(std::shared_ptr<char> on_host, size_t bytes) const;

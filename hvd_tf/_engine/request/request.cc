@@ -23,6 +23,7 @@ void Request::assign(const hvdtf_request& given, Caller caller) {
   prescale = given.prescale;
   postscale = given.postscale;
   on_gpu = given.on_gpu;
+  ends_on_stream = given.ends_on_stream;
   stream = given.stream;
   labels.assign(given.labels, given.labels + given.label_count);
   splits.reset();

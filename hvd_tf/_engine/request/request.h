@@ -58,6 +58,7 @@ struct Request {
   double prescale;
   double postscale;
   bool on_gpu;
+  bool ends_on_stream;
   void* stream;
   std::vector<Tensor> tensors;
   std::vector<std::string> labels;
