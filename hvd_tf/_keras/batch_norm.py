@@ -36,7 +36,6 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[n
             if kwargs.get(option):
                 raise ValueError(f"SyncBatchNormalization cannot take {option}={kwargs[option]!r}.")
         super().__init__(**compat.UNFUSED, **kwargs)
-        self.supports_jit = False
 
     @tf_compat.entry_point
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:

@@ -162,7 +162,7 @@ def load_model(
     model = compat.keras.models.load_model(filepath, {**classes, **(custom_objects or {})})
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None:
-        reducer = subclassing.distribute(optimizer, options, optimizers.given_name(optimizer))
+        subclassing.distribute(optimizer, options, optimizers.given_name(optimizer))
         # Loading may have built a train function that does not reduce.
-        compat.forget_train_function(model, turn_off_xla=reducer.may_communicate())
+        compat.forget_train_function(model, subclassing.cannot_compile)
     return model

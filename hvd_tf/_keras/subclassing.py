@@ -10,6 +10,7 @@ from hvd_tf._keras.compat import optimizers
 from hvd_tf._keras.gradient_reducer import GradientReducer
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf
+from hvd_tf._tensorflow.xla import library as xla_library
 
 
 def reducer_of(optimizer: Any) -> Optional[GradientReducer]:
@@ -64,11 +65,15 @@ def _patch_keras() -> None:
     for scaler in optimizers.loss_scaler_classes():
         setattr(scaler, optimizers.APPLYING_METHOD, _applying(scaler))
 
-    def communicates(model: Any) -> bool:
-        reducer = reducer_of(getattr(model, "optimizer", None))
-        return reducer is not None and reducer.may_communicate()
+    compat.veto_automatic_xla(cannot_compile)
 
-    compat.veto_automatic_xla(communicates)
+
+def cannot_compile(model: Any) -> bool:
+    """Whether the model's optimizer has collectives that XLA cannot compile here."""
+    reducer = reducer_of(getattr(model, "optimizer", None))
+    if reducer is None or not reducer.may_communicate():
+        return False
+    return reducer.options.sharded or not xla_library.is_available()
 
 
 def _register_local_var(self: Any, var: Any) -> None:

@@ -1,6 +1,7 @@
 """The TensorFlow interface. ``hvd_tf`` lists the public names."""
 
 # Importing any part registers the ops and their gradients, which saved graphs need too.
+from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.ops import (  # noqa: F401
     allgather,
     allreduce,
@@ -12,3 +13,6 @@ from hvd_tf._tensorflow.ops import (  # noqa: F401
     reducescatter,
     send_receive,
 )
+from hvd_tf._tensorflow.xla import functions
+
+compat.watch_definitions(functions.on_definition)

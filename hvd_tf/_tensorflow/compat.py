@@ -1,9 +1,11 @@
 """TensorFlow itself, all that differs between its versions, and every use of its private parts."""
 
 import contextlib
+import functools
+import importlib
 import inspect
 import os
-from typing import Any, Callable, Iterator, List, Optional, Tuple, TypeVar
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple, TypeVar
 
 try:
     import tensorflow as tf
@@ -13,11 +15,22 @@ except ModuleNotFoundError as error:
     raise ImportError("This part of hvd_tf needs TensorFlow: `pip install tensorflow`.") from error
 
 from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.python.client.session import BaseSession
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework import func_graph, ops
-from tensorflow.python.ops import control_flow_util, resource_variable_ops, variables
+from tensorflow.python.ops import (
+    control_flow_ops,
+    control_flow_util,
+    resource_variable_ops,
+    variables,
+)
 from tensorflow.python.ops import control_flow_v2_func_graphs as flow_graphs
 from tensorflow.python.util import tf_stack
+
+try:
+    from tensorflow.python.eager.polymorphic_function import atomic_function
+except ImportError:
+    atomic_function = None
 
 v1 = tf.compat.v1
 SavedModel = saved_model_pb2.SavedModel
@@ -27,12 +40,16 @@ colocate_with = ops.colocate_with  # the public name logs a deprecation
 # TensorFlow 1.15 keeps its code in tensorflow_core.
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(ops.__file__)))
 
+MUST_COMPILE = "_XlaMustCompile"  # the attribute of a function with jit_compile=True
+
+_VERSION = tuple(map(int, tf.version.VERSION.split(".")[:2]))
+CAN_REDEFINE_FUNCTIONS = _VERSION >= (2, 15) and hasattr(atomic_function, "from_func_graph")
 _LOOP_GRAPHS = (flow_graphs.WhileBodyFuncGraph, flow_graphs.WhileCondFuncGraph)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def compile_flags() -> List[str]:
-    major, minor = map(int, tf.version.VERSION.split(".")[:2])
+    major, minor = _VERSION
     flags = [*tf.sysconfig.get_compile_flags(), f"-DHVDTF_TENSORFLOW={100 * major + minor}"]
     # Under C++17, 1.15's headers would pick another string_view than its binaries have.
     return flags if any("std=" in flag for flag in flags) else [*flags, "-std=c++14"]
@@ -128,6 +145,61 @@ def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]
 
 def is_compiled_by_xla(graph: Any) -> bool:
     return control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
+def can_compile_collectives(graph: Any) -> bool:
+    """Whether XLA is asked for by ``jit_compile=True``, in a TensorFlow that we can do that in."""
+    while not control_flow_util.InXlaContext(graph):
+        graph = graph.outer_graph
+    context = control_flow_util.GetContainingXLAContext(graph._get_control_flow_context())
+    return CAN_REDEFINE_FUNCTIONS and type(context) is control_flow_ops.XLAControlFlowContext
+
+
+def prepare_xla() -> List[str]:
+    """Registers XLA's own ops. Returns the linker's flags for XLA, which TensorFlow's leave out."""
+    importlib.import_module("tensorflow.compiler.tf2xla.python.xla")
+    return ["-l:libtensorflow_cc.so.2"]
+
+
+def watch_definitions(callback: Callable[[Any, bool], None]) -> None:
+    """Passes on each function that is defined from a graph, and whether XLA is to compile it."""
+    if not CAN_REDEFINE_FUNCTIONS:
+        return
+    define = atomic_function.from_func_graph
+
+    @functools.wraps(define)
+    def from_func_graph(name: Any, graph: Any, attrs: Any, *args: Any, **kwargs: Any) -> Any:
+        function = define(name, graph, attrs, *args, **kwargs)
+        must_compile = (attrs or {}).get(MUST_COMPILE, False)
+        callback(function, bool(getattr(must_compile, "b", must_compile)))
+        return function
+
+    atomic_function.from_func_graph = from_func_graph
+
+
+def callees(function: Any) -> Dict[str, Any]:
+    """All that a function calls, at any depth, by name."""
+    return {tf.compat.as_str(child.name): child for child in function.children}
+
+
+def redefine(function: Any, definition: Any, new_callees: Sequence[Any] = ()) -> None:
+    """Changes what the runtime runs. Gradients still come from the function's graph."""
+    eager_context.context().remove_function(function.name)
+    eager_context.context().add_function_def(definition)
+    function.children.extend(new_callees)
+
+
+def define_like(function: Any, definition: Any, new_callees: Sequence[Any]) -> Any:
+    """A new function, which lasts for as long as the result does."""
+    result = atomic_function.from_function_def(definition, function.function_type)
+    result.children.extend([*function.children, *new_callees])
+    return result
+
+
+def wrap_runs(decorator: Callable[[Any], Any]) -> None:
+    """Decorates the methods that run a function eagerly, and a graph in a session."""
+    for owner, name in [(atomic_function.AtomicFunction, "call_flat"), (BaseSession, "_do_call")]:
+        setattr(owner, name, decorator(getattr(owner, name)))
 
 
 def run_independently(op: Any) -> None:

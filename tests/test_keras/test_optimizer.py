@@ -1,7 +1,6 @@
 """`model.fit` with a DistributedOptimizer matches one process on the whole batch."""
 
 import contextlib
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -111,19 +110,6 @@ def test_a_saved_model_resumes_and_loads_without_us(tmp_path):
     resumed = hvd.load_model(path)
     fit(resumed, True)
     assert_same_weights(resumed, whole)
-
-
-@pytest.mark.skipif(IS_1, reason="1.15 has no jit_compile")
-@on(2)
-def test_xla():
-    with pytest.raises(ValueError, match="Pass jit_compile=False"):
-        fit(build(hvd.DistributedOptimizer(sgd()), jit_compile=True), True)
-    if IS_KERAS_3:
-        gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
-        with mock.patch.object(tf.config, "list_physical_devices", lambda *_: [gpu]):
-            assert (
-                build(sgd()).jit_compile and not build(hvd.DistributedOptimizer(sgd())).jit_compile
-            )
 
 
 @on(2)

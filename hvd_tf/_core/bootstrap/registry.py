@@ -114,6 +114,12 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     return True
 
 
+def ranks_of(set_id: int) -> List[int]:
+    if set_id not in _ranks:
+        raise ValueError(f"No process set has the id {set_id}.")
+    return _ranks[set_id]
+
+
 def among_members(ranks: List[int]) -> ProcessSet:
     """The set of these ranks. Only its members call this, so its id is a hash of the ranks."""
     result = ProcessSet(ranks)

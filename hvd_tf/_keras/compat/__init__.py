@@ -70,9 +70,10 @@ def _untracked(value: Any) -> Any:
     return value
 
 
-def forget_train_function(model: Any, turn_off_xla: bool) -> None:
+def forget_train_function(model: Any, is_xla_vetoed: Callable[[Any], bool]) -> None:
     model.train_function = None
-    if IS_KERAS_3 and turn_off_xla:  # a saved model holds the choice that "auto" made
+    # A saved model holds the choice that "auto" made.
+    if IS_KERAS_3 and model.jit_compile and is_xla_vetoed(model):
         model.jit_compile = False
 
 
@@ -80,4 +81,4 @@ def veto_automatic_xla(is_vetoed: Callable[[Any], bool]) -> None:
     """Keras 3's ``jit_compile="auto"`` turns XLA on wherever there is a GPU."""
     if IS_KERAS_3:
         resolve = keras.Model._resolve_auto_jit_compile
-        keras.Model._resolve_auto_jit_compile = lambda self: not is_vetoed(self) and resolve(self)
+        keras.Model._resolve_auto_jit_compile = lambda self: resolve(self) and not is_vetoed(self)

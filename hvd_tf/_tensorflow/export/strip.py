@@ -4,8 +4,9 @@ from typing import Any, Dict, List, Sequence, Tuple
 
 from hvd_tf._core import reductions
 from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow.ops import nodes
+from hvd_tf._tensorflow.ops.nodes import PREFIX, replace_op
 
-PREFIX = "HvdTf"
 # Inside a function, a reference to an output holds its name.
 _OUTPUT_NAMES = {"Cast": "y", "Mul": "z", "ReadVariableOp": "value"}
 # The sharded optimizer's ops that mean the same as another on one rank.
@@ -49,25 +50,6 @@ def rewrite(graph: Any) -> int:
     return count
 
 
-def _value(value: Any) -> Any:
-    if isinstance(value, tf.DType):
-        return v1.AttrValue(type=value.as_datatype_enum)
-    if isinstance(value, list):
-        types = [dtype.as_datatype_enum for dtype in value]
-        return v1.AttrValue(list=v1.AttrValue.ListValue(type=types))
-    return v1.AttrValue(tensor=value)
-
-
-def _replace_op(node: Any, op: str, inputs: Sequence[str], **attributes: Any) -> None:
-    """Keeps the node's name, device and control inputs, so that all who use it still can."""
-    node.op = op
-    node.input[:] = [*inputs, *(name for name in node.input if name.startswith("^"))]
-    for name in [name for name in node.attr if not name.startswith("_")]:
-        del node.attr[name]
-    for name, value in attributes.items():
-        node.attr[name].CopyFrom(_value(value))
-
-
 def _after(reference: str) -> str:
     return "^" + reference.partition(":")[0]
 
@@ -82,12 +64,19 @@ def _opened(node: Any) -> Tuple[str, List[str], List[str]]:
 class _Body:
     """The nodes of a graph, or of one function."""
 
-    def __init__(self, nodes: Any, is_function: bool) -> None:
-        self._nodes, self._is_function = nodes, is_function
-        self._names = {node.name for node in nodes}
+    def __init__(self, body: Any, is_function: bool) -> None:
+        self._nodes, self._is_function = body, is_function
+        self._names = {node.name for node in body}
         self._renamed: Dict[str, str] = {}
 
     def rewrite(self, results: Any) -> int:
+        for node in self._nodes:  # undoes what was done for XLA
+            if nodes.is_stand_in(node):
+                node.CopyFrom(nodes.original(node))
+            elif nodes.is_custom_call(node):  # only its token is still used
+                replace_op(node, "Identity", node.input[:1], T=tf.int32)
+                node.attr.pop("_output_shapes", None)
+                self._renamed[f"{node.name}:results:0"] = f"{node.name}:output:0"
         ours = [node for node in self._nodes if node.op.startswith(PREFIX)]
         # Closing shares reads the op that opened them, so it goes first.
         for node in sorted(ours, key=lambda node: node.op != f"{PREFIX}CloseShares"):
@@ -118,10 +107,10 @@ class _Body:
         node = self._node
         waits = [_after(name) for name in node.input if not name.startswith("^")]
         if kind == "Barrier":
-            return _replace_op(node, "NoOp", waits)
+            return replace_op(node, "NoOp", waits)
         is_one = kind == "Query" and node.attr["what"].s in (b"size", b"local_size", b"included")
         dtype = tf.int64 if kind in ("Iteration", "ShareMemory") else tf.int32
-        _replace_op(
+        replace_op(
             node, "Const", waits, dtype=dtype, value=v1.make_tensor_proto(int(is_one), dtype)
         )
         for output in ("last_rank", "value", "iteration", "receipt"):
@@ -142,7 +131,7 @@ class _Body:
             outputs, types = [*outputs, self._constant([0] * count, tf.int64)], [*types, tf.int64]
         elif kind == "Alltoall":
             outputs, types = self._alltoall(inputs[0], types[0], inputs[-1]), [*types, tf.int32]
-        _replace_op(node, "IdentityN", outputs, T=types)
+        replace_op(node, "IdentityN", outputs, T=types)
         old = [f"outputs:{i}" for i in range(count)]
         old.append("first_rows:0" if kind == "Allgather" else "received_splits:0")
         for index, name in enumerate(old):
@@ -163,7 +152,7 @@ class _Body:
         flats = [self._add("Reshape", [x, flat], T=dtype, Tshape=tf.int32) for x in [grad, *wholes]]
         writes = [self._add("AssignVariableOp", x, dtype=dtype) for x in zip(shares, flats[1:])]
         outputs = [flats[0], *wholes]
-        _replace_op(node, "IdentityN", [*outputs, *map(_after, writes)], T=[dtype] * len(outputs))
+        replace_op(node, "IdentityN", [*outputs, *map(_after, writes)], T=[dtype] * len(outputs))
         for index, name in enumerate(
             ["gradient_share:0", *(f"wholes:{i}" for i in range(len(wholes)))]
         ):
@@ -184,7 +173,7 @@ class _Body:
                 writes.append(self._add("Assign", [variable, value], T=dtype))
             else:
                 writes.append(self._add("AssignVariableOp", [variable, value], dtype=dtype))
-        _replace_op(node, "Identity", [node.input[0], *map(_after, writes)], T=dtype)
+        replace_op(node, "Identity", [node.input[0], *map(_after, writes)], T=dtype)
         self._renamed[f"{node.name}:weight:0"] = f"{node.name}:output:0"
 
     def _reduced(self, tensor: str, dtype: Any) -> str:
@@ -234,5 +223,5 @@ class _Body:
         # The op's control inputs may order the read of a reference variable.
         waits = [each for each in self._node.input if each.startswith("^")]
         node = self._nodes.add(name=name, device=self._node.device, input=waits)
-        _replace_op(node, op, inputs, **attributes)
+        replace_op(node, op, inputs, **attributes)
         return f"{name}:{_OUTPUT_NAMES.get(op, 'output')}:0" if self._is_function else name

@@ -5,6 +5,7 @@ from typing import Any, List, Sequence
 from hvd_tf._core.training import collective_gradients
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import raw
+from hvd_tf._tensorflow.xla import shapes as xla_shapes
 
 
 class Backward(collective_gradients.Backward):
@@ -21,6 +22,7 @@ class Backward(collective_gradients.Backward):
         self._set_id = op.get_attr("process_set")
         key = key_of(op)
         self._base = key and f"{key}/gradient"
+        self._has_fixed_rows = xla_shapes.fixes_rows(op.get_attr("labels"))
 
     def result(self, grads: Sequence[Any]) -> List[Any]:
         """The members' gradients, in the list for all inputs that TensorFlow expects."""
@@ -35,10 +37,12 @@ class Backward(collective_gradients.Backward):
         return self._run("allreduce", tensors, reduction=op, **options) if tensors else []
 
     def allgather(self, tensors: Sequence[Any]) -> List[Any]:
-        return self._run("allgather", tensors).outputs if tensors else []
+        shapes = [original.shape for original in self.inputs]
+        return self._run("allgather", tensors, result_shapes=shapes).outputs if tensors else []
 
     def alltoall(self, tensor: Any, splits: Any) -> Any:
-        return self._run("alltoall", [tensor], splits=splits, equal=False).outputs[0]
+        equal = self._has_fixed_rows
+        return self._run("alltoall", [tensor], splits=splits, equal=equal).outputs[0]
 
     def _run(self, kind: str, tensors: Sequence[Any], **arguments: Any) -> Any:
         return raw.run(kind, self._base, self._set_id, tensors=tensors, **arguments)
@@ -60,9 +64,13 @@ class Backward(collective_gradients.Backward):
         return tf.math.conj(tensor)
 
     def rows(self, tensor: Any, first: Any, like: Any) -> Any:
+        if self._has_fixed_rows:  # XLA needs a slice's start as a constant, which loops hide
+            return tf.gather(tensor, first + tf.range(like.shape[0], dtype=tf.int64))
         return tensor[first : first + tf.shape(like, out_type=tf.int64)[0]]
 
     def padded(self, tensor: Any, like: Any) -> Any:
+        if self._has_fixed_rows:  # every row was sent
+            return tensor
         return tf.concat([tensor, tf.zeros_like(like[tf.shape(tensor, out_type=tf.int64)[0] :])], 0)
 
 
@@ -79,5 +87,8 @@ def as_output(grad: Any, output: Any) -> Any:
     An unused output gets zeros, since another rank may use it.
     """
     if grad is None:
-        return tf.zeros_like(output)
-    return tf.cast(tf.convert_to_tensor(grad), output.dtype)
+        grad = tf.zeros_like(output)
+    grad = tf.cast(tf.convert_to_tensor(grad), output.dtype)
+    if not tf.executing_eagerly() and grad.shape.is_compatible_with(output.shape):
+        grad.set_shape(output.shape)  # which XLA needs
+    return grad

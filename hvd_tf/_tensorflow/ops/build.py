@@ -1,4 +1,4 @@
-"""Compiles the TensorFlow shim on first use, once for each TensorFlow and version of ours."""
+"""Compiles our libraries for TensorFlow on first use, once for each version of it and of ours."""
 
 import fcntl
 import functools
@@ -9,7 +9,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, List
+from typing import Any, List, Sequence
 
 from hvd_tf._core.binding import library
 from hvd_tf._tensorflow import compat
@@ -28,33 +28,34 @@ def ops() -> Any:
 
 @functools.lru_cache(maxsize=None)
 def shim_path() -> str:
-    return str(_built_shim())
+    return built(_SHIM / "ops.cc", "ops")
 
 
-def _built_shim() -> Path:
+def built(source: Path, what: str, link_flags: Sequence[str] = ()) -> str:
+    """The library of one source file, whose own headers lie beside it. ``what`` is in it."""
     flags = ["-shared", "-fPIC", "-O2", "-DNDEBUG", *compat.compile_flags()]
-    flags += tf.sysconfig.get_link_flags()
+    flags += [*tf.sysconfig.get_link_flags(), *link_flags]
     # The digest leaves out the paths, so that two installs of one TensorFlow share a build.
     facts = [tf.version.GIT_VERSION, platform.machine(), platform.libc_ver(), tf.version.VERSION]
     facts += [flag for flag in flags if not flag.startswith(("-I", "-L"))]
     digest = hashlib.sha256(repr(facts).encode())
-    for source in [_HEADER, *sorted(_SHIM.iterdir())]:
-        digest.update(source.read_bytes())
+    for path in [_HEADER, *sorted([source, *source.parent.glob("*.h")])]:
+        digest.update(path.read_bytes())
     target = _cache_folder() / f"tensorflow-{tf.version.VERSION}-{digest.hexdigest()[:16]}.so"
     if os.path.exists(target):
-        return target
+        return str(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with open(target.with_suffix(".lock"), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not target.exists():
-                _compile(flags, target)
+                _compile(source, what, flags, target)
     except OSError as error:
         raise RuntimeError(
-            f"hvd_tf cannot write its compiled TensorFlow ops to {target.parent} ({error}). "
+            f"hvd_tf cannot write its compiled TensorFlow {what} to {target.parent} ({error}). "
             "Set HVD_TF_CACHE to a folder that you can write to."
         ) from error
-    return target
+    return str(target)
 
 
 def _cache_folder() -> Path:
@@ -63,12 +64,12 @@ def _cache_folder() -> Path:
     return Path(os.path.abspath(os.path.expanduser(chosen or default)))
 
 
-def _compile(flags: List[str], target: Path) -> None:
+def _compile(source: Path, what: str, flags: List[str], target: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     # The draft is named by host, since some network file systems lock only within one.
     draft = target.with_suffix(f".{platform.node()}.tmp")
-    command = [*compiler, str(_SHIM / "ops.cc"), f"-I{_HEADER.parent}", "-o", str(draft), *flags]
-    print(f"hvd_tf: compiling ops for TensorFlow {tf.version.VERSION}, once.", file=sys.stderr)
+    command = [*compiler, str(source), f"-I{_HEADER.parent}", "-o", str(draft), *flags]
+    print(f"hvd_tf: compiling {what} for TensorFlow {tf.version.VERSION}, once.", file=sys.stderr)
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
@@ -79,7 +80,8 @@ def _compile(flags: List[str], target: Path) -> None:
         ) from error
     if result.returncode != 0:
         raise RuntimeError(
-            f"hvd_tf could not compile its ops for TensorFlow {tf.version.VERSION}. Name a C++17 "
-            f"compiler in CXX.\n{' '.join(map(shlex.quote, command))}\n{result.stderr[-4000:]}"
+            f"hvd_tf could not compile its {what} for TensorFlow {tf.version.VERSION}. Name a "
+            f"C++17 compiler in CXX.\n{' '.join(map(shlex.quote, command))}\n"
+            f"{result.stderr[-4000:]}"
         )
     draft.replace(target)

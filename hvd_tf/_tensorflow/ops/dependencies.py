@@ -3,7 +3,7 @@
 import re
 from typing import Any, Dict, Iterable, Optional, Sequence
 
-from hvd_tf._tensorflow.ops import raw
+from hvd_tf._tensorflow.ops import nodes, raw
 
 _REDUCTIONS = ("HvdTfAllreduce", "HvdTfAllgather", "HvdTfReducescatter", "HvdTfReduceShares")
 GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
@@ -42,12 +42,11 @@ def are_unreduced(grads: Sequence[Any]) -> bool:
     return is_traced or not any(op.type in _REDUCTIONS for op in graph.get_operations())
 
 
-def _search(nodes: Iterable[Any], functions: Dict[str, Any]) -> Optional[str]:
-    for node in nodes:
+def _search(body: Iterable[Any], functions: Dict[str, Any]) -> Optional[str]:
+    for node in map(nodes.original, body):
         if raw.is_collective(node.op):
             return node.attr["key"].s.decode()
-        callees = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
-        for name in (node.op, *callees):
+        for name in nodes.callee_names(node):
             key = name in functions and _search(functions.pop(name).node_def, functions)
             if key:
                 return key

@@ -35,6 +35,11 @@ def base(kind: str, name: Optional[str], tensors: Sequence[Any], ignore_name_sco
     return f"<unnamed {kind} in {function}>" if function else f"<unnamed {kind}>"
 
 
+def is_by_order(key: str) -> bool:
+    """Whether only its place among the unnamed calls identifies a call that the user made."""
+    return bool(re.fullmatch(r"<unnamed .*>( #\d+)?", key))
+
+
 def numbered(base: str, set_id: int, direction: Any = None) -> str:
     """Tells an op from the earlier ones of the same base in this graph or outermost function."""
     counts = _counts.setdefault(

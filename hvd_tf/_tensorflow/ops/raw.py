@@ -6,7 +6,9 @@ from typing import Any, List, Optional, Sequence
 from hvd_tf._core.binding import library
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.ops import build, call_site, graph_identity, keys
+from hvd_tf._tensorflow.ops import build, call_site, graph_identity, keys, nodes
+from hvd_tf._tensorflow.xla import library as xla_library
+from hvd_tf._tensorflow.xla import shapes as xla_shapes
 
 LOCAL_OP_TYPES = tuple(
     f"HvdTf{name}"
@@ -17,13 +19,21 @@ _ops = build.ops()
 
 
 def is_collective(op_type: str) -> bool:
-    return op_type.startswith("HvdTf") and op_type not in LOCAL_OP_TYPES
+    return op_type.startswith(nodes.PREFIX) and op_type not in LOCAL_OP_TYPES
 
 
-def run(kind: str, base: str, set_id: int, labels: Sequence[str] = (), **arguments: Any) -> Any:
+def run(
+    kind: str,
+    base: str,
+    set_id: int,
+    labels: Sequence[str] = (),
+    result_shapes: Any = None,
+    **arguments: Any,
+) -> Any:
     """``kind`` is "allreduce" for ``HvdTfAllreduce``, and ``arguments`` are those of that op.
 
-    ``labels`` are texts on which the ranks must agree.
+    ``labels`` are texts on which the ranks must agree. ``result_shapes`` are for XLA, where the
+    caller knows better than the op does.
     """
     op = getattr(_ops, f"hvd_tf_{kind}")
     if "tensors" in arguments:
@@ -33,14 +43,15 @@ def run(kind: str, base: str, set_id: int, labels: Sequence[str] = (), **argumen
         # TensorFlow keeps a kernel for every set of attributes, so the name goes in as a tensor.
         return op(qualifiers=[tf.constant(base)] if base else [], key="", **arguments)
     graph = v1.get_default_graph()
-    if compat.is_compiled_by_xla(graph):
-        raise ValueError(
-            f"XLA cannot compile the collective {base!r}. Pass jit_compile=False to tf.function "
-            "or model.compile, or compile only an inner function that holds no collective."
-        )
+    if compat.is_compiled_by_xla(graph) and not compat.can_compile_collectives(graph):
+        reason = "that needs jit_compile=True, and TensorFlow 2.15 or later"
+        raise xla_shapes.refusal(f"the {kind} {base!r}", reason)
     # The two ends of a message build different graphs, so each direction of a pair counts alone.
     direction = (kind, arguments["peer"]) if "peer" in arguments else None
     key = keys.numbered(base, set_id, direction)
+    is_compiled = xla_library.is_compiling()
+    if is_compiled:
+        result_shapes = xla_shapes.prepare(kind, key, arguments, result_shapes)
     if keys.v1_graph() is not None and not direction:
         arguments["graph_number"] = graph_identity.next_number(key, set_id)
         arguments["in_function"] = bool(compat.function_name(graph))
@@ -49,7 +60,7 @@ def run(kind: str, base: str, set_id: int, labels: Sequence[str] = (), **argumen
     outputs = op(qualifiers=counters, key=key, name=name, **arguments)
     if "tensors" in arguments or direction:
         compat.run_independently(tf.nest.flatten(outputs)[0].op)
-    return outputs
+    return xla_shapes.fixed(kind, outputs, result_shapes) if is_compiled else outputs
 
 
 def after_earlier_collectives() -> Any:

@@ -12,6 +12,7 @@ from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import keys, raw, shares
 from hvd_tf._tensorflow.ops.reducer import Reducer
 from hvd_tf._tensorflow.training import variables
+from hvd_tf._tensorflow.xla import library as xla_library
 
 
 class Split(NamedTuple):
@@ -77,6 +78,8 @@ class GradientExchange:
         names = names or keys.of_variables(sources)
         present = [i for i, grad in enumerate(grads) if grad is not None]
         shared = [i for i in present if not self.is_local(sources[i])]
+        for i in shared if xla_library.is_compiling() else []:
+            grads[i].set_shape(sources[i].shape)  # which a tape may not know
         # One op for each gradient lets it leave as soon as it is computed.
         groups = 1 if self._groups is None and compat.collectives_run_in_turn() else self._groups
         split = split or Split()
@@ -114,7 +117,9 @@ def _parted(groups: List[List[int]], chosen: Collection[int]) -> List[List[int]]
 
 
 def densified(grad: Any, options: ReductionOptions) -> Any:
-    is_converted = options.sparse_as_dense and isinstance(grad, tf.IndexedSlices)
+    """Always under XLA, which cannot gather a number of rows that differs between ranks."""
+    is_sparse = isinstance(grad, tf.IndexedSlices)
+    is_converted = is_sparse and (options.sparse_as_dense or xla_library.is_compiling())
     return tf.convert_to_tensor(grad) if is_converted else grad
 
 

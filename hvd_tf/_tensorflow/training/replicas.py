@@ -9,6 +9,8 @@ from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import allgather, keys, raw
 from hvd_tf._tensorflow.training.variables import flatten
+from hvd_tf._tensorflow.xla import library as xla_library
+from hvd_tf._tensorflow.xla import shapes as xla_shapes
 
 _NUMPY_AS_OPS = types.SimpleNamespace(
     sort=tf.sort,
@@ -32,13 +34,15 @@ def check_replicas(
         process_set: The ranks that take part.
 
     Raises:
-        ValueError: There are no variables.
+        ValueError: There are no variables, or the call is in a function that XLA compiles.
         tf.errors.InvalidArgumentError: On every rank, naming the variables that differ.
 
     Example::
 
         session.run(hvd.check_replicas())
     """
+    if xla_library.is_compiling():
+        raise xla_shapes.refusal("check_replicas", "it would drop the assertion")
     set_id = id_of(process_set)
     chosen = flatten(v1.trainable_variables() if variables is None else variables)
     if not chosen:

@@ -1,0 +1,5 @@
+"""Collectives in functions that XLA compiles.
+
+A function is traced with the usual ops, so keys and gradients are those of any graph. Only the
+definition that TensorFlow's runtime gets is rewritten: see ``functions.py``.
+"""
