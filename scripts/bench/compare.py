@@ -13,6 +13,7 @@ SUITES = {
     **dict.fromkeys(["links", "network", "projection"], ("bench", "on_links")),
     "function": ("latest", "against_others"),
     **dict.fromkeys(["torch", "zero", "ray"], ("torch", "against_others")),
+    "xla": ("latest", "with_xla"),
 }
 
 
