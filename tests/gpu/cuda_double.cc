@@ -22,7 +22,8 @@ constexpr int kInvalidContext = 201, kNotReady = 600, kNotInCapture = 900, kCapt
 constexpr int kAlreadyRegistered = 712;
 constexpr int kMostDevices = 8;
 int primary_contexts[kMostDevices];
-thread_local std::vector<void*> contexts;
+// Never destroyed, since exit handlers call the driver after the thread's variables have ended.
+thread_local std::vector<void*>& contexts = *new std::vector<void*>;
 
 int current_device() { return static_cast<int*>(contexts.back()) - primary_contexts; }
 
