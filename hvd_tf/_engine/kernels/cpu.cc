@@ -59,6 +59,58 @@ HVDTF_VECTOR_CODE size_t narrow_vectors(const float* from, Float16* to, size_t c
   return i;
 }
 
+// The processor's own prefetcher stops at the end of each page.
+void prefetch_next_page(const char* address) { __builtin_prefetch(address + kPageBytes, 0, 2); }
+
+constexpr size_t kLine = 64;
+
+// The offsets of a buffer's whole cache lines, which are all that can be streamed. There are none
+// without vector code, or if they are so few that the fence would cost more than it saves.
+Range whole_lines(const char* buffer, size_t bytes) {
+  if (bytes < 8192 || !has_vector_code()) return {0, 0};
+  const size_t first = -reinterpret_cast<uintptr_t>(buffer) % kLine;
+  return {first, first + (bytes - first) / kLine * kLine};
+}
+
+HVDTF_VECTOR_CODE void stream_lines(const char* from, char* to, Range lines) {
+  for (size_t at = lines.begin; at < lines.end; at += kLine) {
+    prefetch_next_page(from + at);
+    auto source = reinterpret_cast<const __m256i*>(from + at);
+    auto target = reinterpret_cast<__m256i*>(to + at);
+    for (int i = 0; i < 2; ++i) _mm256_stream_si256(target + i, _mm256_loadu_si256(source + i));
+  }
+  _mm_sfence();  // no atomic orders these stores
+}
+
+HVDTF_VECTOR_CODE void sum_lines(const Formula& formula, const char* const* sources,
+                                 int source_count, char* output, char* streamed_copy, Range lines) {
+  const char *const first = sources[0], *const second = sources[1];
+  const float factor = formula.postscale, divisor = formula.divisor, reciprocal = 1 / divisor;
+  const bool scales = formula.postscale != 1 || formula.divisor != 1;
+  const bool is_reciprocal_exact = (formula.divisor & (formula.divisor - 1)) == 0;
+  for (size_t at = lines.begin; at < lines.end; at += kLine) {
+    auto line_of = [&](const char* source) {
+      prefetch_next_page(source + at);
+      return reinterpret_cast<const float*>(source + at);
+    };
+    const float *a = line_of(first), *b = line_of(second);
+    __m256 sums[2];
+    for (int i = 0; i < 2; ++i) sums[i] = _mm256_loadu_ps(a + 8 * i) + _mm256_loadu_ps(b + 8 * i);
+    for (int k = 2; k < source_count; ++k) {
+      const float* line = line_of(sources[k]);
+      for (int i = 0; i < 2; ++i) sums[i] += _mm256_loadu_ps(line + 8 * i);
+    }
+    for (int i = 0; i < 2; ++i) {
+      __m256 sum = sums[i];
+      if (scales) sum = is_reciprocal_exact ? sum * factor * reciprocal : sum * factor / divisor;
+      _mm256_storeu_ps(reinterpret_cast<float*>(output + at) + 8 * i, sum);
+      if (streamed_copy)
+        _mm256_stream_ps(reinterpret_cast<float*>(streamed_copy + at) + 8 * i, sum);
+    }
+  }
+  if (streamed_copy) _mm_sfence();
+}
+
 // Every processor with AVX2 has F16C.
 bool processor_has_vectors() { return __builtin_cpu_supports("avx2"); }
 #else
@@ -75,19 +127,29 @@ ExactArithmetic::ExactArithmetic() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_
 ExactArithmetic::~ExactArithmetic() { _mm_setcsr(saved_); }
 
 void stream(const char* from, char* to, size_t bytes) {
-  // For a few lines, the fence would cost more than it saves.
-  size_t at = bytes < 8192 ? bytes : -reinterpret_cast<uintptr_t>(to) % 64;
-  std::memcpy(to, from, at);
-  for (; at + 64 <= bytes; at += 64) {
-    auto source = reinterpret_cast<const __m128i*>(from + at);
-    auto target = reinterpret_cast<__m128i*>(to + at);
-    for (int i = 0; i < 4; ++i) _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
+  const Range lines = whole_lines(to, bytes);
+  std::memcpy(to, from, lines.begin);
+  if (lines.size() > 0) stream_lines(from, to, lines);
+  std::memcpy(to + lines.end, from + lines.end, bytes - lines.end);
+}
+
+Range sum_in_one_pass(const Formula& formula, const char* const* sources, int source_count,
+                      char* output, size_t count, char* streamed_copy) {
+  const bool is_sum = formula.reduction == HVDTF_SUM || formula.reduction == HVDTF_AVERAGE;
+  if (!is_sum || formula.dtype != kFloat32 || formula.prescale != 1 || source_count < 2) {
+    return {0, 0};
   }
-  std::memcpy(to + at, from + at, bytes - at);
-  _mm_sfence();  // no atomic orders these stores
+  const Range lines = whole_lines(streamed_copy ? streamed_copy : output, count * sizeof(float));
+  // In a misaligned tensor, the lines would begin inside an element.
+  if (lines.size() == 0 || lines.begin % sizeof(float) != 0) return {0, 0};
+  sum_lines(formula, sources, source_count, output, streamed_copy, lines);
+  return lines;
 }
 #else
 void stream(const char* from, char* to, size_t bytes) { std::memcpy(to, from, bytes); }
+Range sum_in_one_pass(const Formula&, const char* const*, int, char*, size_t, char*) {
+  return {0, 0};
+}
 
 ExactArithmetic::ExactArithmetic() {
   std::fegetenv(&saved_);

@@ -6,7 +6,8 @@
 #include <cstddef>
 #include <cstring>
 
-#include "util/dtypes.h"
+#include "kernels/reduce.h"
+#include "util/range.h"
 
 #if defined(__x86_64__)
 #define HVDTF_VECTOR_CODE __attribute__((target("avx2,f16c"), flatten))
@@ -45,6 +46,8 @@ class ExactArithmetic {
 #endif
 };
 
+constexpr size_t kPageBytes = 4096;
+
 // From this size on, an output would leave the cache before anyone reads it.
 constexpr size_t kStreamedBytes = 4 << 20;
 // Copies past the caches, which saves reading the lines that it overwrites.
@@ -54,6 +57,17 @@ void stream(const char* from, char* to, size_t bytes);
 inline void write_out(const char* from, char* to, size_t bytes, size_t whole) {
   whole >= kStreamedBytes ? stream(from, to, bytes) : void(std::memcpy(to, from, bytes));
 }
+
+// Asks for a line of each page, so that the processor translates their addresses side by side.
+// A copy would stop for each in turn.
+inline void prefetch_pages(const char* memory, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += kPageBytes) __builtin_prefetch(memory + at, 0, 2);
+}
+
+// The part of reduce() that can take one pass, in which reads and writes overlap: whole cache
+// lines of a sum of float32. Returns the bytes that it has done, which may be none.
+Range sum_in_one_pass(const Formula& formula, const char* const* sources, int source_count,
+                      char* output, size_t count, char* streamed_copy);
 
 void widen(const Float16* from, float* to, size_t count);
 void widen(const Bfloat16* from, float* to, size_t count);

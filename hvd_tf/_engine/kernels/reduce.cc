@@ -42,12 +42,12 @@ const A* load(const T* source, double prescale, A* scratch, size_t count) {
 
 template <class T, class Combine>
 void reduce_as(const Formula formula, const char* const* sources, int source_count, T* output,
-               size_t total) {
+               size_t first, size_t end) {
   using A = Accumulator<T>;
   const bool scales = formula.postscale != 1 || formula.divisor != 1;
   A so_far[kBlock], scratch[kBlock];
-  for (size_t at = 0; at < total; at += kBlock) {
-    const size_t count = std::min(kBlock, total - at);
+  for (size_t at = first; at < end; at += kBlock) {
+    const size_t count = std::min(kBlock, end - at);
     auto source = [&](int k) { return reinterpret_cast<const T*>(sources[k]) + at; };
     A* result = so_far;
     if constexpr (!kIsHalf<T>) result = output + at;
@@ -74,11 +74,11 @@ void reduce_as(const Formula formula, const char* const* sources, int source_cou
 
 template <class T>
 void reduce_dtype(const Formula& formula, const char* const* sources, int source_count,
-                  char* output, size_t count) {
+                  char* output, Range bytes) {
   auto run = [&](auto combine) {
     vectorized([&] {
       reduce_as<T, decltype(combine)>(formula, sources, source_count, reinterpret_cast<T*>(output),
-                                      count);
+                                      bytes.begin / sizeof(T), bytes.end / sizeof(T));
     });
   };
   if constexpr (std::is_arithmetic_v<Accumulator<T>>) {
@@ -118,13 +118,18 @@ void decompress(const Half* from, Dtype wide, char* to, size_t total) {
 }  // namespace
 
 void reduce(const Formula& formula, const char* const* sources, int source_count, char* output,
-            size_t count) {
-  static constexpr decltype(&reduce) kKernels[] = {
+            size_t count, char* streamed_copy) {
+  static constexpr decltype(&reduce_dtype<float>) kKernels[] = {
 #define X(id, name, type, family) reduce_dtype<type>,
       HVDTF_DTYPES(X)
 #undef X
   };
-  kKernels[formula.dtype](formula, sources, source_count, output, count);
+  const Range done = sum_in_one_pass(formula, sources, source_count, output, count, streamed_copy);
+  for (Range rest : {Range{0, done.begin}, Range{done.end, count * kDtypes[formula.dtype].size}}) {
+    if (rest.size() == 0) continue;
+    kKernels[formula.dtype](formula, sources, source_count, output, rest);
+    if (streamed_copy) stream(output + rest.begin, streamed_copy + rest.begin, rest.size());
+  }
 }
 
 void convert(Dtype from_dtype, const char* from, Dtype to_dtype, char* to, size_t count) {

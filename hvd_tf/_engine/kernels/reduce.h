@@ -33,9 +33,10 @@ inline Formula between_hosts(Formula formula) {
   return formula;
 }
 
-// The output may be one of the sources, but must not overlap them in any other way.
+// The output may be one of the sources, but must not overlap them in any other way. If
+// `streamed_copy` is set, it gets the output too, past the caches.
 void reduce(const Formula& formula, const char* const* sources, int source_count, char* output,
-            size_t count);
+            size_t count, char* streamed_copy = nullptr);
 
 // Copies, or casts between float32 and float64, or between either and a half type.
 void convert(Dtype from_dtype, const char* from, Dtype to_dtype, char* to, size_t count);

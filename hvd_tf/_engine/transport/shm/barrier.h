@@ -23,7 +23,14 @@ class HostBarrier {
   uint64_t step() const { return step_; }
 
   void wait() {
-    if (arrive()) return;
+    wait_after([] {});
+  }
+
+  // Arrives first, so that the others need not wait for work that doesn't concern them.
+  template <class Work>
+  void wait_after(Work private_work) {
+    arrive();
+    private_work();
     for (Duration spin = 1ms; !is_complete(); spin = 0ms) {
       fault_.check();
       shared_.event.wait([&] { return is_complete() || fault_.raised(); }, spin, 1s);

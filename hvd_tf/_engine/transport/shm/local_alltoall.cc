@@ -22,14 +22,14 @@ void local_alltoall(const Topology& topology, SharedSegment& segment, const Allt
     for (int peer = 0; peer < size; ++peer) {
       const Alltoall::Block& block = alltoall.blocks[ranks[peer]];
       const size_t bytes = piece_size(block.sent, at, cell_bytes);
-      if (bytes == 0 || (peer == me && !block.to)) continue;
-      if (peer == me) {
-        write_out(block.from + at, block.to + at, bytes, whole);
-      } else {
-        std::memcpy(cell(me, peer), block.from + at, bytes);
-      }
+      if (bytes > 0) prefetch_pages(block.from + at, bytes);
+      if (bytes > 0 && peer != me) std::memcpy(cell(me, peer), block.from + at, bytes);
     }
-    segment.barrier.wait();
+    segment.barrier.wait_after([&] {
+      const Alltoall::Block& own = alltoall.blocks[topology.rank];
+      const size_t bytes = piece_size(own.sent, at, cell_bytes);
+      if (bytes > 0 && own.to) write_out(own.from + at, own.to + at, bytes, whole);
+    });
     for (int peer = 0; peer < size; ++peer) {
       const Alltoall::Block& block = alltoall.blocks[ranks[peer]];
       const size_t bytes = piece_size(block.received, at, cell_bytes);

@@ -20,6 +20,7 @@ class LocalBroadcast {
     for (const auto& [span, first, place] : chunk.pieces) {
       const Broadcast& each = broadcasts_[span];
       if (each.root != rank_) continue;
+      prefetch_pages(each.from + first, place.size());
       std::memcpy(result + place.begin, each.from + first, place.size());
       if (!each.to || each.to == each.from) continue;
       write_out(each.from + first, each.to + first, place.size(), bytes_);
@@ -30,6 +31,7 @@ class LocalBroadcast {
     for (const auto& [span, first, place] : chunk.pieces) {
       const Broadcast& each = broadcasts_[span];
       if (!each.to || each.root == rank_) continue;
+      prefetch_pages(each.to + first, place.size());
       write_out(result + place.begin, each.to + first, place.size(), bytes_);
     }
   }

@@ -81,11 +81,12 @@ void LocalReduction::publish(const Chunk& chunk, Range own) {
 void LocalReduction::reduce_to_outputs(const Chunk& chunk, Range own, char* result) {
   for_each_part(chunk, own, [&](const Part& part) {
     point_at_ranks(part, part.is_cast());
-    const bool is_direct = part.of.output && !part.is_cast() && !part.is_streamed(wire_bytes_);
+    char* streamed = part.of.output && part.is_streamed(wire_bytes_) ? part.output() : nullptr;
+    const bool is_direct = part.of.output && !part.is_cast() && !streamed;
     char* sum = is_direct ? part.output() : scratch_ + part.offset;
-    reduce(part.of.formula, sources_.data(), contributors_.size(), sum, part.count);
+    reduce(part.of.formula, sources_.data(), contributors_.size(), sum, part.count, streamed);
     if (result) std::memcpy(result + part.offset, sum, part.wire_bytes());
-    if (!is_direct) part.read_from(scratch_, wire_bytes_);
+    if (part.is_cast()) part.read_from(scratch_, wire_bytes_);
   });
 }
 
