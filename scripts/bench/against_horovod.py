@@ -3,7 +3,7 @@
 from typing import Any, Dict, List, Sequence
 
 import cases
-from cases import RESNET, TABLE, TRAINING
+from cases import CHAIN, ONE_FLOAT, RESNET, STEPS, TABLE, TRAINING, unsharded
 from contest import Contender, Figures, geometric_mean, hold, print_table
 
 HOROVOD = {
@@ -22,48 +22,62 @@ def ours(names: Sequence[str], layout: Any = 2, **options: Any) -> Contender:
     return Contender("graph_steps.py", ["hvd_tf", *names], layout, **options)
 
 
+def peer(module: str, names: Sequence[str], layout: Any = 2, **options: Any) -> Contender:
+    return Contender(
+        "graph_steps.py", [module, *dict.fromkeys(map(unsharded, names))], layout, **options
+    )
+
+
 def both(
     names: Sequence[str], layout: Any, settings: Sequence[str] = tuple(HOROVOD)
 ) -> Dict[str, Contender]:
     contenders = {"hvd_tf": ours(names, layout)}
     for setting in settings:
         env = {"HOROVOD_CACHE_CAPACITY": "8192", **HOROVOD[setting]}
-        contenders[setting] = Contender(
-            "graph_steps.py", ["horovod.tensorflow", *names], layout, env
-        )
+        contenders[setting] = peer("horovod.tensorflow", names, layout, env=env)
     return contenders
 
 
 def rows_of(times: Dict[str, Figures], names: Sequence[str]) -> List[List[Any]]:
     rows = []
     for name in names:
-        mine, usual = times["hvd_tf"][name], times["defaults"][name]
-        best, setting = min((times[each][name], each) for each in HOROVOD if each in times)
+        theirs = {each: times[each][unsharded(name)] for each in HOROVOD if each in times}
+        mine, usual = times["hvd_tf"][name], theirs["defaults"]
+        best, setting = min(zip(theirs.values(), theirs))
         rows.append([name, mine, usual, best, setting, usual / mine, best / mine])
     return rows
 
 
-def with_means(rows: List[List[Any]]) -> List[List[Any]]:
-    means = [geometric_mean(row[column] for row in rows) for column in (-2, -1)]
-    return [*rows, ["Geometric mean", "", "", "", "", *means]]
+def means(rows: List[List[Any]]) -> List[float]:
+    """Without the chain, before each of whose links Horovod waits for its next cycle."""
+    return [geometric_mean(row[column] for row in rows if row[0] != CHAIN) for column in (-2, -1)]
 
 
 def table(options: Any) -> None:
-    names = options.cases or [*TABLE, *cases.OTHERS, TRAINING]
-    sums, others = [n for n in names if n in TABLE], [n for n in names if n not in TABLE]
-    contenders = both(names, options.ranks)
+    names = options.cases or [*TABLE, *cases.OTHERS, *STEPS]
     floors = [name for name in names if name not in cases.OTHERS]
-    contenders["none"] = Contender("graph_steps.py", ["none", *floors], options.ranks)
+    contenders = {**both(names, options.ranks), "none": peer("none", floors, options.ranks)}
+    if ONE_FLOAT in names:
+        contenders["one thread"] = ours([ONE_FLOAT], options.ranks, env={"SESSION_THREADS": "1"})
     times = hold(contenders, options.launches)
-    if sums:
-        print_table(f"Allreduce at {options.ranks} ranks", HEADER, with_means(rows_of(times, sums)))
-    if others:
-        print_table("Other work", HEADER, rows_of(times, others))
+    sums, others, steps = (
+        rows_of(times, [name for name in names if name in group])
+        for group in (TABLE, cases.OTHERS, STEPS)
+    )
+    if len(sums) > 1:
+        sums.append(["Geometric mean, without the chain", "", "", "", "", *means(sums)])
+    titles = f"Allreduce at {options.ranks} ranks", "Other work", f"A {TRAINING}"
+    for title, rows in zip(titles, (sums, others, steps)):
+        if rows:
+            print_table(title, HEADER, rows)
+    if ONE_FLOAT in names:
+        rows = rows_of({**times, "hvd_tf": times["one thread"]}, [ONE_FLOAT])
+        print_table("With hvd_tf too in a session of one thread", HEADER, rows)
     if floors:
-        pairs = [(name, times["hvd_tf"][name], times["none"][name]) for name in floors]
+        pairs = [(name, times["hvd_tf"][name], times["none"][unsharded(name)]) for name in floors]
         print_table(
             "Against no communication",
-            ["Case", "hvd_tf", "One local pass", "Times as long"],
+            ["Case", "hvd_tf", "No communication", "Times as long"],
             [[name, mine, floor, mine / floor] for name, mine, floor in pairs],
         )
     if options.plot:
@@ -81,7 +95,7 @@ def crowded(options: Any) -> None:
         )
         each = rows_of(hold(contenders, options.launches), names)
         worst = min(each, key=lambda row: row[-1])
-        rows.append([ranks, *with_means(each)[-1][-2:], worst[-1], worst[0]])
+        rows.append([ranks, *means(each), worst[-1], worst[0]])
     header = ["Ranks", "Ratio to defaults", "Ratio to best", "Lowest ratio to best", "Its case"]
     print_table("More ranks than cores", header, rows)
 
@@ -90,7 +104,7 @@ def growth(options: Any) -> None:
     few, small = "1,000 tensors of 1 KiB", "128 MiB"
     many, large = cases.GROWTH
     contenders = {name: ours([name]) for name in (few, many, small, large)}
-    contenders["none"] = Contender("graph_steps.py", ["none", few, many])
+    contenders["none"] = peer("none", [few, many])
     *own, floor = hold(contenders, options.launches).values()
     times = {name: figure for each in own for name, figure in each.items()}
     times.update({f"{name}: alone": floor[name] for name in (few, many)})
@@ -120,7 +134,7 @@ def timeline(options: Any) -> None:
 
 
 def scale(options: Any) -> None:
-    one, counts = "one float", [2, 4, 8, 16]
+    one, counts = ONE_FLOAT, [2, 4, 8, 16]
     contenders = {
         f"{hosts} hosts": Contender("control_counts.py", [one, RESNET], "+".join(["1"] * hosts))
         for hosts in counts

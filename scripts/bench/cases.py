@@ -11,12 +11,15 @@ import resnet
 
 Shape = Tuple[int, ...]
 MIB = 2**20 // 4
+ONE_FLOAT = "one float"
 RESNET = "ResNet-50's 161 gradients"
 CHAIN = "50 allreduces in a chain"
 TRAINING = "training step, 10 million weights"
+# The same step in a session, by optimizer. Only hvd_tf has the sharded ones.
+STEPS = ["SGD", "SGD, sharded", "Adam", "Adam, sharded"]
 # The shapes, and how many times each tensor is reduced in a row.
 TABLE: Dict[str, Tuple[List[Shape], int]] = {
-    "one float": ([(1,)], 1),
+    ONE_FLOAT: ([(1,)], 1),
     "1 MiB": ([(MIB,)], 1),
     "16 MiB": ([(16 * MIB,)], 1),
     "128 MiB": ([(128 * MIB,)], 1),
@@ -55,6 +58,10 @@ def pattern(shape: Shape, index: int = 0) -> np.ndarray:
 
 def total_bytes(shapes: List[Shape]) -> int:
     return sum(4 * int(np.prod(shape)) for shape in shapes)
+
+
+def unsharded(case: str) -> str:
+    return case.replace(", sharded", "")
 
 
 def batch(rank: int) -> Tuple[np.ndarray, np.ndarray]:

@@ -105,17 +105,25 @@ class Case:
                 x = tf.nn.relu(logits)
             return tf.losses.sparse_softmax_cross_entropy(labels, logits)
 
-        optimizer = tf.train.GradientDescentOptimizer(0.001)
+        rate, weights, is_adam = 0.001, kernels + biases, self.name.startswith("Adam")
+        optimizer = (tf.train.AdamOptimizer if is_adam else tf.train.GradientDescentOptimizer)(rate)
         if self.hvd is not Alone:
-            optimizer = self.hvd.DistributedOptimizer(optimizer)
-        pairs = optimizer.compute_gradients(loss_on([rank]), kernels + biases)
-        whole = tf.gradients(
-            loss_on([rank] if self.hvd is Alone else range(size)), kernels + biases
-        )
-        return optimizer.apply_gradients(pairs), lambda session: all(
-            np.allclose(actual, expected, atol=1e-4)
-            for actual, expected in zip(*session.run([[grad for grad, _ in pairs], whole]))
-        )
+            options = {"sharded": True} if "sharded" in self.name else {}
+            optimizer = self.hvd.DistributedOptimizer(optimizer, **options)
+        step = optimizer.minimize(loss_on([rank]), var_list=weights)
+        self.initializers = [tf.global_variables_initializer(), tf.local_variables_initializer()]
+        whole = tf.gradients(loss_on([rank] if self.hvd is Alone else range(size)), weights)
+
+        def check(session: Any) -> Any:
+            """A first step, in which Adam moves each weight by about the rate."""
+            session.run(self.initializers, self.feeds)
+            before, grads = (np.concatenate(session.run(x), axis=None) for x in (weights, whole))
+            session.run(step)
+            moved = before - np.concatenate(session.run(weights), axis=None)
+            expected = rate * grads / (abs(grads) + 1e-8 / 0.001**0.5 if is_adam else 1)
+            return np.linalg.norm(moved - expected) < 0.01 * np.linalg.norm(expected)
+
+        return step, check
 
     def overlapped(self) -> Work:
         """Each layer's backward pass sleeps, as the host does while a GPU computes."""
@@ -146,7 +154,7 @@ class Case:
     def build(self) -> Work:
         if self.name == cases.OVERLAP:
             return self.overlapped()
-        if self.name == cases.TRAINING:
+        if self.name in cases.STEPS:
             return self.training()
         if self.name.startswith("sparse"):
             return self.sparse_gradient()
@@ -183,7 +191,7 @@ def measure(hvd: Any, name: str) -> Dict[str, float]:
     with tf.Session(config=config()) as session:
         session.run(case.initializers, case.feeds)
         before = resident_mib()
-        seconds = cases.SECONDS_PER_CASE * (4 if name == cases.TRAINING else 1)
+        seconds = cases.SECONDS_PER_CASE * (2 if name in cases.STEPS else 1)
         figures[name] = cases.median_ms(lambda: session.run(step), comm, seconds)
         figures[f"{name}: memory"] = resident_mib() - before
         before = bytes_on_link()

@@ -18,7 +18,7 @@ TURNS = 12
 
 def main() -> None:
     hvd.init()
-    case = graph_steps.Case(hvd, cases.TRAINING)
+    case = graph_steps.Case(hvd, "SGD")
     step, check = case.build()
     times: Dict[str, List[float]] = {"off": [], "on": []}
     with tf.Session(config=graph_steps.config()) as session, tempfile.NamedTemporaryFile() as trace:
@@ -26,7 +26,7 @@ def main() -> None:
         for state in ["off", "on", "on", "off"] * (TURNS // 2):
             hvd.start_timeline(trace.name) if state == "on" else hvd.stop_timeline()
             times[state].append(cases.median_ms(lambda: session.run(step), graph_steps.comm))
-        cases.require(check(session), cases.TRAINING)
+        cases.require(check(session), case.name)
     cases.publish({state: statistics.median(each) for state, each in times.items()}, hvd.rank())
 
 
