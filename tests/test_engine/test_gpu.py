@@ -35,7 +35,7 @@ def python_with(*variables):
     ids=["NCCL", "NCCL 2.4", "staged", "NCCL too old"],
 )
 def test_every_collective_and_dtype(layout, env, options, notice):
-    output = run(layout, [VALUES, *options], env=with_doubles(**env))
+    output = run(layout, [VALUES, *options], 300, env=with_doubles(**env))
     assert "every value is right" in output
     assert output.count("hvd_tf: GPU tensors are") == bool(notice), output
     assert not notice or f"staged through host memory, which is slower, because {notice}" in output
