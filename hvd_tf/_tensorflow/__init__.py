@@ -15,4 +15,4 @@ from hvd_tf._tensorflow.ops import (  # noqa: F401
 )
 from hvd_tf._tensorflow.xla import functions
 
-compat.watch_definitions(functions.on_definition)
+compat.watch_functions(functions.on_definition, functions.on_call)

@@ -43,7 +43,9 @@ PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(ops.__file__)))
 MUST_COMPILE = "_XlaMustCompile"  # the attribute of a function with jit_compile=True
 
 _VERSION = tuple(map(int, tf.version.VERSION.split(".")[:2]))
-CAN_REDEFINE_FUNCTIONS = _VERSION >= (2, 15) and hasattr(atomic_function, "from_func_graph")
+CAN_REDEFINE_FUNCTIONS = _VERSION >= (2, 15) and all(
+    hasattr(atomic_function, name) for name in ("from_func_graph", "make_call_op_in_graph")
+)
 _LOOP_GRAPHS = (flow_graphs.WhileBodyFuncGraph, flow_graphs.WhileCondFuncGraph)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -161,20 +163,38 @@ def prepare_xla() -> List[str]:
     return ["-l:libtensorflow_cc.so.2"]
 
 
-def watch_definitions(callback: Callable[[Any, bool], None]) -> None:
-    """Passes on each function that is defined from a graph, and whether XLA is to compile it."""
+def watch_functions(
+    on_definition: Callable[[Any, bool], None], on_call: Callable[[Any], None]
+) -> None:
+    """Reports each new function, with whether XLA is to compile it, and each call in a graph."""
     if not CAN_REDEFINE_FUNCTIONS:
         return
-    define = atomic_function.from_func_graph
+    define, call = atomic_function.from_func_graph, atomic_function.make_call_op_in_graph
 
     @functools.wraps(define)
     def from_func_graph(name: Any, graph: Any, attrs: Any, *args: Any, **kwargs: Any) -> Any:
         function = define(name, graph, attrs, *args, **kwargs)
         must_compile = (attrs or {}).get(MUST_COMPILE, False)
-        callback(function, bool(getattr(must_compile, "b", must_compile)))
+        on_definition(function, bool(getattr(must_compile, "b", must_compile)))
         return function
 
+    @functools.wraps(call)
+    def make_call_op_in_graph(function: Any, *args: Any, **kwargs: Any) -> Any:
+        on_call(function)
+        return call(function, *args, **kwargs)
+
     atomic_function.from_func_graph = from_func_graph
+    atomic_function.make_call_op_in_graph = make_call_op_in_graph
+
+
+def iterations_may_overlap(graph: Any) -> bool:
+    """Whether ops built here are in a loop that lacks the program order of a ``tf.function``."""
+    if control_flow_util.GetContainingWhileContext(graph._get_control_flow_context()):
+        return True
+    if isinstance(graph, _LOOP_GRAPHS) and not graph._add_control_dependencies:
+        return True
+    is_nested = isinstance(graph, (flow_graphs.CondBranchFuncGraph, *_LOOP_GRAPHS))
+    return is_nested and iterations_may_overlap(graph.outer_graph)
 
 
 def callees(function: Any) -> Dict[str, Any]:

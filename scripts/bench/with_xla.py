@@ -2,15 +2,17 @@
 
 from typing import Any
 
+from against_others import KEPT_HEAP
 from cases import RESNET
 from contest import Contender, hold, print_table
 
 
 def xla(options: Any) -> None:
+    # Compiling a collective changes malloc's thresholds, so one process gets them too.
     contenders = {
         "gradients": Contender("xla_steps.py", ["gradients"]),
-        "One process": Contender("xla_steps.py", ["training"], 1),
-        "Two ranks": Contender("xla_steps.py", ["training"]),
+        "One process": Contender("xla_steps.py", ["training"], 1, KEPT_HEAP),
+        "Two ranks": Contender("xla_steps.py", ["training"], 2, KEPT_HEAP),
     }
     times = hold(contenders, options.launches)
     outside, inside = times.pop("gradients").values()

@@ -126,6 +126,7 @@ def test_auto_is_keras_own_choice_also_after_loading(tmp_path):
     assert not model().jit_compile
     with with_a_gpu():
         chosen = model()
+        assert not build(hvd.DistributedOptimizer(sgd(), sharded=True)).jit_compile
     assert chosen.jit_compile
     assert hvd.load_model(save_on_rank_0(chosen, tmp_path / "model.keras")).jit_compile
 

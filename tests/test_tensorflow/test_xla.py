@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from harness import build, reference
-from harness.graphs import everyones, rank_sum, session, to_array, to_tensor
+from harness.graphs import control_flow, everyones, rank_sum, session, to_array, to_tensor
 from harness.launch import TESTS, Launch, run
 from harness.ranks import on
 from numpy.testing import assert_allclose, assert_array_equal
@@ -148,8 +148,7 @@ def test_forty_allreduces_in_each_ranks_own_order():
 @needs_xla
 @on(2, 3)
 def test_chains_loops_and_branches_in_each_ranks_own_order():
-    factors = {part: tf.Variable(1.0) for part in ("loop", "branch", "case", "call", "test")}
-    stored = tf.Variable(0.0)
+    one, stored = tf.Variable(1.0), tf.Variable(0.0)
 
     def chain(x, name, length):
         for link in range(length):
@@ -158,18 +157,18 @@ def test_chains_loops_and_branches_in_each_ranks_own_order():
 
     def loop(x):
         def body(i, y):
-            return i + 1, total(y * factors["loop"], "loop")
+            return i + 1, total(y * one, "loop")
 
         return tf.while_loop(lambda i, y: i < 2, body, [0, x])[1]
 
     def only_in_the_test(x):
         def goes_on(y):
-            return hvd.allreduce(y * factors["test"], op=hvd.Min, name="test") < 5
+            return hvd.allreduce(y, op=hvd.Min, name="test") < 5
 
         return tf.while_loop(goes_on, lambda y: [y + 1], [x])[0]
 
-    def branch(name):
-        return lambda x: total(x * factors[name], name)
+    def case(x):
+        return tf.switch_case(tf.cast(x, tf.int32), [lambda: x, lambda: total(x, "case")])
 
     def through_a_variable(x):
         stored.assign(total(x, "written"))
@@ -178,10 +177,8 @@ def test_chains_loops_and_branches_in_each_ranks_own_order():
     size = hvd.size()
     parts = [(lambda x, n=n: chain(x, f"chain {n}", n), size**n) for n in (1, 2, 3, 4)]
     parts += [(loop, size**2), (only_in_the_test, 5), (through_a_variable, size**2)]
-    parts.append((lambda x: tf.cond(x > 0, lambda: branch("branch")(x), lambda: x), size))
-    cases = lambda x: [lambda: x, lambda: branch("case")(x), lambda: -x]  # noqa: E731
-    parts.append((lambda x: tf.switch_case(tf.cast(x, tf.int32), cases(x)), size))
-    parts.append((uncompiled(branch("call")), size))
+    parts.append((lambda x: tf.cond(x > 0, lambda: total(x, "branch"), lambda: x), size))
+    parts += [(case, size), (uncompiled(lambda x: total(x, "call")), size)]
 
     @compiled
     def step(x):
@@ -229,19 +226,20 @@ def test_process_sets():
 def test_no_call_is_dropped_merged_or_repeated():
     """Rank 1 runs without XLA, so each of rank 0's calls must happen once, under the usual key."""
     style = [compiled, uncompiled][hvd.rank()]
-    twice = uncompiled(lambda: total(1.0, "twice"))
-    twice()  # so that it is traced outside XLA
-    inner = style(lambda: total(1.0, "inner"))
+    twice = uncompiled(lambda x: total(x, "twice"))
+    twice(tf.constant(1))  # so that it is traced outside XLA
+    inner = style(lambda x: total(x, "inner"))
 
     @style
     def step():
         total(1.0, "unused")
-        tf.while_loop(lambda i: i < 3, lambda i: [i + 0 * total(1, "invariant") + 1], [0])
         shared = total(tf.ones([4]), "shared")
-        return twice() + twice() + inner() + inner(), shared * 2, shared + 1
+        (x,) = tf.while_loop(lambda i: i < 5, lambda i: [i + total(1, "invariant")], [0])
+        x = twice(x) + twice(x)
+        return inner(x) + inner(x), shared * 2, shared + 1
 
     for _ in range(3):
-        assert step()[0] == 8
+        assert step()[0] == 6 * 4 * 4
 
 
 @needs_xla
@@ -264,6 +262,21 @@ def test_compiled_functions_in_a_session_with_one_thread():
             assert s.run(results) == {i: 4 * i for i in range(8)}
         with pytest.raises(tf.errors.FailedPreconditionError, match="rank 0 has shape"):
             s.run(compiled(lambda: total(tf.ones([hvd.rank()]), "odd"))())
+
+
+@needs_xla
+@on(2)
+def test_a_loop_outside_the_compiled_function():
+    part = compiled(lambda i: total(i, "part"))
+
+    def loop():
+        return tf.map_fn(part, tf.range(50), parallel_iterations=10)
+
+    assert_array_equal(uncompiled(loop)(), 2 * np.arange(50))
+    for version in (1, 2):  # in a v1 graph, the iterations could overlap
+        refused = pytest.raises(ValueError, match="allreduce 'part': the loop that calls it")
+        with tf.Graph().as_default(), control_flow(version), refused:
+            loop()
 
 
 @needs_xla

@@ -8,8 +8,9 @@ import itertools
 from typing import Any, Dict, List, Optional
 
 from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.compat import v1
 from hvd_tf._tensorflow.ops import nodes
-from hvd_tf._tensorflow.xla import library, lowering, schedule
+from hvd_tf._tensorflow.xla import library, lowering, schedule, shapes
 
 _copy_numbers = itertools.count()
 _has_lowered = False  # until then, an uncompiled function needs no look
@@ -30,6 +31,17 @@ def on_definition(function: Any, is_compiled: bool) -> None:
         else:
             del definition.attr[compat.MUST_COMPILE]
         compat.redefine(function, definition, callees.copies)
+
+
+def on_call(function: Any) -> None:
+    """XLA hides the iteration of an outer loop, so two that overlap might swap their tensors."""
+    if not (_has_lowered and compat.iterations_may_overlap(v1.get_default_graph())):
+        return
+    ops = _Callees(function).ops_in(function.definition)
+    for node in map(nodes.original, filter(nodes.is_stand_in, ops)):
+        if "key" in node.attr:
+            what = f"the {nodes.kind_of(node.op)} {nodes.key_of(node)[1]!r}"
+            raise shapes.refusal(what, "the loop that calls it must be inside a tf.function")
 
 
 class _Callees:

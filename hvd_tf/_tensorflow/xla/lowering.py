@@ -41,6 +41,19 @@ def add_token(definition: Any, is_returned: bool) -> None:
         definition.ret[result.name] = f"{_END}:output:0"
 
 
+def _drop_program_order(callers: Sequence[Any]) -> None:
+    """``tf.function`` chains those that use no variable, but each rank may trace its own order."""
+
+    def uses_variables(node: Any) -> bool:
+        input_types = node.attr[_TYPE_LISTS[node.op][0]].list.type
+        return tf.resource.as_datatype_enum in input_types
+
+    chained = [node for node in callers if not uses_variables(node)]
+    waits = {f"^{node.name}" for node in chained}
+    for node in chained:
+        node.input[:] = [name for name in node.input if name not in waits]
+
+
 class Lowering:
     def __init__(self, definition: Any, graph: Any, with_token: WithToken) -> None:
         self._definition, self._graph, self._with_token = definition, graph, with_token
@@ -49,8 +62,13 @@ class Lowering:
 
     def run(self, callers: Dict[str, List[schedule.Key]]) -> None:
         """``callers`` has the keys inside each node whose functions hold any of our ops."""
-        callers = self._rename(callers)
         every = self._definition.node_def
+        for node in every:
+            if node.name in callers and node.op not in _TYPE_LISTS:
+                what = f"the collectives in {node.name!r}"
+                raise shapes.refusal(what, f"they are inside an op of type {node.op}")
+        callers = self._rename(callers)
+        _drop_program_order([node for node in every if node.name in callers])
         ours = [node for node in every if node.op.startswith(nodes.PREFIX)]
         queries = [node for node in ours if node.op == "HvdTfQuery"]
         others = [node for node in ours if node.op != "HvdTfQuery"]
@@ -120,11 +138,9 @@ class Lowering:
         for node, collective in zip(members, collectives):
             for reference, tensor in zip(node.input, collective.tensors + collective.counters):
                 # The call trusts the traced shape, which a wrong set_shape could have given.
-                options = dict(T=tensor.dtype, shape=tensor.shape)
-                checked = self._add(
-                    self._new_name("operand"), "EnsureShape", [reference], **options
-                )
-                operands.append((checked, tensor.dtype))
+                name, dtype = self._new_name("operand"), tensor.dtype
+                checked = self._add(name, "EnsureShape", [reference], T=dtype, shape=tensor.shape)
+                operands.append((checked, dtype))
             results += zip(collective.results, (tensor.dtype for tensor in collective.tensors))
         outputs = iter(self._call(stage.configuration([], collectives), operands, results))
         for node, collective in zip(members, collectives):
@@ -163,9 +179,6 @@ class Lowering:
         return outputs
 
     def _pass_token(self, node: Any) -> None:
-        if node.op not in _TYPE_LISTS:
-            what = f"the collectives in {node.name[len(_SCOPE) :]!r}"
-            raise shapes.refusal(what, f"they are inside an op of type {node.op}")
         for attribute, function in nodes.functions_of(node):
             function.name = self._with_token(function.name, attribute != "cond")
         for attribute in _TYPE_LISTS[node.op]:
