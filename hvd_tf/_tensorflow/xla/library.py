@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Optional
 
+from hvd_tf._core import heap
 from hvd_tf._core.binding import library as engine
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
@@ -34,6 +35,8 @@ def load() -> Optional[ctypes.CDLL]:
         warnings.warn(f"Functions with collectives will run without XLA. {error}", stacklevel=2)
         return None
     compat.wrap_runs(_with_usual_errors)
+    # XLA allocates results afresh in each run, and their page faults would cost as much as the sum.
+    heap.keep_freed_memory()
     return loaded
 
 
