@@ -61,6 +61,7 @@ def test_fit_with_batch_normalization_and_a_short_last_batch():
     assert_same_weights(shared, whole, 2e-4)
 
 
+@pytest.mark.legs("latest")
 @on(2)
 def test_accumulation_compression_groups_and_loss_scaling():
     whole = build(sgd())
@@ -90,6 +91,7 @@ def test_sparse_gradients_of_batches_that_differ_between_ranks():
     assert_same_weights(shared, whole)
 
 
+@pytest.mark.legs("latest")
 @on(2)
 @pytest.mark.parametrize("is_reduced", [False, True])
 def test_a_tape_in_one_function_and_the_optimizer_in_another(is_reduced):

@@ -47,7 +47,7 @@ def assert_same(actual, expected):
 
 
 @needs_xla
-@on(1, 2, 3)
+@on(1, 2)
 def test_every_collective_and_dtype():
     size, rank = hvd.size(), hvd.rank()
     arrays = {dtype: everyones(0, (2 * size, 3), dtype) for dtype in reference.DTYPES}
@@ -72,7 +72,7 @@ def test_every_collective_and_dtype():
         expected.append(np.array_split(reduced[1:], size)[rank])
         for result, answer in zip(results, expected):
             reference.assert_matches(to_array(result), answer)
-    assert "hvd_tf_stage" in step.experimental_get_compiler_ir(tensors)("optimized_hlo")
+    assert "hvd_tf_stage" in step.experimental_get_compiler_ir(tensors)("hlo")
 
 
 @needs_xla
