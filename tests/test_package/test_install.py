@@ -107,10 +107,13 @@ def test_under_another_mpis_mpirun(tmp_path):
     assert_refused(result, "one of 2 .*launcher does not belong to the MPI library")
 
 
-def test_the_shim_compiles_without_warnings():
+@pytest.mark.parametrize("source", ["shim/ops.cc", "xla/custom_call.cc"])
+def test_the_shim_compiles_without_warnings(source):
     from hvd_tf._tensorflow import compat
 
+    if source.startswith("xla") and not compat.CAN_REDEFINE_FUNCTIONS:
+        pytest.skip("this TensorFlow cannot compile collectives")
     flags = [flag.replace("-I/", "-isystem/") for flag in compat.compile_flags()]
     strict = ["-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-DNDEBUG", "-Ihvd_tf/_engine"]
-    result = attempt(*flags, *strict, "hvd_tf/_tensorflow/shim/ops.cc", python="g++")
+    result = attempt(*flags, *strict, f"hvd_tf/_tensorflow/{source}", python="g++")
     assert result.returncode == 0, result.stdout

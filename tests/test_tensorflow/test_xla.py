@@ -133,6 +133,23 @@ def test_gradients_inside_and_outside_the_function(name):
 
 
 @needs_xla
+@on(2)
+def test_a_tape_after_broadcasting_the_variables():
+    weights = [tf.Variable(mine(3), name=name) for name in "ab"]
+
+    @compiled
+    def step(x):
+        hvd.broadcast_variables(weights, 0)
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            loss = tf.reduce_sum(x * weights[0] * weights[1])
+        return tape.gradient(loss, weights)
+
+    root = everyones(1, (3,))[0]
+    assert_array_equal(step(tf.constant(1.0 + 2 * hvd.rank())), [2 * root] * 2)
+    assert_array_equal(weights, [root] * 2)
+
+
+@needs_xla
 @on(2, 3)
 def test_forty_allreduces_in_each_ranks_own_order():
     @compiled
