@@ -14,7 +14,7 @@ import hvd_tf as hvd
 comm = MPI.COMM_WORLD
 keras = tf.keras
 TURNS = 3
-BATCH, TOKENS, WIDTH, BLOCKS = 16, 256, 32, 2
+BATCH, TOKENS, WIDTH, BLOCKS = 16, 64, 64, 4
 
 
 def gradients(jit_compile: bool) -> Callable[[], Any]:
