@@ -419,5 +419,5 @@ def test_auto_clustering():
 @pytest.mark.skipif(tf.__version__ >= "2", reason="the others can compile it")
 @on(2)
 def test_tensorflow_1_refuses_a_compiled_function():
-    with pytest.raises(ValueError, match="XLA cannot compile the allreduce .*2.15 or later"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="allreduce_in_total: unsupported op"):
         tf.function(total, experimental_compile=True)(tf.constant(1.0))
