@@ -3,8 +3,8 @@
 from typing import Any, Dict, List, Sequence
 
 import cases
-from cases import CHAIN, ONE_FLOAT, RESNET, STEPS, TABLE, TRAINING, unsharded
-from contest import Contender, Figures, geometric_mean, hold, print_table
+from cases import ONE_FLOAT, RESNET, STEPS, TABLE, TRAINING, unsharded
+from contest import Contender, Figures, hold, mean_row, print_table
 
 HOROVOD = {
     "defaults": {},
@@ -48,11 +48,6 @@ def rows_of(times: Dict[str, Figures], names: Sequence[str]) -> List[List[Any]]:
     return rows
 
 
-def means(rows: List[List[Any]]) -> List[float]:
-    """Without the chain, before each of whose links Horovod waits for its next cycle."""
-    return [geometric_mean(row[column] for row in rows if row[0] != CHAIN) for column in (-2, -1)]
-
-
 def table(options: Any) -> None:
     names = options.cases or [*TABLE, *cases.OTHERS, *STEPS]
     floors = [name for name in names if name not in cases.OTHERS]
@@ -65,7 +60,7 @@ def table(options: Any) -> None:
         for group in (TABLE, cases.OTHERS, STEPS)
     )
     if len(sums) > 1:
-        sums.append(["Geometric mean, without the chain", "", "", "", "", *means(sums)])
+        sums.append(mean_row(sums))
     titles = f"Allreduce at {options.ranks} ranks", "Other work", f"A {TRAINING}"
     for title, rows in zip(titles, (sums, others, steps)):
         if rows:
@@ -95,7 +90,7 @@ def crowded(options: Any) -> None:
         )
         each = rows_of(hold(contenders, options.launches), names)
         worst = min(each, key=lambda row: row[-1])
-        rows.append([ranks, *means(each), worst[-1], worst[0]])
+        rows.append([ranks, *mean_row(each)[-2:], worst[-1], worst[0]])
     header = ["Ranks", "Ratio to defaults", "Ratio to best", "Lowest ratio to best", "Its case"]
     print_table("More ranks than cores", header, rows)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cases import RESNET, TABLE, TORCH_SIZES, TRAINING
-from contest import Contender, geometric_mean, hold, print_table
+from contest import Contender, geometric_mean, hold, mean_row, print_table
 
 MIRRORED = {"one call a tensor": "each", "one pack": "0", "packs of 4 MiB": str(4 << 20)}
 SMALL_BUCKETS = "bucket view, 5 MiB buckets"
@@ -29,12 +29,11 @@ def function(options: Any) -> None:
         mine, usual = times["hvd_tf"][name], times["one call a tensor"][name]
         best, setting = min((times[each][name], each) for each in MIRRORED)
         rows.append([name, mine, usual, best, setting, usual / mine, best / mine])
-    means = [geometric_mean(row[column] for row in rows) for column in (-2, -1)]
     header = ["Case", "hvd_tf", "Strategy, one call a tensor", "Strategy, best", "Its setting"]
     print_table(
         "In `tf.function`, against `MultiWorkerMirroredStrategy`",
         [*header, "Ratio to the first", "Ratio to best"],
-        [*rows, ["Geometric mean", "", "", "", "", *means]],
+        [*rows, mean_row(rows)] if len(rows) > 1 else rows,
     )
 
 

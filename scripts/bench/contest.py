@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence
 
 import numpy as np
+from cases import CHAIN
 from harness.hosts import Link
 from harness.launch import ROOT, TESTS, Hvdrun, Launch
 
@@ -53,6 +54,13 @@ def hold(contenders: Dict[str, Contender], launches: int) -> Dict[str, Figures]:
 
 def geometric_mean(ratios: Iterable[float]) -> float:
     return float(np.exp(np.mean(np.log(list(ratios)))))
+
+
+def mean_row(rows: Sequence[Sequence[Any]]) -> List[Any]:
+    """For rows that end in two ratios. The chain's are so large that they would inflate it."""
+    rows = [row for row in rows if row[0] != CHAIN]
+    means = [geometric_mean(row[column] for row in rows) for column in (-2, -1)]
+    return ["Geometric mean, without the chain", *[""] * (len(rows[0]) - 3), *means]
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
