@@ -90,7 +90,8 @@ class Sharding:
     def choose(self, grads: Sequence[Any], sources: Sequence[Any]) -> Set[int]:
         """The indices of the gradients whose updates are split."""
         options = self._exchange.options
-        if not (options.sharded and self._exchange.has_peers()):
+        # Under a tf.distribute strategy, the rule gets other variables than these.
+        if not (options.sharded and self._exchange.has_peers()) or tf.distribute.has_strategy():
             return set()
         shares.refuse_xla()
         for grad, source in zip(grads, sources):
