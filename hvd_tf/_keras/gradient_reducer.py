@@ -88,7 +88,9 @@ class GradientReducer:
         known = self._find_reduced(grads, sources)
         fresh = self.sharding.choose(grads, sources) - known.keys()
         names = _names(sources) if self.options.sharded else None
-        split = Split(fresh if fresh and optimizers.is_content_with_shares(optimizer) else ())
+        split = Split()
+        if fresh and optimizers.is_content_with_shares(optimizer):
+            split = Split(fresh, self.sharding.is_first(sources))
         grads, passes = self._before_applying(grads, sources, known, names, split)
         planned = self.sharding.applying(grads, sources, names, fresh)
         with planned, replaced(self, {"is_applying": True}):

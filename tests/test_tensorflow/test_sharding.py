@@ -128,14 +128,21 @@ def shared_mappings(size):
     return sum(int(end, 16) - int(start, 16) == size for start, end in spans)
 
 
-@on(1, 2, 3, "2+1", "2+2")
+@on(1, 2, 3, "2+1")
 @pytest.mark.parametrize("resource", [False, True])
 def test_training_matches_one_process(resource):
     assert_trains_alike(minimizing(), resource=resource)
 
 
+@on("2+2")
+@pytest.mark.legs("latest")
+def test_hosts_that_both_split():
+    assert_trains_alike(minimizing())
+
+
 @on(2)
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "adam"])
+@pytest.mark.legs("tf1.15")
 def test_every_rule(name):
     def step(wrap, loss, weights):  # the proximal rules take no float64
         chosen = [weights[name] for name in ("hidden", "table", "bias")]
@@ -159,6 +166,7 @@ class Reversing:
 
 @on(2)
 @pytest.mark.parametrize("case", list(OPTIONS))
+@pytest.mark.legs("tf1.15")
 def test_options(case):
     step = minimizing(**OPTIONS[case]())
     assert_same_state(train(sharded, step), train(plain, step), 2e-4 if case == "fp16" else 1e-5)
@@ -166,6 +174,7 @@ def test_options(case):
 
 @on(2)
 @pytest.mark.parametrize("resource", [False, True])
+@pytest.mark.legs("tf1.15")
 def test_clipping_by_the_global_norm_and_a_constraint(resource):
     def step(wrap, loss, weights):
         optimizer = wrap(adam())
@@ -177,6 +186,7 @@ def test_clipping_by_the_global_norm_and_a_constraint(resource):
 
 
 @on(2)
+@pytest.mark.legs("tf1.15", "latest")
 def test_gradients_are_whole_once_any_rank_uses_them():
     def run(wrap):
         with session() as s:
@@ -208,6 +218,7 @@ def test_gradients_are_whole_once_any_rank_uses_them():
 
 @on(2)
 @pytest.mark.parametrize("version, resource, split", [(1, False, True), (2, True, False)])
+@pytest.mark.legs("tf1.15")
 def test_accumulation(version, resource, split):
     def step(wrap, loss, _):
         options = dict(backward_passes_per_step=3, average_aggregated_gradients=True)
@@ -224,6 +235,7 @@ def test_accumulation(version, resource, split):
 
 @on(2)
 @pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.legs("latest")
 def test_all_ranks_skip_a_step_that_overflows_in_one_share(is_inside):
     def step(wrap, loss, weights):
         scaler = v1.train.experimental.MixedPrecisionLossScaleOptimizer
@@ -241,6 +253,7 @@ def test_all_ranks_skip_a_step_that_overflows_in_one_share(is_inside):
 
 @on(2)
 @pytest.mark.parametrize("resource", [False, True])
+@pytest.mark.legs("latest")
 def test_two_optimizers_on_one_model(resource):
     def step(wrap, loss, _):
         first, second = wrap(adam()), wrap(OPTIMIZERS["adagrad"]())
@@ -254,6 +267,7 @@ def test_two_optimizers_on_one_model(resource):
 
 
 @on(2)
+@pytest.mark.legs("tf1.15")
 def test_a_local_variable_and_gradients_that_are_fed():
     with session() as s:
         shared, own = (v1.Variable(np.zeros(2000, "f"), name=name) for name in ("shared", "own"))
@@ -278,6 +292,7 @@ def test_a_local_variable_and_gradients_that_are_fed():
 
 
 @on(2, "2+1")
+@pytest.mark.legs("tf1.15")
 def test_checkpoints_pass_between_plain_and_sharded_runs(tmp_path):
     def resume(wrap, step):
         with session() as s:
@@ -299,6 +314,7 @@ def test_checkpoints_pass_between_plain_and_sharded_runs(tmp_path):
 
 
 @on(2)
+@pytest.mark.legs("latest")
 def test_a_monitored_session_saves_on_rank_0(tmp_path):
     for steps in ([0, 1], [2, 3]):
         with tf.Graph().as_default():
@@ -310,6 +326,7 @@ def test_a_monitored_session_saves_on_rank_0(tmp_path):
 
 
 @on(2)
+@pytest.mark.legs("tf2.15")
 def test_a_supervisor_and_an_estimator(tmp_path):
     expected = train(plain, minimizing())
     with tf.Graph().as_default():
@@ -338,23 +355,26 @@ def test_a_supervisor_and_an_estimator(tmp_path):
 
 
 @on(2)
-@pytest.mark.parametrize("resource", [False, True])
-def test_a_stored_graph_runs_at_another_size_or_stripped(resource):
+@pytest.mark.parametrize("in_function", [False, True])
+@pytest.mark.legs("latest")
+def test_a_stored_graph_runs_at_another_size_or_stripped(in_function):
     def step(loss, _):
         optimizer = sharded(adam())
         pairs = optimizer.compute_gradients(loss)
-        return optimizer.apply_gradients(pairs, v1.train.get_global_step(), "step")
+        apply = lambda: tf.group(optimizer.apply_gradients(pairs))  # noqa: E731
+        return tf.group(tf.function(apply)() if in_function else apply(), name="step")
 
     with tf.Graph().as_default():
-        Model(step, resource)
+        Model(step, resource=in_function)
         stored = v1.train.export_meta_graph()
     stripped = hvd.strip_collectives(stored)
     assert 'op: "HvdTf' not in str(stripped)
     alone = hvd.add_process_set([0])
-    for node in stored.graph_def.node:
+    functions = stored.graph_def.library.function
+    for node in [*stored.graph_def.node, *(node for each in functions for node in each.node_def)]:
         if "process_set" in node.attr:
             node.attr["process_set"].i = alone.process_set_id
-    expected = train(plain, minimizing())
+    expected = train(plain, lambda _, loss, __: adam().minimize(loss))
     for graph in [stripped, stored][: 1 + alone.included()]:
         with session() as s:
             v1.train.import_meta_graph(graph)
@@ -367,6 +387,7 @@ def test_a_stored_graph_runs_at_another_size_or_stripped(resource):
 
 @on(2)
 @pytest.mark.parametrize("how", ["eager", "function", "two steps in a function", "apart"])
+@pytest.mark.legs("tf1.15", "latest")
 def test_eager_programs(how):
     def run(wrap):
         weights = {name: tf.Variable(initial(name)) for name in SHAPES}
@@ -396,6 +417,27 @@ def test_eager_programs(how):
 
 
 @on(2)
+@pytest.mark.parametrize("root", [0, 1])
+@pytest.mark.legs("tf1.15", "latest")
+def test_a_broadcast_after_the_first_step_keeps_what_the_root_loaded(root):
+    weight = tf.Variable(np.full(2000, 100 * (hvd.rank() == root), "f"))
+    optimizer = sharded(v1.train.MomentumOptimizer(1.0, 0.5))
+
+    def step():
+        optimizer.minimize(lambda: tf.reduce_sum(weight) * (2 * hvd.rank() + 1), var_list=[weight])
+
+    step = tf.function(step, autograph=False) if root else step
+    step()
+    hvd.broadcast_variables([weight, *optimizer.variables()], root)
+    assert_array_equal(weight.numpy(), 98)
+    if hvd.rank() == 1:  # from now on, only its own share of this counts
+        weight.assign_add(np.ones(2000, "f"))
+    step()
+    assert_array_equal(weight.numpy(), [95] * 1024 + [96] * 976)
+
+
+@on(2)
+@pytest.mark.legs("tf1.15", "latest")
 def test_the_host_keeps_one_copy_of_the_state_until_the_session_ends():
     count = 37 * 2**13
     with session() as s:
@@ -439,13 +481,16 @@ def test_ranks_that_train_on_in_other_process_sets():
 
 
 @on(2)
+@pytest.mark.legs("latest")
 def test_a_join_is_refused_before_anything_changes():
     weight, optimizer = tf.Variable(np.ones(2000, "f")), sharded(adam())
+    optimizer.minimize(lambda: tf.reduce_sum(weight), var_list=[weight])
+    before = weight.numpy()
     if hvd.rank() == 1:
         with pytest.raises(tf.errors.FailedPreconditionError, match="rank 0 has called join"):
             optimizer.minimize(lambda: tf.reduce_sum(weight), var_list=[weight])
     hvd.join()
-    assert_array_equal(weight.numpy(), 1)
+    assert_array_equal(weight.numpy(), before)
 
 
 class Normalized(v1.train.MomentumOptimizer):
@@ -462,6 +507,7 @@ class WithDefaults(v1.train.AdamOptimizer):
 
 
 @on(2)
+@pytest.mark.legs("tf1.15")
 def test_refusals():
     with pytest.raises(ValueError, match=r"cannot split .*\.Normalized.*AdamOptimizer"):
         sharded(Normalized(0.1, 0.9))

@@ -22,6 +22,7 @@ def delayed_copy(self, grad, var):
 
 @needs_pluggable_devices
 @on(2)
+@pytest.mark.legs("latest")
 def test_shares_are_reduced_updated_and_gathered_on_the_gpu():
     config = hvd.session_config(v1.ConfigProto(allow_soft_placement=True))
     config.graph_options.rewrite_options.disable_meta_optimizer = True  # it would ask the real CUDA

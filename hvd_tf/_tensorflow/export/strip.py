@@ -57,7 +57,7 @@ def _after(reference: str) -> str:
 def _opened(node: Any) -> Tuple[str, List[str], List[str]]:
     """The gradient, the weight and its slots, and their shares, of an op that opens shares."""
     count = node.attr["N"].i
-    weight, grad, _, *rest = [name for name in node.input if not name.startswith("^")]
+    weight, grad, _, _, *rest = [name for name in node.input if not name.startswith("^")]
     return grad, [weight, *rest[: count - 1]], rest[count - 1 :]
 
 
@@ -154,7 +154,7 @@ class _Body:
         outputs = [flats[0], *wholes]
         replace_op(node, "IdentityN", [*outputs, *map(_after, writes)], T=[dtype] * len(outputs))
         for index, name in enumerate(
-            ["gradient_share:0", *(f"wholes:{i}" for i in range(len(wholes)))]
+            ["gradient_share:0", *(f"memories:{i}" for i in range(len(wholes)))]
         ):
             self._renamed[f"{node.name}:{name}"] = f"{node.name}:output:{index}"
 

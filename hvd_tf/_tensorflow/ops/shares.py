@@ -73,15 +73,17 @@ def update(
     store: Any,
     shares: Sequence[Any],
     set_id: int,
+    whole: Any,
     rule: Callable[[Any], Any],
 ) -> Any:
     """Calls ``rule`` with this rank's share of the gradient. Returns the weight's own memory."""
     is_resource = hasattr(weight, "handle")
     open_shares = _ops.hvd_tf_open_shares if is_resource else _ops.hvd_tf_open_ref_shares
     helpers = _handles(shares)
-    grad_share, wholes = open_shares(
+    grad_share, memories = open_shares(
         weight.handle if is_resource else weight,
         grad,
+        whole,
         store.handle,
         _handles(slots),
         helpers,
@@ -90,12 +92,14 @@ def update(
     with tf.control_dependencies([grad_share]):
         step = rule(grad_share)
     with tf.control_dependencies([] if step is None else [step]):
-        return _ops.hvd_tf_close_shares(wholes, helpers, set_id)
+        return _ops.hvd_tf_close_shares(memories, whole, helpers, set_id)
 
 
-def gather(memory: Any, variables: Sequence[Any], key: keys.VariableKey, set_id: int) -> Any:
+def gather(
+    memory: Any, variables: Sequence[Any], key: keys.VariableKey, set_id: int, whole: Any
+) -> Any:
     """In place. Later uses of the ``variables`` in a function wait for it."""
-    arguments = dict(weights=[memory], variables=_handles(variables))
+    arguments = dict(weights=[memory], whole=whole, variables=_handles(variables))
     return raw.run("gather_shares", key.base, set_id, [key.path], **arguments)[0]
 
 

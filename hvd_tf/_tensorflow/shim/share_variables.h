@@ -2,6 +2,7 @@
 //
 // The rule runs on helper variables, the `shares`. Opening points them into the weight and into
 // the `store`, which is a variable that holds the host's one copy of the slots, a row for each.
+// If `whole` is not 0, the share is everything, and the slots are this rank's own.
 #pragma once
 
 #include <vector>
@@ -32,20 +33,28 @@ inline tf::Tensor own_share(const tf::Tensor& whole, int process_set, Access acc
   return View::of(whole, range[0], tf::TensorShape({range[1] - range[0]}), access);
 }
 
+// The input that several ops have, to act as if this rank were alone.
+inline bool is_whole(tf::OpKernelContext* context) {
+  const tf::Tensor* whole;
+  return context->input("whole", &whole).ok() && whole->NumElements() == 1 &&
+         whole->flat<int32_t>()(0) != 0;
+}
+
 inline Status open_shapes(InferenceContext* c) {
   for (int i = 1; i < c->num_outputs(); ++i) c->set_output(i, c->input(1));
   c->set_output(0, c->Vector(c->UnknownDim()));
   return Status();
 }
 
-// `shares` and `wholes` list the weight first, and then the slots.
+// `shares` and `memories` list the weight first, and then the slots.
 #define OPENING                              \
   Input("gradient: dtype")                   \
+      .Input("whole: int32")                 \
       .Input("store: resource")              \
       .Input("slots: slot_count * resource") \
       .Input("shares: N * resource")         \
       .Output("gradient_share: dtype")       \
-      .Output("wholes: N * dtype")           \
+      .Output("memories: N * dtype")         \
       .Attr("dtype: type")                   \
       .Attr("slot_count: int >= 0")          \
       .Attr("N: int >= 1")                   \
@@ -55,7 +64,8 @@ inline Status open_shapes(InferenceContext* c) {
 REGISTER_OP("HvdTfOpenShares").Input("weight: resource").OPENING;
 REGISTER_OP("HvdTfOpenRefShares").Input("weight: Ref(dtype)").OPENING;
 REGISTER_OP("HvdTfCloseShares")
-    .Input("wholes: N * dtype")
+    .Input("memories: N * dtype")
+    .Input("whole: int32")
     .Input("shares: N * resource")
     .Output("weight: dtype")
     .Attr("dtype: type")
@@ -89,6 +99,11 @@ class SharesKernel : public tf::OpKernel {
     return variable_at(context, context->num_inputs() - count_ + index, dtype_, share);
   }
 
+  int process_set(tf::OpKernelContext* context) const {
+    return is_whole(context) ? kNoProcessSet : process_set_;
+  }
+
+  static constexpr int kNoProcessSet = -1;
   tf::DataType dtype_;
   int count_;
   int process_set_;
@@ -103,50 +118,53 @@ class OpenSharesKernel : public SharesKernel {
                 to_status(HVDTF_INVALID, name() + ": the weight and each slot need one share"));
     const tf::Tensor& gradient = context->input(kGradient);
     const tf::TensorShape& shape = gradient.shape();
+    const int set = process_set(context);
     for (int i = 0; i < count_; ++i) {
-      tf::Tensor whole;
-      OP_REQUIRES_OK(context, i == 0 ? open_weight(context, shape, whole)
-                                     : open_slot(context, i - 1, shape, whole));
-      context->set_output(1 + i, View::of(whole, 0, shape, Access::kReadOnly));
+      tf::Tensor memory;
+      OP_REQUIRES_OK(context,
+                     i > 0 && set != kNoProcessSet
+                         ? open_shared(context, i - 1, shape, memory)
+                         : open_own(context, i ? kFirstSlot + i - 1 : kWeight, shape, memory));
+      context->set_output(1 + i, View::of(memory, 0, shape, Access::kReadOnly));
       VariablePointer share;
       OP_REQUIRES_OK(context, share_at(context, i, share));
       tf::mutex_lock lock(*share->mu());
-      *share->tensor() = own_share(whole, process_set_, Access::kInPlace);
+      *share->tensor() = own_share(memory, set, Access::kInPlace);
       share->is_initialized = true;
     }
-    context->set_output(0, own_share(gradient, process_set_, Access::kReadOnly));
+    context->set_output(0, own_share(gradient, set, Access::kReadOnly));
   }
 
  private:
-  enum Input { kWeight, kGradient, kStore, kFirstSlot };
+  enum Input { kWeight, kGradient, kWhole, kStore, kFirstSlot };
 
-  Status open_weight(tf::OpKernelContext* context, const tf::TensorShape& shape,
-                     tf::Tensor& whole) const {
-    if (context->input_is_ref(kWeight)) {
-      whole = context->mutable_input(kWeight, /*lock_held=*/false);
-      return check("the weight", whole, shape);
+  Status open_own(tf::OpKernelContext* context, int input, const tf::TensorShape& shape,
+                  tf::Tensor& memory) const {
+    if (context->input_is_ref(input)) {
+      memory = context->mutable_input(input, /*lock_held=*/false);
+      return check("the variable", memory, shape);
     }
-    VariablePointer weight;
-    TF_RETURN_IF_ERROR(variable_at(context, kWeight, dtype_, weight));
-    tf::mutex_lock lock(*weight->mu());
-    tf::Tensor& value = *weight->tensor();
-    TF_RETURN_IF_ERROR(check("the weight", value, shape));
+    VariablePointer variable;
+    TF_RETURN_IF_ERROR(variable_at(context, input, dtype_, variable));
+    tf::mutex_lock lock(*variable->mu());
+    tf::Tensor& value = *variable->tensor();
+    TF_RETURN_IF_ERROR(check("the variable", value, shape));
     if (!is_only_reference(value)) {  // a reader keeps the old value
       tf::Tensor copy;
       TF_RETURN_IF_ERROR(context->allocate_temp(dtype_, shape, &copy));
       TF_RETURN_IF_ERROR(copy_elements(context, value, copy));
       value = copy;
     }
-    // As a view, the weight does not count our other views as readers. Otherwise the next update
+    // As a view, the variable does not count our other views as readers. Otherwise the next update
     // would move it to new memory, and one that overlaps this one would lose it.
     value = View::of(value, 0, shape, Access::kInPlace);
-    whole = View::of(value, 0, shape, Access::kReadOnly);
+    memory = View::of(value, 0, shape, Access::kReadOnly);
     return Status();
   }
 
   // A slot leaves the store whenever something else writes to it, as a restore does.
-  Status open_slot(tf::OpKernelContext* context, int index, const tf::TensorShape& shape,
-                   tf::Tensor& whole) const {
+  Status open_shared(tf::OpKernelContext* context, int index, const tf::TensorShape& shape,
+                     tf::Tensor& memory) const {
     VariablePointer store, slot;
     TF_RETURN_IF_ERROR(variable_at(context, kStore, dtype_, store));
     TF_RETURN_IF_ERROR(variable_at(context, kFirstSlot + index, dtype_, slot));
@@ -157,11 +175,11 @@ class OpenSharesKernel : public SharesKernel {
         rows.dim_size(1) < shape.num_elements()) {
       return to_status(HVDTF_INVALID, name() + ": the slots have no shared memory of their size");
     }
-    whole = View::of(rows, index * rows.dim_size(1), shape, Access::kReadOnly);
+    memory = View::of(rows, index * rows.dim_size(1), shape, Access::kReadOnly);
     TF_RETURN_IF_ERROR(copy_elements(context,
                                      own_share(*slot->tensor(), process_set_, Access::kReadOnly),
-                                     own_share(whole, process_set_, Access::kReadOnly)));
-    *slot->tensor() = whole;
+                                     own_share(memory, process_set_, Access::kReadOnly)));
+    *slot->tensor() = memory;
     slot->copy_on_read_mode = true;  // or a value that was read would change with the next step
     return Status();
   }
@@ -173,11 +191,12 @@ class CloseSharesKernel : public SharesKernel {
   using SharesKernel::SharesKernel;
 
   void Compute(tf::OpKernelContext* context) override {
+    const int set = process_set(context);
     for (int i = 0; i < count_; ++i) {
       VariablePointer share;
       OP_REQUIRES_OK(context, share_at(context, i, share));
       tf::mutex_lock lock(*share->mu());
-      tf::Tensor place = own_share(context->input(i), process_set_, Access::kInPlace);
+      tf::Tensor place = own_share(context->input(i), set, Access::kInPlace);
       OP_REQUIRES_OK(context, check("a share", *share->tensor(), place.shape()));
       OP_REQUIRES_OK(context, copy_elements(context, *share->tensor(), place));
       *share->tensor() = place;
@@ -186,9 +205,10 @@ class CloseSharesKernel : public SharesKernel {
   }
 };
 
-#define OPENING_ON_GPU HostMemory("store").HostMemory("slots").HostMemory("shares")
+#define CLOSING_ON_GPU HostMemory("whole").HostMemory("shares")
+#define OPENING_ON_GPU CLOSING_ON_GPU.HostMemory("store").HostMemory("slots")
 REGISTER_KERNELS("HvdTfOpenShares", OpenSharesKernel, OPENING_ON_GPU.HostMemory("weight"));
 REGISTER_KERNELS("HvdTfOpenRefShares", OpenSharesKernel, OPENING_ON_GPU);
-REGISTER_KERNELS("HvdTfCloseShares", CloseSharesKernel, HostMemory("shares"));
+REGISTER_KERNELS("HvdTfCloseShares", CloseSharesKernel, CLOSING_ON_GPU);
 
 }  // namespace hvdtf_shim

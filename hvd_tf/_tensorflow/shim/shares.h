@@ -17,9 +17,7 @@ class ReduceSharesKernel : public ReducingKernel {
 
  private:
   Status prepare(tf::OpKernelContext* context, hvdtf_request& request, Outputs& outputs) override {
-    const tf::Tensor& whole = context->input(context->num_inputs() - 1);
-    if (whole.dims() != 0) return to_status(HVDTF_INVALID, name() + ": whole must be a scalar");
-    if (whole.scalar<int32_t>()()) return Status();
+    if (is_whole(context)) return Status();
     request.kind = HVDTF_REDUCE_SHARES;
     outputs.amend = [context](hvdtf_request& request) {
       for (size_t i = 0; i < request.tensor_count; ++i) {
@@ -75,13 +73,14 @@ class DemandKernel : public tf::OpKernel {
   bool demands_ = false;
 };
 
-// Fills in the peers' shares in place. `variables` are never read: they make a function order its
-// later uses of them after this op.
+// Fills in the peers' shares in place, unless `whole` is not 0. `variables` are never read: they
+// make a function order its later uses of them after this op.
 REGISTER_OP("HvdTfGatherShares")
     .Input("weights: T")
     .Output("outputs: T")
     .Attr("T: list(type) >= 1")
-    .KEYED.Input("variables: N * resource")
+    .KEYED.Input("whole: int32")
+    .Input("variables: N * resource")
     .Attr("N: int >= 0")
     .SetShapeFn(same_shapes);
 
@@ -89,6 +88,12 @@ class GatherSharesKernel : public CollectiveKernel {
  public:
   explicit GatherSharesKernel(tf::OpKernelConstruction* c)
       : CollectiveKernel(c, HVDTF_GATHER_SHARES) {}
+
+  void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) override {
+    if (!is_whole(context)) return CollectiveKernel::ComputeAsync(context, std::move(done));
+    for (int i = 0; i < num_outputs(); ++i) context->set_output(i, context->input(i));
+    done();
+  }
 
  private:
   Status prepare(tf::OpKernelContext*, hvdtf_request&, Outputs& outputs) override {
@@ -194,7 +199,7 @@ class ShareMemoryKernel : public CollectiveKernel {
 REGISTER_KERNELS("HvdTfReduceShares", ReduceSharesKernel, COLLECTIVE_ON_GPU.HostMemory("whole"));
 REGISTER_KERNELS("HvdTfDemand", DemandKernel, HostMemory("value"));
 REGISTER_KERNELS("HvdTfGatherShares", GatherSharesKernel,
-                 COLLECTIVE_ON_GPU.HostMemory("variables"));
+                 COLLECTIVE_ON_GPU.HostMemory("whole").HostMemory("variables"));
 REGISTER_KERNELS("HvdTfShareMemory", ShareMemoryKernel,
                  HostMemory("qualifiers").HostMemory("store").HostMemory("receipt"));
 

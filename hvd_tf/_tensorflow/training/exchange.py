@@ -16,9 +16,10 @@ from hvd_tf._tensorflow.xla import library as xla_library
 
 
 class Split(NamedTuple):
-    """The gradients of which each rank needs only its own share, unless there is a demand."""
+    """The gradients of which each rank needs only its own share."""
 
     indices: Collection[int] = ()
+    whole: Any = 0  # an int32 that asks for whole gradients after all, as a demand may
     demand: Optional[shares.Demand] = None
 
 
@@ -100,7 +101,7 @@ class GradientExchange:
         return grads
 
     def _share_reducer(self, split: Split, grads: List[Any], names: Sequence[Any]) -> Any:
-        whole = 0
+        whole = split.whole
         if split.demand:
             # After a gradient, or a run that fails at the end of the data might still take part.
             last = max(split.indices, key=names.__getitem__)

@@ -6,6 +6,7 @@ from typing import (
     Callable,
     Collection,
     Dict,
+    FrozenSet,
     Iterator,
     List,
     NamedTuple,
@@ -66,6 +67,8 @@ class _Helpers(NamedTuple):
 class _Planned(NamedTuple):
     key: keys.VariableKey
     is_fresh: bool
+    whole: Any  # from ``is_first``
+    first_flag: Any
 
 
 class Sharding:
@@ -77,15 +80,23 @@ class Sharding:
         self._helpers: Dict[int, _Helpers] = {}
         self._kept_whole: Dict[int, Any] = {}
         self._plan: Dict[int, _Planned] = {}
+        self._first_flags: Dict[FrozenSet[int], Any] = {}
 
     def keep_whole(self, source: Any) -> None:
-        weight = compat.backing(source)
-        if id(weight) in self._helpers and self._helpers[id(weight)].slot_shares:
+        self._kept_whole[id(compat.backing(source))] = source
+
+    def _is_sparse(self, grad: Any, source: Any) -> bool:
+        """If so, the variable stays whole: a sparse rule may leave the other rows alone."""
+        if not isinstance(grad, tf.IndexedSlices):
+            return False
+        helpers = self._helpers.get(id(compat.backing(source)))
+        if helpers and helpers.slot_shares:
             raise ValueError(
                 f"The gradient of {compat.variable_path(source)!r} is sparse, but its state has "
                 "been sharded for a dense one. Pass sparse_as_dense=True, or drop sharded=True."
             )
-        self._kept_whole[id(weight)] = weight
+        self.keep_whole(source)
+        return True
 
     def choose(self, grads: Sequence[Any], sources: Sequence[Any]) -> Set[int]:
         """The indices of the gradients whose updates are split."""
@@ -94,11 +105,28 @@ class Sharding:
         if not (options.sharded and self._exchange.has_peers()) or tf.distribute.has_strategy():
             return set()
         shares.refuse_xla()
-        for grad, source in zip(grads, sources):
-            # A sparse rule may leave the other rows alone, which a dense one would not.
-            if isinstance(grad, tf.IndexedSlices) and not options.sparse_as_dense:
-                self.keep_whole(source)
-        return {i for i, x in enumerate(sources) if grads[i] is not None and self._may_split(x)}
+        return {
+            i
+            for i, (grad, source) in enumerate(zip(grads, sources))
+            if grad is not None and (options.sparse_as_dense or not self._is_sparse(grad, source))
+            if self._may_split(source)
+        }
+
+    def is_first(self, sources: Sequence[Any]) -> Any:
+        """An int32 that is 1 until an eager program has updated these variables once.
+
+        That update is not split. Such programs broadcast only after it, once the state exists, and
+        a gather would by then have mixed the peers' weights into those that the root has loaded.
+        """
+        flag = self._first_flag(sources)
+        return 0 if flag is None else flag.read_value()
+
+    def _first_flag(self, sources: Sequence[Any]) -> Any:
+        key = frozenset(id(compat.backing(each)) for each in sources)
+        if key not in self._first_flags and keys.v1_graph() is None:
+            with tf.init_scope(), tf.device("/cpu:0"):
+                self._first_flags[key] = compat.ResourceVariable(1, False, name="hvd_is_first")
+        return self._first_flags.get(key)
 
     def _may_split(self, source: Any) -> bool:
         weight = compat.backing(source)
@@ -119,15 +147,17 @@ class Sharding:
         fresh: Collection[int],
     ) -> Iterator[None]:
         """Plans one ``apply_gradients``. ``fresh`` indexes the gradients reduced in this step."""
-        split = self.choose(grads, sources)
-        for i in split:
-            if isinstance(grads[i], tf.IndexedSlices):  # reduced by something else, and left sparse
-                self.keep_whole(sources[i])
-        self._plan = {
-            id(compat.backing(sources[i])): _Planned(key, i in fresh)
-            for i, key in enumerate(names or keys.of_variables(sources) if split else [])
-            if i in split and self._may_split(sources[i])
-        }
+        # One that is still sparse was reduced by something that ignores sparse_as_dense.
+        split = [
+            i for i in self.choose(grads, sources) if not self._is_sparse(grads[i], sources[i])
+        ]
+        if split:
+            names, flag = names or keys.of_variables(sources), self._first_flag(sources)
+            whole = self.is_first(sources)
+            self._plan = {
+                id(compat.backing(sources[i])): _Planned(names[i], i in fresh, whole, flag)
+                for i in split
+            }
         try:
             yield
         finally:
@@ -139,7 +169,7 @@ class Sharding:
     def update(self, grad: Any, weight: Any, slots: Sequence[Any], rule: Rule) -> Any:
         """Returns the op after which every rank has the whole new weight."""
         weight, slots = compat.backing(weight), list(map(compat.backing, slots))
-        key, is_fresh = self._plan[id(weight)]
+        key, is_fresh, whole, first_flag = self._plan[id(weight)]
         set_id = id_of(self._exchange.options.process_set)
 
         def named(what: str) -> keys.VariableKey:
@@ -166,10 +196,14 @@ class Sharding:
                     store,
                     [share, *slot_shares],
                     set_id,
+                    whole,
                     lambda grad_share: rule(grad_share, share, slot_shares),
                 )
-            gathered = shares.gather(memory, [weight, *slots], named("shares"), set_id)
-        return None if tf.executing_eagerly() else gathered.op
+            gathered = shares.gather(memory, [weight, *slots], named("shares"), set_id, whole)
+        if first_flag is None:
+            return gathered.op
+        with tf.control_dependencies([gathered]):
+            return first_flag.assign(0, read_value=False)
 
     def update_by_get_slot(
         self, optimizer: Any, grad: Any, weight: Any, slots: Dict[str, Any], apply: Any
