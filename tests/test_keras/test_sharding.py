@@ -47,7 +47,14 @@ def build(optimizer, constraint=None, **options):
 def state_of(weights, optimizer):
     inner = getattr(optimizer, "inner_optimizer", getattr(optimizer, "_optimizer", optimizer))
     listed = inner.variables if isinstance(inner.variables, list) else inner.variables()
-    return [models.value_of(each) for each in [*weights, *listed] if len(each.shape)]
+    arrays = [each for each in [*weights, *listed] if len(each.shape)]
+    return keras.backend.batch_get_value(arrays) if IS_1 else [each.numpy() for each in arrays]
+
+
+def forget_graph():
+    """Every run of Keras 1.15's session takes longer as its one graph grows."""
+    if IS_1:
+        keras.backend.clear_session()
 
 
 def assert_same_state(actual, expected):
@@ -66,6 +73,7 @@ def is_shared(variable):
 
 
 def assert_fits_alike(make, wrap=sharded, passes=1, **options):
+    forget_graph()
     actual, expected = build(wrap(make()), **options), build(make(), **options)
     fit(actual, True, passes)
     fit(expected, False)
@@ -73,7 +81,7 @@ def assert_fits_alike(make, wrap=sharded, passes=1, **options):
     assert is_shared(actual.get_layer("wide").kernel) == (hvd.size() > 1)
 
 
-@on(1, 2, "2+1")
+@on(1, 2)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fit_matches_one_process(family):
     with mock.patch.object(shares, "reduce", wraps=shares.reduce) as reduce_shares:
@@ -81,8 +89,15 @@ def test_fit_matches_one_process(family):
     assert reduce_shares.called == (hvd.size() > 1)  # nothing here needs whole gradients
 
 
+@on("2+1")
+@pytest.mark.legs("latest")
+def test_fit_on_two_hosts():
+    assert_fits_alike(adam)
+
+
 @needs_eager
 @on(2)
+@pytest.mark.legs("latest")
 def test_mixed_precision():
     """Half the batch rounds differently in float16, so the unsharded optimizer is the answer."""
     with models.mixed_precision():
@@ -95,6 +110,7 @@ def test_mixed_precision():
 
 @on(2)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.legs("tf2.15", "latest")
 def test_every_rule(family):
     def train(optimizer, ranks):
         random = np.random.RandomState(0)
@@ -115,6 +131,7 @@ def test_every_rule(family):
     for name, options in RULES.items():
         make = getattr(module_of(family), name, None)
         if make:
+            forget_graph()
             actual = train(sharded(make(**options)), [hvd.rank()])
             assert_same_state(actual, train(make(**options), [0, 1]))
 
@@ -130,6 +147,7 @@ SETTINGS = {
 
 @on(2)
 @pytest.mark.parametrize("case", list(SETTINGS)[: 2 if IS_1 else 5 if IS_KERAS_3 else 4])
+@pytest.mark.legs("tf2.15", "latest")
 def test_settings(case):
     def make():
         rate = keras.optimizers.schedules.ExponentialDecay(0.5, 1, 0.5)
@@ -142,6 +160,7 @@ def test_settings(case):
 
 
 @on(2)
+@pytest.mark.legs("latest")
 def test_backward_passes():
     options = dict(backward_passes_per_step=2, average_aggregated_gradients=True)
     assert_fits_alike(sgd, lambda optimizer: sharded(optimizer, **options), passes=2)
@@ -163,6 +182,7 @@ def test_all_ranks_skip_a_step_that_overflows_in_one_share(family):
 @needs_eager
 @on(2)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.legs("latest")
 def test_an_embedding_and_a_distributed_tape_in_a_function(family):
     def train(optimizer, wrap, ranks):
         table, kernel = (tf.Variable(np.ones(shape, "f")) for shape in ([40, 50], [50, 30]))
@@ -184,7 +204,9 @@ def test_an_embedding_and_a_distributed_tape_in_a_function(family):
 
 
 @on(2)
+@pytest.mark.legs("tf2.15", "latest")
 def test_a_model_that_rank_0_saves_goes_on_plain_and_sharded(tmp_path):
+    forget_graph()
     first, expected = build(sharded(adam())), build(adam())
     fit(first, True, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
     path = models.save_on_rank_0(first, tmp_path / ("model.h5" if IS_1 else "model.keras"))

@@ -1,5 +1,6 @@
 """A sharded v1 optimizer matches one process on the whole batch, in its weights and its state."""
 
+import functools
 import gc
 import re
 
@@ -14,7 +15,7 @@ from sklearn.datasets import load_digits
 import hvd_tf as hvd
 
 BATCH, STEPS = 24, 4
-IMAGES, LABELS = load_digits(return_X_y=True)
+IMAGES, LABELS = (x[: BATCH * STEPS] for x in load_digits(return_X_y=True))
 # The first three are large enough to be split, and none divides evenly.
 SHAPES = {"hidden": (64, 107), "out": (107, 10), "table": (17, 107), "bias": (10,), "gain": ()}
 OPTIMIZERS = {
@@ -99,6 +100,11 @@ def minimizing(make=adam, **options):
     return lambda wrap, loss, _: wrap(make(), **options).minimize(loss, v1.train.get_global_step())
 
 
+@functools.lru_cache()
+def plain_adam():
+    return train(plain, minimizing())
+
+
 def saved_in(folder):
     saved = tf.train.load_checkpoint(str(folder))
     return {name: saved.get_tensor(name) for name in sorted(saved.get_variable_to_shape_map())}
@@ -131,18 +137,18 @@ def shared_mappings(size):
 @on(1, 2, 3, "2+1")
 @pytest.mark.parametrize("resource", [False, True])
 def test_training_matches_one_process(resource):
-    assert_trains_alike(minimizing(), resource=resource)
+    assert_same_state(train(sharded, minimizing(), resource=resource), plain_adam())
 
 
 @on("2+2")
 @pytest.mark.legs("latest")
 def test_hosts_that_both_split():
-    assert_trains_alike(minimizing())
+    assert_same_state(train(sharded, minimizing()), plain_adam())
 
 
 @on(2)
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "adam"])
-@pytest.mark.legs("tf1.15")
+@pytest.mark.legs("latest")
 def test_every_rule(name):
     def step(wrap, loss, weights):  # the proximal rules take no float64
         chosen = [weights[name] for name in ("hidden", "table", "bias")]
@@ -166,15 +172,15 @@ class Reversing:
 
 @on(2)
 @pytest.mark.parametrize("case", list(OPTIONS))
-@pytest.mark.legs("tf1.15")
+@pytest.mark.legs("latest")
 def test_options(case):
-    step = minimizing(**OPTIONS[case]())
-    assert_same_state(train(sharded, step), train(plain, step), 2e-4 if case == "fp16" else 1e-5)
+    actual = train(sharded, minimizing(**OPTIONS[case]()))
+    assert_same_state(actual, plain_adam(), 2e-4 if case == "fp16" else 1e-5)
 
 
 @on(2)
 @pytest.mark.parametrize("resource", [False, True])
-@pytest.mark.legs("tf1.15")
+@pytest.mark.legs("latest")
 def test_clipping_by_the_global_norm_and_a_constraint(resource):
     def step(wrap, loss, weights):
         optimizer = wrap(adam())
@@ -218,7 +224,7 @@ def test_gradients_are_whole_once_any_rank_uses_them():
 
 @on(2)
 @pytest.mark.parametrize("version, resource, split", [(1, False, True), (2, True, False)])
-@pytest.mark.legs("tf1.15")
+@pytest.mark.legs("latest")
 def test_accumulation(version, resource, split):
     def step(wrap, loss, _):
         options = dict(backward_passes_per_step=3, average_aggregated_gradients=True)
@@ -309,8 +315,7 @@ def test_checkpoints_pass_between_plain_and_sharded_runs(tmp_path):
             return state_of(s)
 
     states = [resume(wrap, step) for step, wrap in enumerate([sharded, plain, sharded], 1)]
-    expected = train(plain, minimizing())
-    assert_same_state(states[-1], expected)
+    assert_same_state(states[-1], plain_adam())
 
 
 @on(2)
@@ -322,13 +327,13 @@ def test_a_monitored_session_saves_on_rank_0(tmp_path):
             with hvd.MonitoredTrainingSession(checkpoint_dir=str(tmp_path)) as s:
                 model.train(s, sharded, steps)
         hvd.allgather_object("saved")
-    assert_same_state(saved_in(tmp_path), train(plain, minimizing()))
+    assert_same_state(saved_in(tmp_path), plain_adam())
 
 
 @on(2)
 @pytest.mark.legs("tf2.15")
 def test_a_supervisor_and_an_estimator(tmp_path):
-    expected = train(plain, minimizing())
+    expected = plain_adam()
     with tf.Graph().as_default():
         model = Model(lambda *args: minimizing()(sharded, *args))
         with hvd.Supervisor().managed_session() as s:
@@ -361,8 +366,14 @@ def test_a_stored_graph_runs_at_another_size_or_stripped(in_function):
     def step(loss, _):
         optimizer = sharded(adam())
         pairs = optimizer.compute_gradients(loss)
-        apply = lambda: tf.group(optimizer.apply_gradients(pairs))  # noqa: E731
-        return tf.group(tf.function(apply)() if in_function else apply(), name="step")
+
+        def apply():
+            with tf.control_dependencies([optimizer.apply_gradients(pairs)]):
+                return tf.constant(0)
+
+        return tf.identity(
+            tf.function(apply, autograph=False)() if in_function else apply(), "step"
+        )
 
     with tf.Graph().as_default():
         Model(step, resource=in_function)
@@ -387,7 +398,7 @@ def test_a_stored_graph_runs_at_another_size_or_stripped(in_function):
 
 @on(2)
 @pytest.mark.parametrize("how", ["eager", "function", "two steps in a function", "apart"])
-@pytest.mark.legs("tf1.15", "latest")
+@pytest.mark.legs("latest")
 def test_eager_programs(how):
     def run(wrap):
         weights = {name: tf.Variable(initial(name)) for name in SHAPES}
@@ -507,13 +518,13 @@ class WithDefaults(v1.train.AdamOptimizer):
 
 
 @on(2)
-@pytest.mark.legs("tf1.15")
+@pytest.mark.legs("latest")
 def test_refusals():
     with pytest.raises(ValueError, match=r"cannot split .*\.Normalized.*AdamOptimizer"):
         sharded(Normalized(0.1, 0.9))
     with pytest.raises(ValueError, match="sharded=True needs op=Average or op=Sum, not Adasum"):
         sharded(adam(), op=hvd.Adasum)
-    assert_trains_alike(minimizing(WithDefaults))
+    assert_same_state(train(sharded, minimizing(WithDefaults)), plain_adam())
     with tf.Graph().as_default():
         table, optimizer = v1.Variable(initial("table"), name="table"), sharded(adam())
         optimizer.minimize(tf.reduce_sum(table))

@@ -3,6 +3,7 @@
 from unittest import mock
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from harness.ranks import on
 from numpy.testing import assert_array_equal

@@ -143,7 +143,7 @@ class _Body:
         grad, variables, shares = _opened(node)
         self._first, self._anchor = (grad, dtype), ""
         flat = self._constant([-1], tf.int32)
-        node.input.append(_after(flat))  # reads come after the gradient
+        self._wait_for(flat, node.input[2])
         wholes = [self._add("ReadVariableOp", [each], dtype=dtype) for each in variables[1:]]
         if "Ref" in node.op:
             wholes.insert(0, self._add("Identity", variables[:1], T=dtype))
@@ -164,6 +164,7 @@ class _Body:
         if opener is None or "Open" not in opener.op:
             raise ValueError(f"{node.name!r} closes shares that {node.input[0]!r} did not open.")
         _, variables, shares = _opened(opener)
+        self._wait_for(node.input[len(shares)])
         shape = self._add("Shape", [node.input[0]], T=dtype, out_type=tf.int32)
         writes = []
         for index, (variable, share) in enumerate(zip(variables, shares)):
@@ -175,6 +176,11 @@ class _Body:
                 writes.append(self._add("AssignVariableOp", [variable, value], dtype=dtype))
         replace_op(node, "Identity", [node.input[0], *map(_after, writes)], T=dtype)
         self._renamed[f"{node.name}:weight:0"] = f"{node.name}:output:0"
+
+    def _wait_for(self, *integers: str) -> None:
+        """Later reads follow these inputs, on which TensorFlow may have put the op's own waits."""
+        copies = [self._add("Identity", [each], T=tf.int32) for each in integers]
+        self._node.input.extend(map(_after, copies))
 
     def _reduced(self, tensor: str, dtype: Any) -> str:
         """Rounds and truncates where the engine would."""
