@@ -63,15 +63,19 @@ class ShardedUpdate:
         self._exchange, self._process_set = exchange, exchange.options.process_set
         self._shared: Dict[Tuple[int, str], _SharedState] = {}  # by a parameter's id, and a key
         self._job, self._suffix = job.current(), ""
+        self._has_compared_weights = False
 
     def run(self, optimizer: Any) -> None:
         self._check_shared_state(optimizer.state)
         stepped = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
         labels = [self._exchange.name_of(p) + flattening.describe(p) for p in stepped]
+        if not self._has_compared_weights:  # each rank's share would overwrite the others'
+            labels += map(self._checksum, filter(flattening.is_split, stepped))
         # A peer may still be saving the state that is about to change.
         Operation(
             library.BARRIER, [], self._key("update"), self._process_set, False, labels
         ).result()
+        self._has_compared_weights = True
         gradients = self._exchange.take_shares()
         split: Dict[torch.Tensor, List[_Block]] = {}
         state: Dict[torch.Tensor, State] = collections.defaultdict(dict)
@@ -97,12 +101,16 @@ class ShardedUpdate:
         for parameter in stepped:
             if state.get(parameter):
                 optimizer.state[parameter].update(state[parameter])
-        for members in memory.by_device(list(split)):
-            flat = [flattening.flatten(p.detach(), p) for p in members]
+        for on_device in memory.by_device(list(split)):
+            flat = [flattening.flatten(p.detach(), p) for p in on_device]
             shares.gather(flat, self._key("shares"), self._process_set)
 
     def _key(self, what: str) -> str:
         return self._exchange.identity.key(what)
+
+    def _checksum(self, parameter: torch.Tensor) -> str:
+        total = flattening.flatten(parameter.detach(), parameter).view(torch.uint8).sum().item()
+        return f"{self._exchange.name_of(parameter)} with checksum {total} (broadcast it first)"
 
     def _check_shared_state(self, state: Dict[torch.Tensor, State]) -> None:
         for (_, key), shared in self._shared.items():
@@ -117,6 +125,7 @@ class ShardedUpdate:
         suffix = self._exchange.identity.suffix
         if job.current() is not self._job or suffix != self._suffix:
             self._shared, self._job, self._suffix = {}, job.current(), suffix
+            self._has_compared_weights = False
 
     def _shared_state(self, parameter: torch.Tensor, key: str) -> Optional[_SharedState]:
         """None if there is none yet, or if the parameter has been moved or converted since."""

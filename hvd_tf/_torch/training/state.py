@@ -119,7 +119,7 @@ def _broadcast_nests(nests: List[Any], owners: Sequence[Any], root_rank: int) ->
         def persistent_id(self, x: Any) -> Any:
             if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
                 return None
-            tensors.append(x)
+            tensors.append(x.data)  # whose version is its own, since the root's do not change
             return list(x.shape), str(x.dtype).rpartition(".")[2], x.is_cuda
 
     class Unpacker(pickle.Unpickler):

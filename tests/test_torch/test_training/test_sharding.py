@@ -124,6 +124,8 @@ def test_one_rank_saves_and_any_job_goes_on():
     # The peers are in their next step while rank 0 saves.
     data = saved(ours) if hvd.rank() == 0 else None
     train(*ours, loss, [4])
+    hvd.broadcast_optimizer_state(ours[1], 0)  # from the shared memory itself
+    train(*ours, loss, [5])
     data = hvd.broadcast_object(data)
     train(*plain, whole_loss, range(8))
 
@@ -181,6 +183,10 @@ def test_refusals():
             hvd.DistributedOptimizer(optimizer, sharded=True, **options)
 
     (model, optimizer), plain = pair()
+    model[4].weight.data[0, 0] += hvd.rank()
+    with pytest.raises(hvd.HorovodInternalError, match="4.weight with checksum .*broadcast it"):
+        train(model, optimizer, loss)
+    hvd.broadcast_parameters(model.state_dict(), 0)
     train(model, optimizer, loss)
     loss(model, 0).backward()
     with pytest.raises(RuntimeError, match="needs a synchronize"), optimizer.skip_synchronize():
