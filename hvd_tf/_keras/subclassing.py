@@ -65,15 +65,18 @@ def _patch_keras() -> None:
     for scaler in optimizers.loss_scaler_classes():
         setattr(scaler, optimizers.APPLYING_METHOD, _applying(scaler))
 
-    compat.veto_automatic_xla(cannot_compile)
+    compat.guard_automatic_xla(_communicates, cannot_compile)
+
+
+def _communicates(model: Any) -> bool:
+    reducer = reducer_of(getattr(model, "optimizer", None))
+    return reducer is not None and reducer.may_communicate()
 
 
 def cannot_compile(model: Any) -> bool:
     """Whether the model's optimizer has collectives that XLA cannot compile here."""
-    reducer = reducer_of(getattr(model, "optimizer", None))
-    if reducer is None or not reducer.may_communicate():
-        return False
-    return reducer.options.sharded or not xla_library.is_available()
+    reducer: Any = reducer_of(getattr(model, "optimizer", None))
+    return _communicates(model) and (reducer.options.sharded or not xla_library.is_available())
 
 
 def _register_local_var(self: Any, var: Any) -> None:

@@ -133,6 +133,30 @@ def test_auto_is_keras_own_choice_also_after_loading(tmp_path):
     assert hvd.load_model(save_on_rank_0(chosen, tmp_path / "model.keras")).jit_compile
 
 
+@pytest.mark.skipif(not IS_KERAS_3, reason='only Keras 3 has "auto"')
+@on(2)
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_auto_does_without_xla_where_it_would_be_refused(is_refused):
+    class Gathering(keras.layers.Layer):
+        def call(self, x):
+            positive = tf.stop_gradient(tf.boolean_mask(x, x > 0))  # of no known length
+            return x + 0 * tf.reduce_sum(hvd_tf.allgather(positive))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    whole, middle = build(sgd()), Gathering() if is_refused else None
+    with with_a_gpu():
+        shared = build(hvd.DistributedOptimizer(sgd()), middle=middle)
+    fit(whole, False)
+    with counting_stages() as stages, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(shared, True)
+    assert any("without XLA" in str(each.message) for each in caught) == is_refused
+    assert shared.jit_compile and bool(stages.call_count) != is_refused
+    assert_same_weights(shared, whole)
+
+
 @on(2)
 def test_without_the_library_keras_trains_uncompiled_after_one_warning(tmp_path):
     from hvd_tf._tensorflow.xla import library

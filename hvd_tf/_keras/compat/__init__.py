@@ -4,6 +4,8 @@ There are three families: `tf.keras` of TensorFlow 1.15, Keras 2.15 and Keras 3.
 kinds of optimizer, of which the "legacy" kind is much like that of 1.15.
 """
 
+import re
+import warnings
 from typing import Any, Callable, Dict, List
 
 from hvd_tf._tensorflow.compat import tf, v1
@@ -77,8 +79,44 @@ def forget_train_function(model: Any, is_xla_vetoed: Callable[[Any], bool]) -> N
         model.jit_compile = False
 
 
-def veto_automatic_xla(is_vetoed: Callable[[Any], bool]) -> None:
-    """Keras 3's ``jit_compile="auto"`` turns XLA on wherever there is a GPU."""
-    if IS_KERAS_3:
-        resolve = keras.Model._resolve_auto_jit_compile
-        keras.Model._resolve_auto_jit_compile = lambda self: resolve(self) and not is_vetoed(self)
+def guard_automatic_xla(is_ours: Callable[[Any], bool], is_vetoed: Callable[[Any], bool]) -> None:
+    """Keras 3's ``jit_compile="auto"`` turns XLA on wherever there is a GPU.
+
+    The script has not asked for that, so a step whose collectives XLA refuses runs without it.
+    """
+    if not IS_KERAS_3:
+        return
+    resolve = keras.Model._resolve_auto_jit_compile
+    make: Any = getattr(keras.Model, "_make_function", None)  # early Keras 3 has none to replace
+
+    def resolve_auto(model: Any) -> bool:
+        choice = vars(model)["_hvd_chose_xla"] = resolve(model) and not is_vetoed(model)
+        return choice
+
+    def make_function(model: Any, step: Any) -> Any:
+        if not (vars(model).get("_hvd_chose_xla") and model.jit_compile and is_ours(model)):
+            return make(model, step)
+        model._jit_compile = False  # for the outer function only
+        try:
+            return make(model, _compiled_if_possible(step))
+        finally:
+            model._jit_compile = True
+
+    keras.Model._resolve_auto_jit_compile, keras.Model._make_function = resolve_auto, make_function
+
+
+def _compiled_if_possible(step: Any) -> Any:
+    compiled, plain = (tf.function(step, jit_compile=each) for each in (True, False))
+
+    @tf.autograph.experimental.do_not_convert
+    def either(data: Any) -> Any:
+        try:
+            return compiled(data)
+        except ValueError as error:
+            refusal = re.search("XLA cannot compile .*?(?=\\. Pass jit_compile)", str(error))
+            if not refusal:
+                raise
+        warnings.warn(f"{refusal[0]}. Keras runs this step without XLA.", stacklevel=1)
+        return plain(data)
+
+    return either
