@@ -1,6 +1,7 @@
 // The C interface, and the state that a process has only one of.
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -11,6 +12,8 @@
 #include "hvdtf.h"
 #include "job.h"
 #include "kernels/cpu.h"
+#include "mpi/library.h"
+#include "mpi/ucx.h"
 #include "util/buffer_pool.h"
 
 namespace hvdtf {
@@ -19,6 +22,7 @@ namespace {
 // Never destroyed, since frameworks' threads outlive static objects.
 struct Process {
   std::optional<Mpi> mpi;
+  std::optional<Ucx> ucx;    // in an elastic job
   std::shared_ptr<Job> job;  // read and replaced with atomic_load and atomic_store
   bool is_forked_child = false;
   // Tells a delayed announcement that it is out of date. It orders nothing.
@@ -28,6 +32,11 @@ struct Process {
 
 std::shared_ptr<Job> current_job() {
   return process.is_forked_child ? nullptr : std::atomic_load(&process.job);
+}
+
+void watch_for_forks() {
+  static std::once_flag once;
+  std::call_once(once, pthread_atfork, nullptr, nullptr, +[] { process.is_forked_child = true; });
 }
 
 // Turns an exception into a text that lasts until this thread's next failure.
@@ -71,7 +80,10 @@ void close_job(bool exiting) {
   if (!job) return;
   job->stop();
   std::string exiter = job->watchdog.close(exiting);
+  // Every rank of an elastic job has stopped or died by now, so nothing is left to wait for.
+  if (process.ucx) job->fail("the job's membership has changed.");
   job->messenger.close();
+  process.ucx.reset();
   std::atomic_store(&process.job, {});
   if (!exiting && !exiter.empty()) {
     throw Error(HVDTF_ENDED, "cannot start again, because ", exiter, " has exited");
@@ -100,8 +112,26 @@ using namespace hvdtf;
 const char* hvdtf_adopt_mpi(const hvdtf_mpi* mpi) {
   return guarded([&] {
     process.mpi.emplace(*mpi).before_finalize([] { guarded([] { close_job(true); }); });
-    pthread_atfork(nullptr, nullptr, [] { process.is_forked_child = true; });
+    watch_for_forks();
     if (mpi->finalize_at_exit) on_exit(finalize_at_exit, nullptr);
+  });
+}
+
+const char* hvdtf_open_ucx(const char* library, int membership, const void** address,
+                           size_t* bytes) {
+  return guarded([&] {
+    watch_for_forks();
+    const std::string& own = process.ucx.emplace(library, membership).address();
+    *address = own.data();
+    *bytes = own.size();
+  });
+}
+
+void hvdtf_send_heartbeats(int descriptor, double seconds) {
+  run_detached([=] {
+    pthread_setname_np(pthread_self(), "hvd_tf heartbeat");
+    while (write(descriptor, "", 1) == 1 || errno == EINTR)
+      std::this_thread::sleep_for(from_seconds(seconds));
   });
 }
 
@@ -110,8 +140,17 @@ size_t hvdtf_segment_bytes(int ranks_here, int largest_host, int hosts) {
 }
 
 const char* hvdtf_start(const hvdtf_config* config) {
-  return guarded(
-      [&] { std::atomic_store(&process.job, std::make_shared<Job>(*process.mpi, *config)); });
+  return guarded([&] {
+    if (!config->ucx_addresses) {
+      auto abort = [] { process.mpi->abort(1); };
+      return std::atomic_store(&process.job, std::make_shared<Job>(*process.mpi, *config, abort));
+    }
+    std::vector<std::string> peers;
+    for (int rank = 0; rank < config->everyone.size; ++rank)
+      peers.emplace_back(config->ucx_addresses[rank], config->ucx_address_bytes[rank]);
+    process.ucx->set_peers(std::move(peers));
+    std::atomic_store(&process.job, std::make_shared<Job>(*process.ucx, *config, nullptr));
+  });
 }
 
 const char* hvdtf_add_set(const hvdtf_set* set) {
@@ -181,6 +220,10 @@ void hvdtf_stop(void) {
     });
 }
 
+void hvdtf_fail(const char* reason) {
+  if (auto job = current_job()) job->fail(reason);
+}
+
 const char* hvdtf_close(void) {
   return guarded([] { close_job(false); });
 }
@@ -188,7 +231,7 @@ const char* hvdtf_close(void) {
 void hvdtf_abort_after(double seconds, int status) {
   run_detached([=] {
     std::this_thread::sleep_for(from_seconds(seconds));
-    process.mpi->abort(status);
+    process.mpi ? process.mpi->abort(status) : _exit(status);
   });
 }
 
@@ -209,6 +252,7 @@ int hvdtf_query(const char* what, int process_set) {
   std::shared_ptr<Job> job = current_job();
   if (!job || !job->running) return HVDTF_QUERY_NOT_RUNNING;
   if (std::strcmp(what, "rank") == 0) return job->topology.rank;
+  if (std::strcmp(what, "has_failed") == 0) return job->has_failed();
   if (std::strcmp(what, "local_rank") == 0) return job->machine_rank;
   if (std::strcmp(what, "local_size") == 0) return job->machine_size;
   int size = job->process_sets.size(process_set);

@@ -146,6 +146,10 @@ typedef struct {
   const char* cuda_library; /* opened at the first request on a GPU */
   const char* nccl_library; /* likewise; empty to do without */
   const char* pack_kernel;  /* PTX */
+  /* In an elastic job, each rank's result of hvdtf_open_ucx. A `comm` is then a number below 2^32
+   * that differs for each channel. Otherwise null. */
+  const char* const* ucx_addresses;
+  const size_t* ucx_address_bytes;
 } hvdtf_config;
 
 typedef struct {
@@ -173,6 +177,11 @@ typedef struct {
 
 /* Once per process, after MPI_Init. From then on, MPI_Finalize stops and closes the engine. */
 const char* hvdtf_adopt_mpi(const hvdtf_mpi* mpi);
+/* In place of that, before each hvdtf_start of an elastic job. Gives this rank's address. */
+const char* hvdtf_open_ucx(const char* library, int membership, const void** address,
+                           size_t* bytes);
+/* From now on, writes a zero byte to the descriptor this often, whatever Python is doing. */
+void hvdtf_send_heartbeats(int descriptor, double seconds);
 size_t hvdtf_segment_bytes(int ranks_here, int largest_host, int hosts);
 /* No rank may submit until this has returned on every rank. */
 const char* hvdtf_start(const hvdtf_config* config);
@@ -206,14 +215,16 @@ void hvdtf_release(hvdtf_handle* handle);
 void hvdtf_notice_cancellation(void);
 /* Ends collectives for the whole job. Committed requests finish; the others fail. */
 void hvdtf_stop(void);
+/* Fails this host's requests, as when a peer has died. */
+void hvdtf_fail(const char* reason);
 /* Waits until every rank has stopped, so that a new job can start. */
 const char* hvdtf_close(void);
 /* Aborts the job after this long, unless the process has ended by then. */
 void hvdtf_abort_after(double seconds, int status);
 /* Prints the message after this long, unless called again first. Null only cancels. */
 void hvdtf_announce_after(double seconds, const char* message);
-/* "rank", "local_rank" or "local_size"; or a process set's "size", "included" or "serial". The
- * serial tells a set from all others that this process has been in. */
+/* "rank", "has_failed", "local_rank" or "local_size"; or a process set's "size", "included" or
+ * "serial". The serial tells a set from all others that this process has been in. */
 enum { HVDTF_QUERY_NOT_RUNNING = -1, HVDTF_QUERY_UNKNOWN_SET = -3 };
 int hvdtf_query(const char* what, int process_set);
 /* The first and the end of the elements that this rank owns, of a tensor of `count`. It owns all

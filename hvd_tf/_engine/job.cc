@@ -4,22 +4,23 @@
 
 namespace hvdtf {
 
-Job::Job(const Mpi& mpi, const hvdtf_config& config)
-    : mpi_(mpi),
+Job::Job(Carrier& carrier, const hvdtf_config& config, Watchdog::Abort abort)
+    : carrier_(carrier),
       gpu_{config.cuda_library, config.nccl_library, config.pack_kernel},
-      everyone_(std::make_shared<ProcessSet>(mpi, config.everyone, gpu_, process_sets)),
+      everyone_(std::make_shared<ProcessSet>(carrier, config.everyone, gpu_, process_sets)),
       topology(everyone_->topology),
       machine_rank(config.local_rank),
       machine_size(config.local_size),
-      messenger({mpi, topology, config.everyone.comm}, gpu_, everyone_->segment,
+      messenger({carrier, topology, config.everyone.comm}, gpu_, everyone_->segment,
                 config.everyone.segment_fd, process_sets.messages, process_sets.message_progress),
-      watchdog({mpi, topology, config.watch_comm}, config, everyone_->segment, process_sets) {
+      watchdog({carrier, topology, config.watch_comm}, config, everyone_->segment, process_sets,
+               std::move(abort)) {
   process_sets.add(config.everyone, &everyone_->segment, &everyone_->pending);
 }
 
 void Job::add_set(const hvdtf_set& set) {
   if (set.rank < 0) return process_sets.add(set, nullptr, nullptr);
-  auto added = std::make_shared<ProcessSet>(mpi_, set, gpu_, process_sets);
+  auto added = std::make_shared<ProcessSet>(carrier_, set, gpu_, process_sets);
   // Messages of every set go through the global set's inboxes, so this file gives up its own.
   const Topology& members = added->topology;
   if (set.segment_fd >= 0) {
@@ -83,6 +84,10 @@ void Job::progress_inline(const hvdtf_request& request, const std::function<bool
 void Job::notice_cancellation() {
   for (auto& set : own_sets()) set->engine.notice_cancellation();
   messenger.notice_cancellation();
+}
+
+void Job::fail(const std::string& reason) {
+  for (auto& set : own_sets()) set->segment.raise(reason);
 }
 
 void Job::stop() {

@@ -14,12 +14,12 @@ class Job {
   // Each process set that holds this rank has an order and an engine of its own, so that
   // overlapping sets never wait for each other.
   struct ProcessSet {
-    ProcessSet(const Mpi& mpi, const hvdtf_set& set, const GpuExecutor::Libraries& gpu,
+    ProcessSet(Carrier& carrier, const hvdtf_set& set, const GpuExecutor::Libraries& gpu,
                ProcessSetTable& process_sets)
         : topology(set),
           segment(topology, set.segment_fd),
           pending(process_sets.clock, process_sets.recorder),
-          engine({mpi, topology, set.comm}, gpu, segment, pending) {}
+          engine({carrier, topology, set.comm}, gpu, segment, pending) {}
 
     static inline std::atomic<int> created{0};  // orders nothing
     const int serial = ++created;
@@ -29,7 +29,7 @@ class Job {
     Engine engine;
   };
 
-  Job(const Mpi& mpi, const hvdtf_config& config);
+  Job(Carrier& carrier, const hvdtf_config& config, Watchdog::Abort abort);
 
   void add_set(const hvdtf_set& set);
   void remove_set(int id);
@@ -40,13 +40,16 @@ class Job {
   void progress_inline(const hvdtf_request& request, const std::function<bool()>& is_done);
   void notice_cancellation();
   void stop();
+  // Fails every request on this host, as when a peer has died.
+  void fail(const std::string& reason);
+  bool has_failed() const { return everyone_->segment.fault().raised(); }
 
   ProcessSetTable process_sets;
 
  private:
   std::vector<std::shared_ptr<ProcessSet>> own_sets();
 
-  const Mpi& mpi_;
+  Carrier& carrier_;
   const GpuExecutor::Libraries gpu_;
   const std::shared_ptr<ProcessSet> everyone_;
   std::mutex mutex_;

@@ -98,6 +98,8 @@ class Config(ctypes.Structure):
         ("cuda_library", c_char_p),
         ("nccl_library", c_char_p),
         ("pack_kernel", c_char_p),
+        ("ucx_addresses", POINTER(c_char_p)),
+        ("ucx_address_bytes", POINTER(c_size_t)),
     ]
 
 
@@ -128,6 +130,8 @@ class Record(ctypes.Structure):
 # The result type, then the argument types.
 _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "adopt_mpi": (c_char_p, POINTER(Mpi)),
+    "open_ucx": (c_char_p, c_char_p, c_int, POINTER(c_void_p), POINTER(c_size_t)),
+    "send_heartbeats": (None, c_int, c_double),
     "segment_bytes": (c_size_t, c_int, c_int, c_int),
     "start": (c_char_p, POINTER(Config)),
     "submit": (None, POINTER(Request)),
@@ -144,6 +148,7 @@ _FUNCTIONS: Dict[str, Tuple[Any, ...]] = {
     "control_traffic": (None, POINTER(ctypes.c_uint64)),
     "notice_cancellation": (None,),
     "stop": (None,),
+    "fail": (None, c_char_p),
     "close": (c_char_p,),
     "abort_after": (None, c_double, c_int),
     "announce_after": (None, c_double, c_char_p),

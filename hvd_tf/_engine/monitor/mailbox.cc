@@ -17,18 +17,17 @@ void Mailbox::send(int rank, ControlMessage::Kind kind, std::string body) {
   Transfer& out = outgoing_.emplace_back();
   out.envelope = {static_cast<uint64_t>(kind), body.size()};
   out.body = std::move(body);
-  const Mpi& mpi = channel_.mpi;
-  out.envelope_request = mpi.send(&out.envelope, sizeof(Envelope), rank, kEnvelope, channel_.comm);
+  out.envelope_request = channel_.send(&out.envelope, sizeof(Envelope), rank, kEnvelope);
   if (out.body.empty()) return;
-  out.body_request = mpi.send(out.body.data(), out.body.size(), rank, kBody, channel_.comm);
+  out.body_request = channel_.send(out.body.data(), out.body.size(), rank, kBody);
 }
 
 void Mailbox::send_to_others(ControlMessage::Kind kind, const std::string& body) {
   for (int rank = 1; rank < channel_.topology.size; ++rank) send(rank, kind, body);
 }
 
-bool Mailbox::is_done(std::optional<Mpi::Handle>& request) const {
-  if (request && channel_.mpi.test(*request)) request.reset();
+bool Mailbox::is_done(std::optional<Carrier::Handle>& request) const {
+  if (request && channel_.carrier.test(*request)) request.reset();
   return !request;
 }
 
@@ -36,25 +35,22 @@ bool Mailbox::has_arrived(Transfer& in, int peer) const {
   if (!is_done(in.envelope_request)) return false;
   if (in.body.size() < in.envelope.bytes) {
     in.body.resize(in.envelope.bytes);
-    in.body_request =
-        channel_.mpi.receive(in.body.data(), in.body.size(), peer, kBody, channel_.comm);
+    in.body_request = channel_.receive(in.body.data(), in.body.size(), peer, kBody);
   }
   return is_done(in.body_request);
 }
 
 std::vector<ControlMessage> Mailbox::receive() {
-  const Mpi& mpi = channel_.mpi;
   outgoing_.remove_if(
       [&](Transfer& out) { return is_done(out.envelope_request) && is_done(out.body_request); });
   // A probe, because MPICH 5 on UCX missed other hosts' messages to a receive from any source. One
   // call of MPI may only bring a message in, and leave it to the next to notice.
   for (int misses = 0; misses < 2;) {
-    const int peer = mpi.probe(kEnvelope, channel_.comm);
+    const int peer = channel_.probe(kEnvelope);
     misses = peer < 0 ? misses + 1 : 0;
     if (peer < 0) continue;
     Transfer& in = incoming_[peer].emplace_back();
-    in.envelope_request =
-        mpi.receive(&in.envelope, sizeof(Envelope), peer, kEnvelope, channel_.comm);
+    in.envelope_request = channel_.receive(&in.envelope, sizeof(Envelope), peer, kEnvelope);
   }
 
   std::vector<ControlMessage> messages;

@@ -59,10 +59,10 @@ class Mailbox {
   struct Transfer {
     Envelope envelope;
     std::string body;
-    std::optional<Mpi::Handle> envelope_request, body_request;
+    std::optional<Carrier::Handle> envelope_request, body_request;
   };
 
-  bool is_done(std::optional<Mpi::Handle>& request) const;
+  bool is_done(std::optional<Carrier::Handle>& request) const;
   bool has_arrived(Transfer& in, int peer) const;
 
   const Channel channel_;

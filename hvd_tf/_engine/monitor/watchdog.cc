@@ -16,10 +16,11 @@ constexpr double kGraceSeconds = 10;
 }  // namespace
 
 Watchdog::Watchdog(const Channel& channel, const hvdtf_config& config, SharedSegment& segment,
-                   ProcessSetTable& process_sets)
+                   ProcessSetTable& process_sets, Abort abort)
     : channel_(channel),
       limits_(config),
       launcher_pid_(config.launcher_pid),
+      abort_(std::move(abort)),
       segment_(segment),
       mailbox_(channel),
       waits_(process_sets),
@@ -46,6 +47,7 @@ std::string Watchdog::close(bool is_exiting) {
   event_.notify();
   thread_.join();
   tick();  // the last events of the timeline go first
+  if (!abort_) return "";
   waits_.set_leaving(true);
   close_barrier_.arrive(is_exiting, now_);
   for (const auto start = Clock::now(); !close_barrier_.is_passed();) {
@@ -98,9 +100,10 @@ void Watchdog::dispatch(const ControlMessage& message) {
 }
 
 void Watchdog::end_job(const std::string& reason) {
+  if (!abort_) return segment_.raise(reason);
   announce("ending the job: " + reason);
   if (launcher_pid_) end_launcher_after_timeout(launcher_pid_);
-  channel_.mpi.abort(1);
+  abort_();
 }
 
 }  // namespace hvdtf

@@ -14,12 +14,16 @@ namespace hvdtf {
 // so. It needs neither the engine's thread nor the GIL, so a busy rank still counts as alive.
 class Watchdog {
  public:
+  // Ends every rank. It is empty in an elastic job, where a fault only leads to a reset.
+  using Abort = std::function<void()>;
+
   // `segment` is the global set's.
   Watchdog(const Channel& channel, const hvdtf_config& config, SharedSegment& segment,
-           ProcessSetTable& process_sets);
+           ProcessSetTable& process_sets, Abort abort);
 
   // Takes over from the thread, and waits until every rank has called it. Returns the
-  // description of a rank that is exiting, or nothing if all are starting again.
+  // description of a rank that is exiting, or nothing if all are starting again. In an elastic
+  // job the launcher has done that waiting.
   std::string close(bool is_exiting);
   WaitTracker& waits() { return waits_; }
   Timeline& timeline() { return timeline_; }
@@ -27,11 +31,12 @@ class Watchdog {
  private:
   void tick();
   void dispatch(const ControlMessage& message);
-  [[noreturn]] void end_job(const std::string& reason);
+  void end_job(const std::string& reason);
 
   const Channel channel_;
   const StallLimits limits_;
   const int launcher_pid_;
+  const Abort abort_;
   SharedSegment& segment_;
   Mailbox mailbox_;
   WaitTracker waits_;

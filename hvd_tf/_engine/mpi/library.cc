@@ -32,35 +32,35 @@ void Mpi::check(int code, const char* call) const {
   throw Error(HVDTF_ENDED, call, " failed: ", message);
 }
 
-Mpi::Handle Mpi::send(const void* data, size_t bytes, int rank, int tag, Handle comm) const {
+Mpi::Handle Mpi::send(const Channel& channel, const void* data, size_t bytes, int rank, int tag) {
   Handle request = 0;
-  check(isend_(data, static_cast<int>(bytes), handles.byte, rank, tag, comm, &request),
+  check(isend_(data, static_cast<int>(bytes), handles.byte, rank, tag, channel.comm, &request),
         "MPI_Isend");
   return request;
 }
 
-Mpi::Handle Mpi::receive(void* data, size_t bytes, int rank, int tag, Handle comm) const {
+Mpi::Handle Mpi::receive(const Channel& channel, void* data, size_t bytes, int rank, int tag) {
   Handle request = 0;
-  check(irecv_(data, static_cast<int>(bytes), handles.byte, rank, tag, comm, &request),
+  check(irecv_(data, static_cast<int>(bytes), handles.byte, rank, tag, channel.comm, &request),
         "MPI_Irecv");
   return request;
 }
 
-bool Mpi::test(Handle& request) const {
+bool Mpi::test(Handle& request) {
   int done = 0;
   uint64_t status[16];  // MPI_STATUS_IGNORE differs between libraries
   check(test_(&request, &done, status), "MPI_Test");
   return done;
 }
 
-int Mpi::probe(int tag, Handle comm) const {
+int Mpi::probe(const Channel& channel, int tag) {
   int has_arrived = 0;
   alignas(8) int status[32];
-  check(iprobe_(handles.any_source, tag, comm, &has_arrived, status), "MPI_Iprobe");
+  check(iprobe_(handles.any_source, tag, channel.comm, &has_arrived, status), "MPI_Iprobe");
   return has_arrived ? status[handles.source_index] : -1;
 }
 
-void Mpi::cancel(Handle& request) const { cancel_(&request); }
+void Mpi::cancel(Handle& request) { cancel_(&request); }
 
 void Mpi::before_finalize(void (*function)()) const {
   // The standard has MPI_Finalize delete the attributes of MPI_COMM_SELF before anything else.

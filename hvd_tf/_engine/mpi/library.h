@@ -1,28 +1,21 @@
 // The few MPI calls that the engine makes, on whichever library mpi4py loaded.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "hvdtf.h"
+#include "mpi/channel.h"
 
 namespace hvdtf {
 
-class Mpi {
+class Mpi final : public Carrier {
  public:
-  // Wide enough for an int or a pointer. The 64-bit calling conventions pass both in a register.
-  using Handle = uintptr_t;
-
   explicit Mpi(const hvdtf_mpi& handles);
 
-  Handle send(const void* data, size_t bytes, int rank, int tag, Handle comm) const;
-  Handle receive(void* data, size_t bytes, int rank, int tag, Handle comm) const;
-  // Makes progress. Must not be called again on a request once it has returned true.
-  bool test(Handle& request) const;
-  // The source of a message with this tag that has arrived and has no receive yet, or -1.
-  int probe(int tag, Handle comm) const;
-  // Asks MPI to give up a receive. One that has begun to arrive goes on, so its buffer must stay.
-  void cancel(Handle& request) const;
+  Handle send(const Channel&, const void* data, size_t bytes, int rank, int tag) override;
+  Handle receive(const Channel&, void* data, size_t bytes, int rank, int tag) override;
+  bool test(Handle& request) override;
+  int probe(const Channel&, int tag) override;
+  void cancel(Handle& request) override;
+
   // Runs the function at the start of MPI_Finalize, whoever calls that.
   void before_finalize(void (*function)()) const;
   bool finalized() const;

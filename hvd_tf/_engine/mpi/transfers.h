@@ -33,10 +33,10 @@ class Transfers {
   }
 
   void send_message(const void* data, size_t bytes, int rank, Tag tag) {
-    sends_.push_back(channel_.mpi.send(data, bytes, rank, tag, channel_.comm));
+    sends_.push_back(channel_.send(data, bytes, rank, tag));
   }
   void receive_message(void* data, size_t most_bytes, int rank, Tag tag) {
-    receives_.push_back(channel_.mpi.receive(data, most_bytes, rank, tag, channel_.comm));
+    receives_.push_back(channel_.receive(data, most_bytes, rank, tag));
   }
 
   // Makes progress without waiting: MPI's own waits spin for ever and cannot be interrupted.
@@ -44,19 +44,19 @@ class Transfers {
 
   // Only receives can be cancelled in every MPI.
   void cancel() {
-    for (Mpi::Handle& request : receives_) channel_.mpi.cancel(request);
+    for (Carrier::Handle& request : receives_) channel_.carrier.cancel(request);
     receives_.clear();
     sends_.clear();
   }
 
  private:
-  bool test_all(std::vector<Mpi::Handle>& requests) const {
-    while (!requests.empty() && channel_.mpi.test(requests.back())) requests.pop_back();
+  bool test_all(std::vector<Carrier::Handle>& requests) const {
+    while (!requests.empty() && channel_.carrier.test(requests.back())) requests.pop_back();
     return requests.empty();
   }
 
   const Channel channel_;
-  std::vector<Mpi::Handle> sends_, receives_;
+  std::vector<Carrier::Handle> sends_, receives_;
 };
 
 }  // namespace hvdtf

@@ -17,7 +17,7 @@ bool MpiLink::send(int rank, const Packet& packet, std::string_view head, std::s
   if (outgoing_.count(rank) && outgoing_[rank].size() == kWindow) return false;
   Transfer& out = add(outgoing_, rank);
   const size_t bytes = packet.write(head, tail, &out.buffer->packet);
-  out.request = channel_.mpi.send(out.buffer.get(), bytes, rank, Transfers::kPacket, channel_.comm);
+  out.request = channel_.send(out.buffer.get(), bytes, rank, Transfers::kPacket);
   collect(outgoing_, nullptr);  // most finish at once, and then no thread need poll for them
   return true;
 }
@@ -26,7 +26,7 @@ bool MpiLink::collect(Queues& queues, const Reader& read) {
   bool has_any = false;
   for (auto each = queues.begin(); each != queues.end();) {
     std::deque<Transfer>& queue = each->second;
-    while (!queue.empty() && channel_.mpi.test(queue.front().request)) {
+    while (!queue.empty() && channel_.carrier.test(queue.front().request)) {
       std::unique_ptr<Buffer> buffer = std::move(queue.front().buffer);
       queue.pop_front();
       if (read) read(buffer->packet);
@@ -42,12 +42,11 @@ bool MpiLink::receive(const Reader& read) {
   bool has_any = false;
   // A probe and not a receive from any source, for the reasons in monitor/mailbox.cc.
   for (size_t count = 0, misses = 0; count < kWindow && misses < 2; ++count) {
-    const int peer = channel_.mpi.probe(Transfers::kPacket, channel_.comm);
+    const int peer = channel_.probe(Transfers::kPacket);
     misses = peer < 0 ? misses + 1 : 0;
     if (peer >= 0) {
       Transfer& in = add(incoming_, peer);
-      in.request = channel_.mpi.receive(in.buffer.get(), sizeof(Buffer), peer, Transfers::kPacket,
-                                        channel_.comm);
+      in.request = channel_.receive(in.buffer.get(), sizeof(Buffer), peer, Transfers::kPacket);
     }
     has_any |= collect(incoming_, read);
   }
@@ -58,7 +57,7 @@ bool MpiLink::receive(const Reader& read) {
 void MpiLink::abandon() {
   for (Queues* queues : {&incoming_, &outgoing_}) {
     for (auto& [peer, queue] : *queues) {
-      for (Transfer& transfer : queue) transfer.buffer.release();
+      for (Transfer& transfer : queue) abandoned_.push_back(std::move(transfer.buffer));
     }
     queues->clear();
   }

@@ -21,7 +21,7 @@ class MpiLink final : public Link {
 
   // Whether MPI holds any buffer. If so, receive() must be called again.
   bool is_transferring() const { return !outgoing_.empty() || !incoming_.empty(); }
-  // After a fault. MPI cannot take back every message, so their buffers are never freed.
+  // After a fault. MPI cannot take back every message, so their buffers stay.
   void abandon();
 
  private:
@@ -31,7 +31,7 @@ class MpiLink final : public Link {
   };
   struct Transfer {
     std::unique_ptr<Buffer> buffer;
-    Mpi::Handle request;
+    Carrier::Handle request;
   };
   using Queues = std::map<int, std::deque<Transfer>>;  // by peer; none is empty
 
@@ -41,7 +41,7 @@ class MpiLink final : public Link {
 
   const Channel channel_;
   Queues outgoing_, incoming_;
-  std::vector<std::unique_ptr<Buffer>> spares_;
+  std::vector<std::unique_ptr<Buffer>> spares_, abandoned_;
 };
 
 }  // namespace hvdtf
