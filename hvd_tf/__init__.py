@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 
 # Editors and type checkers read these imports. At run time, _lazy loads the same names.
 if _typing.TYPE_CHECKING:
+    from hvd_tf import elastic as elastic
     from hvd_tf._core.basics import *
     from hvd_tf._core.objects import (
         broadcast_object as broadcast_object,

@@ -9,7 +9,7 @@ _NAMES_BY_MODULE = {
     "cross_size is_homogeneous mpi_built mpi_enabled mpi_threads_supported gloo_built gloo_enabled "
     "nccl_built cuda_built rocm_built ddl_built ccl_built ProcessSet global_process_set "
     "add_process_set remove_process_set Average Sum Adasum Min Max Product HorovodInternalError "
-    "BitwiseAnd BitwiseOr BitwiseXor start_timeline stop_timeline elastic",
+    "BitwiseAnd BitwiseOr BitwiseXor start_timeline stop_timeline",
     "_core.objects": "broadcast_object broadcast_object_fn allgather_object",
     "_launcher.function": "run",
     "_tensorflow.ops.allreduce": "allreduce grouped_allreduce",
@@ -35,10 +35,12 @@ _NAMES_BY_MODULE = {
     "_keras.batch_norm": "SyncBatchNormalization",
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
-NAMES = sorted(_MODULE_OF)
+NAMES = sorted([*_MODULE_OF, "elastic"])
 
 
 def load(name: str) -> Any:
+    if name == "elastic":
+        return importlib.import_module("hvd_tf.elastic")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'hvd_tf' has no attribute {name!r}")
     module = importlib.import_module(f"hvd_tf.{_MODULE_OF[name]}")
@@ -46,4 +48,4 @@ def load(name: str) -> Any:
 
 
 def listing() -> List[str]:
-    return sorted({*vars(sys.modules["hvd_tf"]), *_MODULE_OF})
+    return sorted({*vars(sys.modules["hvd_tf"]), *NAMES})

@@ -44,4 +44,3 @@ from hvd_tf._core.reductions import (
     Sum as Sum,
 )
 from hvd_tf._core.timeline import start_timeline as start_timeline, stop_timeline as stop_timeline
-from hvd_tf._core.unsupported import elastic as elastic

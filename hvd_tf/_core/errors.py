@@ -13,7 +13,7 @@ class HorovodInternalError(RuntimeError):
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Never raised. Scripts that can also run elastically catch it."""
+    """An elastic job is about to gain or lose workers. ``elastic.run`` catches it."""
 
     def __init__(self, skip_sync: bool = False) -> None:
         self.skip_sync = skip_sync

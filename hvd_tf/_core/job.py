@@ -62,7 +62,7 @@ def local_rank() -> int:
     Example:
         >>> torch.cuda.set_device(hvd.local_rank())
     """
-    return current().local_rank
+    return current().slot
 
 
 def local_size() -> int:

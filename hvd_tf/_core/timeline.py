@@ -2,44 +2,38 @@
 
 import os
 import socket
-import time
 from typing import Any, Optional
-
-import numpy as np
 
 from hvd_tf._core import job, settings
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import mpi
+from hvd_tf._core.bootstrap.communicator import Communicator
 from hvd_tf._core.trace_events import EventWriter
-
-_ROUND_TRIPS = 20
-_TAG = 1001  # not one of the engine's, whose communicator this is
 
 # None if the job has no timeline.
 _writer: Optional[EventWriter] = None
 
 
-def prepare(comm: Any) -> None:
+def prepare(comm: Communicator) -> None:
     """A collective on a new job's ranks, for which rank 0's settings count."""
     global _writer
     if _writer is not None:
         _writer.stop()
         _writer = None
-    path, marks = mpi.gather(comm, settings.timeline())[0]
+    path, marks = comm.gather(settings.timeline())[0]
     if not path:
         return
-    _writer = EventWriter(comm.rank, comm.size, socket.gethostname(), _common_zero(comm))
+    _writer = EventWriter(comm.rank, comm.size, socket.gethostname(), comm.common_zero())
     _writer.start()
     records, file, problem = path != "DYNAMIC", -1, None
     try:
         file = _open(path) if records else -1
     except OSError as error:
         problem = str(error)
-    problem = mpi.gather(comm, problem)[0]
+    problem = comm.gather(problem)[0]
     if problem:
         raise ValueError(f"Rank 0 cannot write to HOROVOD_TIMELINE={path!r}: {problem}")
     _set(records, file, marks, tells_others=False)
-    comm.Barrier()
+    comm.barrier()
 
 
 def start_timeline(file_path: Any, mark_cycles: bool = False) -> None:
@@ -87,21 +81,3 @@ def _set(records: bool, file: int = -1, marks: bool = False, tells_others: bool 
         _writer.marks_batches = marks and is_root
     wish = library.Timeline(records, file, tells_others and is_root)
     library.check(library.engine().hvdtf_set_timeline(wish))
-
-
-def _common_zero(comm: Any) -> int:
-    """When rank 0 got here, on this rank's clock, as told by the quickest of some round trips."""
-    zero, elapsed, samples = time.monotonic_ns(), np.zeros(1, np.int64), []
-    for rank in range(1, comm.size):
-        for _ in range(_ROUND_TRIPS):
-            if comm.rank == 0:
-                comm.Recv(elapsed, rank, _TAG)
-                elapsed[0] = time.monotonic_ns() - zero
-                comm.Send(elapsed, rank, _TAG)
-            elif comm.rank == rank:
-                asked = time.monotonic_ns()
-                comm.Send(elapsed, 0, _TAG)
-                comm.Recv(elapsed, 0, _TAG)
-                trip = time.monotonic_ns() - asked
-                samples.append((trip, asked + trip // 2 - int(elapsed[0])))
-    return min(samples)[1] if samples else zero

@@ -3,9 +3,9 @@
 import collections
 import os
 import socket
-from typing import Any, List, NamedTuple, Optional
+from typing import List, NamedTuple, Optional
 
-from hvd_tf._core.bootstrap import mpi
+from hvd_tf._core.bootstrap.communicator import Communicator
 
 
 class Neighbour(NamedTuple):
@@ -19,7 +19,8 @@ class Topology(NamedTuple):
     rank: int
     leaders: List[int]  # for each rank, the lowest rank on its host
     hostnames: List[str]
-    local_rank: int
+    local_rank: int  # this rank's place among its neighbours
+    slot: int  # what scripts get as the local rank. It differs only in an elastic job
     neighbours: List[Neighbour]  # by local rank, this one included
 
     @property
@@ -53,7 +54,7 @@ class Topology(NamedTuple):
 
     def choose_gpu(self, visible_count: int) -> int:
         sharers = self.gpu_sharers()
-        place = sharers.index(self.local_rank) if sharers else self.local_rank
+        place = sharers.index(self.local_rank) if 0 < len(sharers) < self.local_size else self.slot
         return place % visible_count if visible_count else place
 
     @property
@@ -68,14 +69,15 @@ class Topology(NamedTuple):
         return int(share + 1e-9)
 
 
-def discover(comm: Any, host_comm: Any) -> Topology:
+def discover(comm: Communicator, host_comm: Communicator) -> Topology:
     cores = sorted(os.sched_getaffinity(0))
-    here = mpi.gather(host_comm, [comm.rank, cores, os.environ.get("CUDA_VISIBLE_DEVICES")])
-    everywhere = mpi.gather(comm, [here[0][0], socket.gethostname()])
+    here = host_comm.gather([comm.rank, cores, os.environ.get("CUDA_VISIBLE_DEVICES")])
+    everywhere = comm.gather([here[0][0], socket.gethostname()])
     return Topology(
         rank=comm.rank,
         leaders=[leader for leader, _ in everywhere],
         hostnames=[hostname for _, hostname in everywhere],
         local_rank=host_comm.rank,
+        slot=host_comm.rank if comm.slot is None else comm.slot,
         neighbours=[Neighbour(*facts) for _, *facts in here],
     )

@@ -1,6 +1,5 @@
 """The parts of Horovod that hvd_tf leaves out. Using one says so."""
 
-import types
 from typing import Any, NoReturn
 
 
@@ -12,20 +11,6 @@ def refuse_import(feature: str) -> NoReturn:
     raise ImportError(message(feature))
 
 
-class Elastic:
-    """Stands for every elastic class and function, so that only a call fails, not an import.
-
-    Raises:
-        NotImplementedError: Always.
-
-    Example:
-        >>> hvd.elastic.run(train)  # raises
-    """
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(message("elastic training"))
-
-
 class AggregationHelper:
     """Stands for the classes inside Horovod's optimizers that accumulate gradients."""
 
@@ -33,13 +18,3 @@ class AggregationHelper:
         raise NotImplementedError(
             message("Horovod's aggregation helpers; use backward_passes_per_step")
         )
-
-
-def elastic_name(name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return Elastic
-
-
-elastic = types.ModuleType("elastic")
-elastic.__getattr__ = elastic_name  # type: ignore[method-assign]

@@ -2,7 +2,7 @@
 
 from typing import Any, List, Tuple
 
-from hvd_tf._core import job
+from hvd_tf._core.process_sets import global_process_set, has_peers
 from hvd_tf._core.reductions import Sum
 from hvd_tf._core.training import batch_norm
 from hvd_tf._keras import compat
@@ -77,7 +77,7 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[n
 
     def _combined_moments(self, x: Any, axes: List[int], mask: Any) -> List[Any]:
         def sum_over_ranks(sums: List[Any]) -> List[Any]:
-            if job.size() == 1:
+            if not has_peers(global_process_set):
                 return sums
             name = variable_names.agreed_path(self.moving_mean) or self.name
             return allreduce.by_key(sums, f"moments of {name}", 0, Sum)

@@ -5,10 +5,12 @@ from typing import Any, Dict, List, Optional
 import numpy as np
 
 from hvd_tf._core import objects
+from hvd_tf._core.bootstrap import driver_link
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training import replicas
 from hvd_tf._keras import compat, replication
 from hvd_tf._keras.compat import keras
+from hvd_tf._keras.elastic_state import synced_models
 from hvd_tf._keras.subclassing import reducer_of
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.ops.reducer import placed_on
@@ -56,6 +58,8 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         self._local.append(var)
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        # An elastic state has done it, and a new worker would broadcast without the survivors.
+        self.broadcast_done |= driver_link.is_elastic() and self.model in synced_models
         if not self.broadcast_done:
             replication.check_options(self.model)
             replication.broadcast_vocabularies(self.model, self.root_rank)
@@ -115,12 +119,14 @@ class CheckReplicasCallback(keras.callbacks.Callback):  # type: ignore[name-defi
 
     def __init__(self, every_n_steps: int = 100) -> None:
         super().__init__()
-        self._schedule = replicas.Schedule(every_n_steps)
+        self._schedule, self._every_n_steps = replicas.Schedule(every_n_steps), every_n_steps
         self._supports_tf_logs = True
         self._check: Any = None  # the op, in graph mode; an eager check runs at once
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._check = None
+        if driver_link.is_elastic():  # a new worker counts from its own start
+            self._schedule = replicas.Schedule(self._every_n_steps)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self._schedule.is_due():

@@ -5,10 +5,14 @@ import importlib.util
 import shlex
 import signal
 import sys
-from typing import Dict, List, NoReturn
+from typing import Dict, List, NoReturn, Tuple
 
-from hvd_tf._core import features, unsupported
+from hvd_tf._core import features
+from hvd_tf._elastic.discovery import HostDiscovery
+from hvd_tf._elastic.policy import Policy
 from hvd_tf._launcher import flags, plan
+from hvd_tf._launcher.elastic.launch import ElasticLaunch
+from hvd_tf._launcher.elastic.script import choose_discovery
 from hvd_tf._launcher.launch import launch
 
 HOROVOD_VERSION = "0.28.1"
@@ -30,7 +34,12 @@ def main(as_horovodrun: bool = False) -> NoReturn:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        sys.exit(launch(_plan(arguments), command, forwards_signals=True))
+        job_plan = _plan(arguments)
+        if not _is_elastic(arguments):
+            sys.exit(launch(job_plan, command, forwards_signals=True))
+        job = ElasticLaunch(job_plan, *_elastic_settings(arguments), command)
+        job.take_over_signals()
+        sys.exit(job.run())
     except (ValueError, RuntimeError, OSError) as error:
         sys.exit(f"hvdrun: {error}")
 
@@ -46,16 +55,16 @@ def _plan(arguments: argparse.Namespace) -> plan.Plan:
     def given(names: List[str]) -> List[str]:
         return [f"--{x}" for x in names if getattr(arguments, flags.attribute(x)) is not None]
 
-    if given(["min-np", "host-discovery-script"]):
-        raise ValueError(unsupported.message(f"elastic training ({given(flags.ELASTIC)[0]})"))
     for name, value in vars(arguments).items():
         if isinstance(value, (int, float)) and value < 0:
             raise ValueError(f"--{name.replace('_', '-')} must not be negative, but is {value}.")
-    ignored = given(flags.IGNORED + flags.ELASTIC)
+    ignored = given(flags.IGNORED + ([] if _is_elastic(arguments) else flags.ELASTIC))
     if ignored:
         print(f"hvdrun: hvd_tf has no use for {', '.join(ignored)}. Ignored.", file=sys.stderr)
     return plan.Plan(
-        plan.place(arguments.num_proc, arguments.hosts, arguments.hostfile),
+        {}
+        if _is_elastic(arguments)
+        else plan.place(arguments.num_proc, arguments.hosts, arguments.hostfile),
         arguments.ssh_port,
         arguments.ssh_identity_file,
         plan.interface_names(arguments.network_interfaces or []),
@@ -66,6 +75,30 @@ def _plan(arguments: argparse.Namespace) -> plan.Plan:
         arguments.verbose,
         _variables(arguments),
     )
+
+
+def _is_elastic(arguments: argparse.Namespace) -> bool:
+    return arguments.min_np is not None or arguments.host_discovery_script is not None
+
+
+def _elastic_settings(arguments: argparse.Namespace) -> Tuple[Policy, HostDiscovery]:
+    discovery = choose_discovery(
+        arguments.host_discovery_script,
+        arguments.slots_per_host,
+        arguments.num_proc,
+        arguments.hosts,
+        arguments.hostfile,
+    )
+    policy = Policy(
+        arguments.min_np or 1 if arguments.num_proc is None else arguments.num_proc,
+        arguments.min_np,
+        arguments.max_np,
+        arguments.elastic_timeout,
+        arguments.gloo_timeout_seconds,
+        arguments.reset_limit,
+        arguments.blacklist_cooldown_range,
+    )
+    return policy, discovery
 
 
 def _variables(arguments: argparse.Namespace) -> Dict[str, str]:

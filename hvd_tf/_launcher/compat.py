@@ -93,18 +93,28 @@ def find(python: str = sys.executable) -> Mpirun:
     )
 
 
-def command(
-    mpirun: Mpirun, plan: Plan, agent: Agent, hostfile: Path
-) -> Tuple[List[str], Dict[str, str]]:
-    """The arguments that come before the program, and the environment."""
+def environment(plan: Plan) -> Dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not _OF_AN_OUTER_JOB.match(name)}
     env.update(plan.variables)
     env.setdefault("PYTHONUNBUFFERED", "1")
     if plan.interfaces:
         env["NCCL_SOCKET_IFNAME"] = ",".join(plan.interfaces)
-    forwarded = [name for name in env if name.isidentifier() and not _STAYS_HERE.match(name)]
-    if agent.uses_srun:  # srun sets these for each node
-        forwarded = [name for name in forwarded if not name.startswith("SLURM")]
+    return env
+
+
+def forwarded_names(env: Dict[str, str], agent: Agent) -> List[str]:
+    """The variables that other hosts get."""
+    names = [name for name in env if name.isidentifier() and not _STAYS_HERE.match(name)]
+    # srun sets its own for each node.
+    return [name for name in names if not (agent.uses_srun and name.startswith("SLURM"))]
+
+
+def command(
+    mpirun: Mpirun, plan: Plan, agent: Agent, hostfile: Path
+) -> Tuple[List[str], Dict[str, str]]:
+    """The arguments that come before the program, and the environment."""
+    env = environment(plan)
+    forwarded = forwarded_names(env, agent)
     options_for = _open_mpi if mpirun.library.open_mpi else _hydra
     options = options_for(mpirun.library, plan, agent, hostfile, env, forwarded)
     return [mpirun.path, "-np", str(plan.size), *options, *plan.mpi_arguments], env

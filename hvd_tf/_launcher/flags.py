@@ -25,11 +25,11 @@ TUNING = {
     "mpi-threads-disable": None,
     "num-nccl-streams": int,
     "thread-affinity": int,
-    "gloo-timeout-seconds": int,
 }
 IGNORED = [*TUNING, "gloo", "jsrun", "disable-cache", "log-level", "log-with-timestamp"]
-ELASTIC = ["min-np", "max-np", "host-discovery-script", "slots-per-host", "elastic-timeout"]
-ELASTIC += ["reset-limit", "blacklist-cooldown-range"]
+# These mean nothing unless --min-np or --host-discovery-script is given.
+ELASTIC = ["max-np", "slots-per-host", "elastic-timeout", "gloo-timeout-seconds", "reset-limit"]
+ELASTIC += ["blacklist-cooldown-range"]
 _LEVELS = ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"]
 # The config file's sections, each with the prefix that turns its keys into the names of flags.
 _SECTIONS = {
@@ -76,9 +76,32 @@ def parser(version: Optional[str]) -> argparse.ArgumentParser:
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
     add("--config-file", metavar="YAML")
     add("--verbose", action="store_true", help="print the mpirun command")
+    _add_elastic(result)
     _add_hidden(result)
     add("command", nargs=argparse.REMAINDER)
     return result
+
+
+def _add_elastic(to: argparse.ArgumentParser) -> None:
+    add = to.add_argument_group(
+        "elastic training", "Either of the first two asks for it."
+    ).add_argument
+    add(
+        "--min-np", "--min-num-proc", type=int, metavar="N", help="with fewer, wait; by default -np"
+    )
+    add("--host-discovery-script", metavar="COMMAND", help="prints the hosts, as in a hostfile")
+    add("--max-np", "--max-num-proc", type=int, metavar="N", help="by default, every slot is used")
+    add("--slots-per-host", type=int, metavar="N", help="for the script's lines without a count")
+    add("--elastic-timeout", type=float, metavar="S", help="to wait for workers; 600 by default")
+    add("--gloo-timeout-seconds", type=float, metavar="S", help="before a silent worker is dropped")
+    add("--reset-limit", type=int, metavar="N", help="how many resets are allowed")
+    add(
+        "--blacklist-cooldown-range",
+        type=float,
+        nargs=2,
+        metavar=("MIN", "MAX"),
+        help="how long a failed worker's slot stays empty",
+    )
 
 
 def _add_switch(to: argparse.ArgumentParser, flag: str, help: str = argparse.SUPPRESS) -> None:
@@ -100,9 +123,6 @@ def _add_hidden(to: argparse.ArgumentParser) -> None:
     to.add_argument("--log-level", type=str.upper, choices=_LEVELS, **hidden)
     spellings = ["--log-with-timestamp", "--log-without-timestamp", "--log-hide-timestamp"]
     to.add_argument(*spellings, "--no-log-hide-timestamp", action="store_true", **hidden)
-    for flag in ELASTIC:
-        longer = [f"--{flag[:-2]}num-proc"] if flag.endswith("-np") else []
-        to.add_argument(f"--{flag}", *longer, nargs=2 if "range" in flag else None, **hidden)
 
 
 def apply_config(arguments: argparse.Namespace, path: str) -> None:

@@ -11,8 +11,11 @@ from typing import Any, Callable, Dict, List, Optional, Sequence
 
 import cloudpickle
 
-from hvd_tf._core import unsupported
+from hvd_tf._elastic.policy import Policy
 from hvd_tf._launcher import plan, worker
+from hvd_tf._launcher.elastic import function as elastic
+from hvd_tf._launcher.elastic.launch import ElasticLaunch
+from hvd_tf._launcher.elastic.script import choose_discovery
 from hvd_tf._launcher.launch import launch
 
 
@@ -67,28 +70,29 @@ def run(
         network_interfaces: The interfaces for MPI and NCCL.
         executable: The Python to run; by default, this one.
         np, network_interface: Deprecated forms of ``num_proc`` and ``network_interfaces``.
-        min_num_proc, min_np, host_discovery_script: These ask for elastic training.
-        max_num_proc, max_np, slots, reset_limit, cooldown_range, disable_cache, use_gloo, use_mpi:
-            Accepted for Horovod's sake, and ignored.
+        min_num_proc, min_np, host_discovery_script: These ask for elastic training, in which a
+            function that raises counts as a lost worker. See docs/elastic.md.
+        max_num_proc, max_np, slots, reset_limit, cooldown_range: As hvdrun's elastic flags.
+        disable_cache, use_gloo, use_mpi: Accepted for Horovod's sake, and ignored.
 
     Raises:
         Exception: Whatever the function raised, with the rank's traceback as its cause.
         ValueError: The hosts are malformed or too few, or arguments conflict.
-        RuntimeError: A host cannot be reached, or a rank ended without returning.
-        NotImplementedError: Elastic training was asked for.
+        RuntimeError: A host cannot be reached, a rank ended without returning, or an elastic job
+            has failed.
 
     Example:
         >>> accuracies = hvd.run(train, args=(0.1,), num_proc=4)
     """
-    if min_num_proc or min_np or host_discovery_script:
-        raise NotImplementedError(unsupported.message("elastic training"))
     if use_gloo and use_mpi:
         raise ValueError("Give use_gloo or use_mpi, not both.")
     for name, value in dict(np=np, max_np=max_np, network_interface=network_interface).items():
         if value is not None:
             warnings.warn(f"{name} is deprecated.", DeprecationWarning, stacklevel=2)
+    size, least = num_proc if np is None else np, min_num_proc or min_np
+    is_elastic = bool(least or host_discovery_script)
     job_plan = plan.Plan(
-        plan.place(num_proc if np is None else np, hosts, hostfile),
+        {} if is_elastic else plan.place(size, hosts, hostfile),
         ssh_port,
         ssh_identity_file,
         plan.interface_names(
@@ -101,7 +105,20 @@ def run(
     )
     python = executable or sys.executable
     paths = sys.path if python == sys.executable else sys.path[:1]
-    channel = _TaskChannel(pickle.dumps([paths, cloudpickle.dumps((func, args, kwargs or {}))], 4))
+    task = pickle.dumps([paths, cloudpickle.dumps((func, args, kwargs or {}))], 4)
+    if is_elastic:
+        policy = Policy(
+            size,
+            least,
+            max_num_proc or max_np,
+            reset_limit=reset_limit,
+            cooldown_range=cooldown_range,
+        )
+        discovery = choose_discovery(host_discovery_script, slots, size, hosts, hostfile)
+        tasks, program = elastic.TaskChannel(task), [python, "-m", elastic.__name__]
+        ElasticLaunch(job_plan, policy, discovery, program, tasks.receive, python).run()
+        return tasks.results()
+    channel = _TaskChannel(task)
     status = launch(job_plan, [python, "-m", worker.__name__], channel.receive, python)
     return channel.results(job_plan.size, status)
 

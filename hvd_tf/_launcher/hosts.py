@@ -29,16 +29,36 @@ def read_text(path: str, what: str) -> str:
 
 
 def from_file(path: str) -> Hosts:
-    lines = enumerate(read_text(path, "hostfile").split("\n"), 1)
-    return _collect(((f"{path}, line {n}", line.partition("#")[0]) for n, line in lines), path)
+    return _require_slot(_collect(_lines(read_text(path, "hostfile"), path), path), path)
+
+
+def from_discovery(text: str, slots: int, source: str) -> Hosts:
+    """Unlike in a file, no host at all is an answer, and a repeated line means nothing."""
+    if len(text) > _LARGEST_FILE:
+        raise ValueError(f"{source} printed more than the limit of 4 MiB.")
+    distinct = {
+        " ".join(line.lower().split()): (where, line) for where, line in _lines(text, source)
+    }
+    return _collect(distinct.values(), source, slots)
+
+
+def _lines(text: str, source: str) -> Iterable[Tuple[str, str]]:
+    lines = enumerate(text.split("\n"), 1)
+    return ((f"{source}, line {number}", line.partition("#")[0]) for number, line in lines)
+
+
+def _require_slot(hosts: Hosts, source: str) -> Hosts:
+    if not any(hosts.values()):
+        raise ValueError(f"{source} names no host with a slot.")
+    return hosts
 
 
 def from_list(text: str) -> Hosts:
-    return _collect((("hosts", entry) for entry in text.split(",")), "hosts")
+    return _require_slot(_collect((("hosts", each) for each in text.split(",")), "hosts"), "hosts")
 
 
-def _collect(entries: Iterable[Tuple[str, str]], source: str) -> Hosts:
-    """A bare host is one slot, and repeats add up, as in the files that schedulers write."""
+def _collect(entries: Iterable[Tuple[str, str]], source: str, slots: int = 1) -> Hosts:
+    """A bare host has ``slots``, and repeats add up, as in the files that schedulers write."""
     hosts: Hosts = {}
     for where, entry in entries:
         entry = " ".join(entry.split())
@@ -51,9 +71,7 @@ def _collect(entries: Iterable[Tuple[str, str]], source: str) -> Hosts:
         if match:
             host = match["host"] or _ipv6(match["ipv6"], where)
             name = (match["user"] or "") + host.lower() + (match["zone"] or "")
-            hosts[name] = hosts.get(name, 0) + int(match["short"] or match["long"] or 1)
-    if not any(hosts.values()):
-        raise ValueError(f"{source} names no host with a slot.")
+            hosts[name] = hosts.get(name, 0) + int(match["short"] or match["long"] or slots)
     return _merge_aliases(hosts, source)
 
 

@@ -74,7 +74,12 @@ class Printer:
         self._plan = plan
         self._open_in_files: Set[Tuple[str, int]] = set()
         self._open_on_console: Optional[Tuple[str, Optional[int]]] = None
-        for rank in range(plan.size if plan.output_folder else 0):
+        for rank in range(plan.size):
+            self.add_rank(rank)
+
+    def add_rank(self, rank: int) -> None:
+        """Makes its files, if it is to have any."""
+        if self._plan.output_folder:
             self._folder(rank).mkdir(parents=True, exist_ok=True)
             for stream in ("stdout", "stderr"):
                 (self._folder(rank) / stream).write_bytes(b"")
@@ -106,7 +111,7 @@ class Printer:
             self._open_in_files.add((stream, rank))
 
     def _folder(self, rank: int) -> Path:
-        width = len(str(self._plan.size - 1))
+        width = len(str(max(0, self._plan.size - 1)))
         return Path(str(self._plan.output_folder), f"rank.{rank:0{width}}")
 
 

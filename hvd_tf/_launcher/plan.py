@@ -21,6 +21,9 @@ class Plan:
     verbose: bool = False
     variables: Dict[str, str] = dataclasses.field(default_factory=dict)
 
+    def on(self, hosts: host_lists.Hosts) -> "Plan":
+        return dataclasses.replace(self, hosts=hosts)
+
     @property
     def size(self) -> int:
         return sum(self.hosts.values())
@@ -46,14 +49,19 @@ def _lsf_hosts() -> str:
 
 def place(ranks: Optional[int], hosts: Optional[str], hostfile: Optional[str]) -> host_lists.Hosts:
     """How many ranks each host gets."""
+    slots = find_slots(ranks, hosts, hostfile)
+    return host_lists.fill(slots, ranks or sum(slots.values()))
+
+
+def find_slots(
+    ranks: Optional[int], hosts: Optional[str], hostfile: Optional[str]
+) -> host_lists.Hosts:
     if hosts and hostfile:
         raise ValueError(f"Give hosts or a hostfile, not both: got {hosts!r} and {hostfile!r}.")
     if ranks is not None and ranks < 1:
         raise ValueError(f"The number of processes must be at least 1, not {ranks}.")
     if hostfile:
-        slots = host_lists.from_file(hostfile)
-    elif hosts or _lsf_hosts():
-        slots = host_lists.from_list(hosts or _lsf_hosts())
-    else:
-        slots = slurm.slots(ranks) or {"localhost": ranks or 1}
-    return host_lists.fill(slots, ranks or sum(slots.values()))
+        return host_lists.from_file(hostfile)
+    if hosts or _lsf_hosts():
+        return host_lists.from_list(hosts or _lsf_hosts())
+    return slurm.slots(ranks) or {"localhost": ranks or 1}

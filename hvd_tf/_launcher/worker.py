@@ -48,6 +48,11 @@ def _receive_task() -> Any:
     task = task or bytearray(int(size[0]))
     for start in range(0, len(task), 1 << 30):
         world.Bcast(memoryview(task)[start : start + (1 << 30)])
+    return unpack(task)
+
+
+def unpack(task: Any) -> Any:
+    """The function and its arguments."""
     paths, pickled = pickle.loads(task)
     sys.path[:0] = [path for path in paths if path not in sys.path]
     return pickle.loads(pickled)

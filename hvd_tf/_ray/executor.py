@@ -1,13 +1,15 @@
 """Horovod's interface to Ray."""
 
 import dataclasses
+import functools
 import numbers
 import os
 from typing import Any, Callable, Dict, List, Optional, Set
 
 import ray
 
-from hvd_tf._core import unsupported
+from hvd_tf._elastic.policy import Policy
+from hvd_tf._ray.elastic import ElasticGroup
 from hvd_tf._ray.placement import Demand, Placement
 from hvd_tf._ray.worker_group import WorkerGroup
 
@@ -18,10 +20,11 @@ class Settings:
     ssh_identity_file: Optional[str]
     placement_group_timeout_s: float
     nics: Optional[Set[str]]
+    discovery: Any = None
 
 
 class RayExecutor:
-    """Runs functions on a job of Ray actors. Give ``num_workers``, or else ``num_hosts``.
+    """Runs functions on Ray actors. Give ``num_workers``, ``num_hosts`` or ``min_workers``.
 
     Args:
         settings: From ``create_settings``.
@@ -32,12 +35,12 @@ class RayExecutor:
         use_gpu: Whether Ray reserves GPUs as well.
         gpus_per_worker: How many; one by default.
         use_current_placement_group: Inside a placement group, such as a Tune trial's, use that one.
-        min_workers, max_workers: These ask for elastic training.
-        reset_limit, cooldown_range, elastic_timeout, override_discovery: Ignored.
+        min_workers, max_workers: These ask for elastic training, on as many nodes as there are.
+        reset_limit, cooldown_range, elastic_timeout: As hvdrun's elastic flags.
+        override_discovery: If False, ``settings.discovery`` says which hosts an elastic job uses.
 
     Raises:
         ValueError: The counts are missing, invalid or in conflict.
-        NotImplementedError: Elastic training was asked for.
 
     Example:
         >>> executor = RayExecutor(num_workers=4)
@@ -91,10 +94,16 @@ class RayExecutor:
     ) -> None:
         if max_workers and not (min_workers and min_workers > 0):
             raise ValueError(f"max_workers needs a positive min_workers, not {min_workers!r}.")
-        if min_workers and num_workers:
-            raise ValueError(f"Give min_workers={min_workers} or num_workers={num_workers}.")
+        if min_workers and (num_workers or num_hosts):
+            raise ValueError(
+                f"Give min_workers={min_workers} or num_workers={num_workers or num_hosts}."
+            )
+        self._policy = None
         if min_workers:
-            raise NotImplementedError(unsupported.message("elastic training"))
+            self._policy = Policy(
+                min_workers, None, max_workers, elastic_timeout, None, reset_limit, cooldown_range
+            )
+            num_workers = min_workers
         if (num_workers is None) == (num_hosts is None):
             raise ValueError(
                 f"Give one of num_workers and num_hosts, not {num_workers!r} and {num_hosts!r}."
@@ -118,6 +127,8 @@ class RayExecutor:
         self._demand = Demand(self.num_workers, per_host, cpus_per_worker, gpus)
         self._may_inherit = use_current_placement_group
         self._group: Optional[WorkerGroup] = None
+        self._finds_hosts = override_discovery
+        self._elastic: Optional[ElasticGroup] = None
 
     def start(
         self,
@@ -146,6 +157,16 @@ class RayExecutor:
             raise RuntimeError("This RayExecutor is running already. Call shutdown() first.")
         if not ray.is_initialized():
             ray.init()
+        if self._policy:
+            discovery = None if self._finds_hosts else self.settings.discovery
+            demand, env = self._demand, extra_env_vars or {}
+            self._elastic = ElasticGroup(
+                self._policy, discovery, demand.cpus, demand.gpus, env, self.settings.nics
+            )
+            self._executable = executable_cls and functools.partial(
+                executable_cls, *(executable_args or []), **(executable_kwargs or {})
+            )
+            return self._elastic.wait_for_slots()
         group = self._group = WorkerGroup(Placement(self._demand, self._may_inherit))
         group.start(self.settings, extra_env_vars or {})
         arguments = executable_cls, executable_args, executable_kwargs
@@ -164,7 +185,7 @@ class RayExecutor:
             fn: The function.
             args: Its positional arguments.
             kwargs: Its keyword arguments.
-            callbacks: Ignored.
+            callbacks: In an elastic job, each gets every dict that is given to ``ray_logger.log``.
 
         Raises:
             RuntimeError: The executor has no workers.
@@ -173,6 +194,10 @@ class RayExecutor:
         Example:
             >>> losses = executor.run(train, args=[0.1])
         """
+        if self._elastic:
+            return self._elastic.run(
+                functools.partial(fn, *(args or []), **(kwargs or {})), callbacks
+            )
         return self._running().results(self._begin(fn, args, kwargs))
 
     def run_remote(self, fn: Callable[..., Any], args: Any = None, kwargs: Any = None) -> List[Any]:
@@ -198,7 +223,7 @@ class RayExecutor:
 
         Args:
             fn: Takes the worker's instance of the class given to ``start``.
-            callbacks: Ignored.
+            callbacks: In an elastic job, each gets every dict that is given to ``ray_logger.log``.
 
         Raises:
             RuntimeError: The executor has no workers.
@@ -207,6 +232,9 @@ class RayExecutor:
         Example:
             >>> losses = executor.execute(lambda trainer: trainer.train())
         """
+        if self._elastic:
+            make = self._executable
+            return self._elastic.run(lambda: fn(make and make()), callbacks)
         group = self._running()
         return group.results([worker.execute.remote(fn) for worker in group.workers])
 
@@ -228,6 +256,7 @@ class RayExecutor:
 
     def shutdown(self) -> None:
         """Releases the workers. ``start`` may follow."""
+        self._elastic = None
         if self._group:
             self._group.stop()
 
@@ -237,6 +266,8 @@ class RayExecutor:
         return [worker._run.remote(call) for worker in workers]
 
     def _running(self) -> WorkerGroup:
+        if self._elastic:
+            raise NotImplementedError("An elastic job has workers only during run and execute.")
         if not (self._group and self._group.is_running):
             raise RuntimeError(
                 "This RayExecutor has no workers. Call start(), also after shutdown() or a failure."

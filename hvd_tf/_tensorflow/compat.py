@@ -272,3 +272,13 @@ class Supervisor(v1.train.Supervisor):  # type: ignore[name-defined]
 
     def _wrap_session_manager(self, wrap: Callable[[Any], Any]) -> None:
         self._session_manager: Any = wrap(self._session_manager)
+
+
+def graph_of(variable: Any) -> Any:
+    """None for an eager variable."""
+    return variable.graph if getattr(variable, "_in_graph_mode", True) else None
+
+
+def raw_session(session: Any) -> Any:
+    """The session inside a monitored one, whose own ``run`` would run the hooks too."""
+    return session._tf_sess() if hasattr(session, "_tf_sess") else session

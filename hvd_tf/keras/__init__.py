@@ -14,4 +14,4 @@ from hvd_tf._keras.values import (
     reducescatter as reducescatter,
 )
 from hvd_tf._tensorflow.compression import Compression as Compression
-from hvd_tf.keras import callbacks as callbacks
+from hvd_tf.keras import callbacks as callbacks, elastic as elastic

@@ -18,7 +18,6 @@ from hvd_tf._core.basics import (
     cross_size,
     cuda_built,
     ddl_built,
-    elastic,
     global_process_set,
     gloo_built,
     gloo_enabled,
@@ -78,6 +77,7 @@ from hvd_tf._torch.training.state import (
     broadcast_optimizer_state,
     broadcast_parameters,
 )
+from hvd_tf.torch import elastic
 
 __all__ = [
     "Adasum",

@@ -20,6 +20,7 @@ ENVIRONMENT = {
     "GRPC_ENABLE_FORK_SUPPORT": "0",  # else gRPC's handlers kill some forks of Ray Client's proxy
     "UCX_TLS": "sm,self",  # for MPI between the nodes, since UCX finds no TCP route on loopback
 }
+OUR_ACTORS = ("BaseHorovodWorker", "Coordinator", "ElasticWorker")
 
 
 @contextlib.contextmanager
@@ -55,7 +56,7 @@ def connect(address):
 def assert_nothing_is_left():
     def leftovers():
         actors = ray._private.state.actors().values()
-        ours = [a for a in actors if a["ActorClassName"] in ("BaseHorovodWorker", "Coordinator")]
+        ours = [a for a in actors if a["ActorClassName"] in OUR_ACTORS]
         groups = ray.util.placement_group_table().values()
         return [a for a in ours if a["State"] != "DEAD"] + [
             group for group in groups if group["state"] != "REMOVED"

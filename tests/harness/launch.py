@@ -190,11 +190,11 @@ class Launch:
 class Hvdrun(Launch):
     """The same under our own launcher. The layout only makes the hosts, and an ssh for them."""
 
-    def __init__(self, layout, arguments, env=None, command=None, aliases=None):
+    def __init__(self, layout, arguments, env=None, command=None, aliases=None, link=None):
         """`aliases` gives the host for further destinations that ssh is to accept."""
         self._aliases = aliases or {}
         python = command or [sys.executable, "-m", "hvd_tf._launcher.command"]
-        super().__init__(layout, arguments, env, python)
+        super().__init__(layout, arguments, env, python, link=link)
 
     def _command(self, folder):
         interface = "eth0" if self.hosts else "lo"

@@ -12,7 +12,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from horovod.common.exceptions import HorovodInternalError
 from horovod.tensorflow.compression import Compression
-from horovod.tensorflow.elastic import TensorFlowState
+from horovod.tensorflow.elastic import ObjectState
 from horovod.tensorflow.mpi_ops import _allreduce
 
 tf.disable_eager_execution()
@@ -33,9 +33,8 @@ with tf.Session() as session:
 
 assert horovod.__version__ == "0.28.1" and issubclass(HorovodInternalError, RuntimeError)
 assert horovod.keras.rank() == horovod.tensorflow.keras.rank() == hvd.rank()
-for elastic in (hvd.elastic.run, TensorFlowState, horovod.keras.elastic.KerasState):
-    with pytest.raises(NotImplementedError, match="does not support elastic"):
-        elastic(print)
+state = ObjectState(epoch=hvd.rank())  # the launcher is not elastic
+assert hvd.elastic.run(lambda state: state.epoch)(state) == 0
 for name in ("spark.keras", "mxnet", "tensorflow.data.compute_service"):
     with pytest.raises(ImportError, match="hvd_tf does not support"):
         importlib.import_module(f"horovod.{name}")

@@ -21,11 +21,12 @@ def imports(path):
 LAYERS = {
     "_core": "",
     "_report": "",
-    "_launcher": "_core",
+    "_elastic": "_core",
+    "_launcher": "_core _elastic",
     "_tensorflow": "_core tensorflow",
     "_keras": "_core _tensorflow keras",
     "_torch": "_core torch",
-    "_ray": "_core ray",
+    "_ray": "_core _elastic ray",
     "_lightning": "_ray ray torch lightning",
 }
 # Imported only under torchrun, whose store has no client but PyTorch's.

@@ -11,7 +11,9 @@ from harness import arrays, cluster
 
 import hvd_tf as hvd
 from hvd_tf._core import job
-from hvd_tf.ray import ElasticRayExecutor, RayExecutor
+from hvd_tf._core.elastic.run import run
+from hvd_tf._core.elastic.state import ObjectState
+from hvd_tf.ray import ElasticRayExecutor, RayExecutor, ray_logger
 
 PLACE = ["rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"]
 
@@ -194,7 +196,7 @@ def test_ray_client(addresses, start):
         (ValueError, "use_gpu=False", dict(num_workers=1, gpus_per_worker=1)),
         (ValueError, "use_gpu=True", dict(num_workers=1, use_gpu=True, gpus_per_worker=0)),
         (ValueError, "positive min_workers", dict(max_workers=2)),
-        (NotImplementedError, "elastic", dict(min_workers=2)),
+        (ValueError, "are 2, 2 and 1", dict(min_workers=2, max_workers=1)),
     ],
 )
 def test_bad_arguments(error, words, arguments):
@@ -202,9 +204,38 @@ def test_bad_arguments(error, words, arguments):
         RayExecutor(RayExecutor.create_settings(), **arguments)
 
 
+def counts_to_five(marker):
+    hvd.init()
+
+    @run
+    def count(state):
+        while state.step < 5 or hvd.size() < 2:
+            if state.step == 2 and hvd.rank() == 0 and not marker.exists():
+                marker.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            state.step += int(arrays.allreduce(1)) // 2
+            state.commit()
+        ray_logger.log({"rank": hvd.rank()})
+        return hvd.rank(), state.step
+
+    return count(ObjectState(step=0))
+
+
+def test_an_elastic_job_survives_a_death(start, tmp_path):
+    executor, logs = start(min_workers=2, max_workers=2), []
+    assert executor.run(counts_to_five, [tmp_path / "died"], None, [logs.append]) == [
+        (0, 5),
+        (1, 5),
+    ]
+    assert (tmp_path / "died").exists() and sorted(log["rank"] for log in logs) == [0, 1]
+
+    older = ElasticRayExecutor(ElasticRayExecutor.create_settings(max_num_proc=1))
+    older.start()
+    with pytest.raises(RuntimeError, match="Every worker has failed"):
+        older.run(lambda: 1 / 0)
+
+
 def test_the_rest_of_the_interface(tmp_path):
-    with pytest.raises(NotImplementedError, match="elastic"):
-        ElasticRayExecutor(None)
     for key in ("first", "second"):
         RayExecutor.create_settings(ssh_identity_file=tmp_path / "key", ssh_str=key)
     assert (tmp_path / "key").read_text() == "first"

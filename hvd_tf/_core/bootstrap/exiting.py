@@ -16,7 +16,7 @@ from typing import Callable
 
 from hvd_tf._core import settings
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import mpi, stop_signals, uncaught
+from hvd_tf._core.bootstrap import driver_link, mpi, stop_signals, uncaught
 
 # Time for the script's own exit handlers, after which even a thread that never ends is cut off.
 _GRACE_SECONDS = 0.5
@@ -33,6 +33,25 @@ def install(
     if world_size > 1:
         stop_signals.watch()
         uncaught.watch(handler.on_failure)
+
+
+@functools.lru_cache(maxsize=None)
+def install_elastic(shutdown: Callable[[], None]) -> None:
+    """A worker that fails ends alone. One that finishes stays until its peers need it no more."""
+    pid = os.getpid()
+
+    def at_exit() -> None:
+        if os.getpid() == pid:
+            shutdown()
+            driver_link.connect().ask("leave")
+
+    def on_failure(status: int, how: str, stack: str) -> None:
+        if os.getpid() == pid:
+            atexit.unregister(at_exit)
+            library.engine().hvdtf_abort_after(_GRACE_SECONDS, status)
+
+    atexit.register(at_exit)
+    uncaught.watch(on_failure)
 
 
 class _ExitHandler:

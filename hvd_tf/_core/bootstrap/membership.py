@@ -3,11 +3,12 @@
 import contextlib
 import ctypes
 import os
-from typing import Any, Iterator, Sequence, Tuple
+from typing import Iterator, Sequence, Tuple
 
 from hvd_tf._core import job, topology
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import mpi, segment
+from hvd_tf._core.bootstrap import segment
+from hvd_tf._core.bootstrap.communicator import Communicator
 
 
 def as_non_member(set_id: int, job_ranks: Sequence[int]) -> library.Set:
@@ -18,15 +19,13 @@ def as_non_member(set_id: int, job_ranks: Sequence[int]) -> library.Set:
 
 @contextlib.contextmanager
 def as_member(
-    comm: Any, set_id: int, job_ranks: Sequence[int]
+    comm: Communicator, set_id: int, job_ranks: Sequence[int]
 ) -> Iterator[Tuple[topology.Topology, library.Set]]:
     """A collective on the members. The engine must take the set inside the block."""
-    MPI = mpi.start()
-    comm.Set_errhandler(MPI.ERRORS_RETURN)
-    host_comm = comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
+    host_comm = comm.on_this_host()
     found = topology.discover(comm, host_comm)
     result = as_non_member(set_id, job_ranks)
-    result.rank, result.comm = comm.rank, MPI._handleof(comm)
+    result.rank, result.comm = comm.rank, comm.handle
     result.hostnames = (ctypes.c_char_p * comm.size)(*map(os.fsencode, found.hostnames))
     result.largest_host = max(found.host_sizes)
     result.has_own_core = (job.current() if set_id else found).own_cores > 0
@@ -34,9 +33,9 @@ def as_member(
         found.local_size, result.largest_host, len(found.host_sizes)
     )
     with segment.shared(host_comm, size) as descriptor:
-        leaders = mpi.gather(comm, comm.rank if descriptor is None else found.leaders[comm.rank])
+        leaders = comm.gather(comm.rank if descriptor is None else found.leaders[comm.rank])
         result.leaders = (ctypes.c_int32 * comm.size)(*leaders)
         result.segment_fd = -1 if descriptor is None else descriptor
         yield found, result
-    host_comm.Barrier()
-    host_comm.Free()
+    host_comm.barrier()
+    host_comm.free()

@@ -8,14 +8,15 @@ from typing import Any, Dict, List, Tuple
 
 from hvd_tf._core import job, objects, settings
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import compat, membership, mpi
+from hvd_tf._core.bootstrap import membership, mpi
+from hvd_tf._core.bootstrap.communicator import Communicator
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
 
 _MOST_SETS = 1024
 
 _ranks: Dict[int, List[int]] = {}  # by id
 _objects: "weakref.WeakSet[ProcessSet]" = weakref.WeakSet()
-_comms: Dict[int, Any] = {}  # of the sets that hold this rank
+_comms: Dict[int, Communicator] = {}  # of the sets that hold this rank
 _job_comm: Any = None
 _is_dynamic = False
 
@@ -30,12 +31,12 @@ def parse(process_sets: Any) -> Tuple[List[ProcessSet], bool]:
     return [s for s in sets if s is not global_process_set], settings.dynamic_process_sets()
 
 
-def start(comm: Any, sets: List[ProcessSet], is_dynamic: bool) -> None:
+def start(comm: Communicator, sets: List[ProcessSet], is_dynamic: bool) -> None:
     global _job_comm, _is_dynamic
     _job_comm = comm
     _ranks[0] = global_process_set.ranks = list(range(comm.size))
     requested = [[s.mpi_comm is not None, _members(s)] for s in sets]
-    by_rank = mpi.gather(comm, [requested, is_dynamic, global_process_set.mpi_comm is not None])
+    by_rank = comm.gather([requested, is_dynamic, global_process_set.mpi_comm is not None])
     _is_dynamic = any(dynamic for _, dynamic, _ in by_rank)
     # Communicators may differ between ranks, as those from one Split do.
     _require_equal(
@@ -109,7 +110,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     _agree("remove_process_set", set_id)
     library.check(library.engine().hvdtf_remove_set(set_id))
     if set_id in _comms:
-        _comms.pop(set_id).Free()
+        _comms.pop(set_id).free()
     _forget(set_id)
     return True
 
@@ -139,7 +140,7 @@ def forget_all() -> None:
 def free_communicators() -> None:
     """The engine uses the communicators until it is closed, so call this afterwards."""
     while _comms:
-        _comms.popitem()[1].Free()
+        _comms.popitem()[1].free()
 
 
 def _forget(set_id: int) -> None:
@@ -156,7 +157,9 @@ def _members(process_set: ProcessSet) -> List[int]:
     MPI = mpi.start()
     if comm == MPI.COMM_NULL:
         return []
-    return sorted(MPI.Group.Translate_ranks(comm.group, list(range(comm.size)), _job_comm.group))
+    return sorted(
+        MPI.Group.Translate_ranks(comm.group, list(range(comm.size)), _job_comm.comm.group)
+    )
 
 
 def _require_dynamic(function: str) -> None:
@@ -195,7 +198,7 @@ def _create(ranks: List[int]) -> int:
 def _connect(ranks: List[int], set_id: int) -> None:
     add = library.engine().hvdtf_add_set
     if job.rank() in ranks:
-        _comms[set_id] = compat.create_group(mpi.start(), _job_comm, ranks)
+        _comms[set_id] = _job_comm.among(ranks, set_id)
         with membership.as_member(_comms[set_id], set_id, ranks) as (_, description):
             library.check(add(description))
     else:

@@ -5,15 +5,15 @@ import os
 import socket
 import sys
 import tempfile
-from typing import Any, Iterator, Optional
+from typing import Iterator, Optional
 
-from hvd_tf._core.bootstrap import mpi
+from hvd_tf._core.bootstrap.communicator import Communicator
 
 _FOLDER = "/dev/shm"
 
 
 @contextlib.contextmanager
-def shared(host_comm: Any, size: int) -> Iterator[Optional[int]]:
+def shared(host_comm: Communicator, size: int) -> Iterator[Optional[int]]:
     """A descriptor of zeroed memory that the host's ranks share, or None if they have none.
 
     The file is unlinked as soon as all have opened it, so a killed job leaves nothing behind.
@@ -27,16 +27,16 @@ def shared(host_comm: Any, size: int) -> Iterator[Optional[int]]:
             path = None
             if host_comm.rank == 0:
                 try:
-                    path = names.enter_context(_reserved_file(size))
+                    path = names.enter_context(_reserved_file(size, host_comm.slot is None))
                 except OSError as error:
                     problem = str(error)
-            path = mpi.gather(host_comm, path)[0]
+            path = host_comm.gather(path)[0]
             if path is not None:
                 try:
                     descriptor = descriptors.enter_context(open(path, "r+b")).fileno()
                 except OSError as error:
                     problem = str(error)
-            problems = [problem for problem in mpi.gather(host_comm, problem) if problem]
+            problems = [problem for problem in host_comm.gather(problem) if problem]
         if problems and host_comm.rank == 0:
             print(
                 f"hvd_tf: the ranks on {socket.gethostname()} cannot share {size / 2**20:.0f} MiB "
@@ -48,8 +48,10 @@ def shared(host_comm: Any, size: int) -> Iterator[Optional[int]]:
 
 
 @contextlib.contextmanager
-def _reserved_file(size: int) -> Iterator[str]:
-    with tempfile.NamedTemporaryFile(prefix="hvd_tf-", dir=_FOLDER) as file:
+def _reserved_file(size: int, has_name: bool) -> Iterator[str]:
+    """A name reaches ranks in other containers too, but would outlast an elastic worker's death."""
+    make = tempfile.NamedTemporaryFile if has_name else tempfile.TemporaryFile
+    with make(prefix="hvd_tf-", dir=_FOLDER) as file:
         # Touching a page that was not reserved would be a SIGBUS on a full file system.
         os.posix_fallocate(file.fileno(), 0, size)
-        yield file.name
+        yield file.name if has_name else f"/proc/{os.getpid()}/fd/{file.fileno()}"

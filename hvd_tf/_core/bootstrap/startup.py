@@ -1,6 +1,7 @@
 """Starting and stopping the job."""
 
 import contextlib
+import ctypes
 import math
 import os
 import socket
@@ -8,11 +9,24 @@ from typing import Any, Iterator, List
 
 from hvd_tf._core import gpu, job, settings, timeline
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import compat, exiting, membership, mpi, registry, torchrun
+from hvd_tf._core.bootstrap import (
+    compat,
+    driver_link,
+    elastic,
+    exiting,
+    membership,
+    mpi,
+    mpi_communicator,
+    registry,
+    torchrun,
+)
+from hvd_tf._core.bootstrap.communicator import Communicator
+from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.process_sets import global_process_set
 
 # The engine's communicators. It uses them until it is closed, which is after shutdown.
-_comms: List[Any] = []
+_comms: List[Communicator] = []
+_process_sets: Any = None  # as given to the last init
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -34,26 +48,69 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         >>> hvd.init()
         >>> print(hvd.rank(), hvd.size())
     """
+    global _process_sets
     sets, is_dynamic = registry.parse(process_sets)
     if job.is_initialized():
         return registry.adopt(sets, is_dynamic)
+    _process_sets = process_sets
     limits = settings.stall_limits()
     settings.stop_seconds()  # refuses a bad value now, not when the job is stopping
-    with _notice_if_slow(limits.report):
-        torchrun.start_if_stated()
-        MPI = mpi.start()
-        exiting.install(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, shutdown, close)
-        close()
-        _comms.append(_communicator(MPI, comm))
-        _comms.append(_comms[0].Dup())
-        _start(MPI, limits)
-        global_process_set.mpi_comm = comm if isinstance(comm, MPI.Comm) else None
+    while True:
         try:
-            timeline.prepare(_comms[0])
-            registry.start(_comms[0], sets, is_dynamic)
-        except (ValueError, NotImplementedError):  # raised on every rank alike
+            with _notice_if_slow(limits.report):
+                (_join_elastic_job if driver_link.is_elastic() else _join_mpi_job)(comm, limits)
+                return _finish_start(sets, is_dynamic)
+        except HorovodInternalError as error:  # a rank has died meanwhile
+            if not driver_link.is_elastic():
+                raise
+            elastic.Progress.error = str(error)
+            library.engine().hvdtf_fail(str(error).encode())  # it may have started after the notice
             shutdown()
-            raise
+
+
+def restart() -> None:
+    """Joins the next membership of an elastic job."""
+    shutdown()
+    init(process_sets=_process_sets)
+
+
+def _join_mpi_job(comm: Any, limits: settings.StallLimits) -> None:
+    torchrun.start_if_stated()
+    MPI = mpi.start()
+    exiting.install(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, shutdown, close)
+    close()
+    _start(mpi_communicator.of_job(comm), limits)
+    if job.size() == MPI.COMM_WORLD.size:
+        compat.unlink_library_segments()
+    global_process_set.mpi_comm = comm if isinstance(comm, MPI.Comm) else None
+
+
+def _join_elastic_job(comm: Any, limits: settings.StallLimits) -> None:
+    if comm is not None and comm != []:
+        raise ValueError(f"An elastic job has no MPI, so init takes no comm, but got {comm!r}.")
+    elastic.find_ucx()  # before the others stop training for this worker's sake
+    exiting.install_elastic(shutdown)
+    place = elastic.await_place()
+    close()
+    everyone = elastic.ElasticCommunicator(place, range(len(place["hosts"])), 0)
+    addresses = elastic.open_carrier(place, everyone)
+    _start(
+        everyone,
+        limits,
+        ucx_addresses=(ctypes.c_char_p * everyone.size)(*addresses),
+        ucx_address_bytes=(ctypes.c_size_t * everyone.size)(*map(len, addresses)),
+    )
+    for name in "rank", "size", "local_rank", "local_size", "cross_rank", "cross_size":
+        os.environ[f"HOROVOD_{name.upper()}"] = str(getattr(job, name)())
+
+
+def _finish_start(sets: List[Any], is_dynamic: bool) -> None:
+    try:
+        timeline.prepare(_comms[0])
+        registry.start(_comms[0], sets, is_dynamic)
+    except (ValueError, NotImplementedError):  # raised on every rank alike
+        shutdown()
+        raise
 
 
 @contextlib.contextmanager
@@ -70,31 +127,15 @@ def _notice_if_slow(seconds: float) -> Iterator[None]:
         library.engine().hvdtf_announce_after(0, None)
 
 
-def _communicator(MPI: Any, comm: Any) -> Any:
-    world = MPI.COMM_WORLD
-    if isinstance(comm, MPI.Intracomm) and comm != MPI.COMM_NULL:
-        return comm.Dup()
-    if comm is not None and not isinstance(comm, list):
-        raise ValueError(f"comm must be a list of ranks or an mpi4py communicator, not {comm!r}.")
-    if not comm:
-        return world.Dup()
-    if len(set(comm)) != len(comm) or not set(comm) <= set(range(world.size)):
-        raise ValueError(f"comm must hold distinct ranks from 0 to {world.size - 1}, not {comm}.")
-    if world.rank not in comm:
-        raise ValueError(f"This process is rank {world.rank}, which is not in comm={comm}.")
-    return compat.create_group(MPI, world, comm)
-
-
-def _start(MPI: Any, limits: settings.StallLimits) -> None:
-    comm, watch_comm = _comms
-    watch_comm.Set_errhandler(MPI.ERRORS_RETURN)
+def _start(comm: Communicator, limits: settings.StallLimits, **fields: Any) -> None:
+    _comms[:] = comm, comm.duplicate()
     # Launchers do not always pass the environment on to other hosts, so rank 0's settings count.
-    limits = settings.StallLimits(*mpi.gather(comm, limits)[0])
+    limits = settings.StallLimits(*comm.gather(limits)[0])
     with membership.as_member(comm, 0, range(comm.size)) as (found, everyone):
         config = library.Config(
             everyone=everyone,
-            watch_comm=MPI._handleof(watch_comm),
-            local_rank=found.local_rank,
+            watch_comm=_comms[1].handle,
+            local_rank=found.slot,
             local_size=found.local_size,
             report_seconds=limits.report,
             deadlock_seconds=limits.deadlock,
@@ -103,11 +144,10 @@ def _start(MPI: Any, limits: settings.StallLimits) -> None:
             cuda_library=os.fsencode(gpu.cuda_library()),
             nccl_library=os.fsencode(gpu.nccl_library()),
             pack_kernel=gpu.PACK_KERNEL.read_bytes(),
+            **fields,
         )
         library.check(library.engine().hvdtf_start(config))
-    if comm.size == MPI.COMM_WORLD.size:
-        compat.unlink_library_segments()
-    job.set_topology(found)
+        job.set_topology(found)
 
 
 def shutdown() -> None:
@@ -127,4 +167,4 @@ def close() -> None:
     library.check(library.engine().hvdtf_close())
     registry.free_communicators()
     while _comms:
-        _comms.pop().Free()
+        _comms.pop().free()

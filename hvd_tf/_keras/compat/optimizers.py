@@ -103,6 +103,17 @@ def build(optimizer: Any, weights: Sequence[Any]) -> None:
             inner.build(weights)
 
 
+def build_for(optimizer: Any, model: Any) -> None:
+    """``build``, also for 1.15's optimizers, which have no method for it."""
+    inner = innermost(optimizer)
+    if not (IS_TENSORFLOW_1 and _is_legacy(inner)):
+        return build(optimizer, model.trainable_weights)
+    with tf.name_scope(inner._name):
+        _ = inner.iterations
+        inner._create_hypers()
+        inner._create_slots(model.trainable_weights)
+
+
 def count_step(optimizer: Any) -> Any:
     inner = innermost(optimizer)
     return (inner._iterations if IS_KERAS_3 else inner.iterations).assign_add(1)

@@ -1,5 +1,6 @@
 """Sums gradients over several backward passes, and exchanges them on the last."""
 
+import weakref
 from typing import Any, Callable, Dict, List, Sequence
 
 from hvd_tf._core.training.options import ReductionOptions
@@ -17,6 +18,7 @@ class Accumulator:
         self._options = options
         self._counter = self._zeros("pass", [], tf.int64)
         self._sums: Dict[int, Any] = {}  # by the id of a variable
+        _accumulators.add(self)
 
     def add(
         self, grads: Sequence[Any], sources: Sequence[Any], reduce: Reduce, loss_scale: Any = None
@@ -92,6 +94,14 @@ class Accumulator:
                 name=f"accumulated_{name}",
                 use_resource=True,
             )
+
+
+_accumulators: "weakref.WeakSet[Accumulator]" = weakref.WeakSet()
+
+
+def variables_of_unfinished_updates() -> List[Any]:
+    """Every accumulator's count and sums. Setting them to zero drops the passes so far."""
+    return [x for each in list(_accumulators) for x in [each._counter, *each._sums.values()]]
 
 
 def _times(tensor: Any, factor: Any) -> Any:

@@ -22,7 +22,7 @@ from typing import Any, Counter, Dict, List, NamedTuple, Optional, Sequence, Set
 
 import torch
 
-from hvd_tf._core import reductions
+from hvd_tf._core import job, reductions
 from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.training import grouping
 from hvd_tf._core.training.options import ReductionOptions
@@ -53,7 +53,7 @@ class GradientExchange:
     ) -> None:
         self.options = options
         self._given_names = names
-        self._summed_over = options.process_set.size() if options.op == reductions.Sum else 1
+        self._job = job.current()
         self._parameters: List[torch.Tensor] = []
         self._trainable: List[Tuple[int, bool, bool]] = []  # as of the last regrouping
         # These go by the id of a parameter.
@@ -80,6 +80,17 @@ class GradientExchange:
     @property
     def has_new_gradients(self) -> bool:
         return bool(self._new)
+
+    @property
+    def _summed_over(self) -> int:
+        return self.options.process_set.size() if self.options.op == reductions.Sum else 1
+
+    def _follow_job(self) -> None:
+        """After another ``init``, what was started or agreed on with the old peers is void."""
+        if job.is_initialized() and job.current() is not self._job:
+            self._job, self._trainable = job.current(), []
+            self.abandon()
+            self.identity.forget()
 
     def name_of(self, parameter: torch.Tensor) -> str:
         return self._names[id(parameter)]
@@ -126,6 +137,7 @@ class GradientExchange:
         return self._reduces_shares and self._is_split(group[0])
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
+        self._follow_job()
         self._counts[id(parameter)] += 1
         self._new.add(id(parameter))
         group = self._group_of.get(id(parameter))
@@ -181,6 +193,7 @@ class GradientExchange:
 
         If no rank ``needs_whole`` gradients, some may be left for ``take_shares`` instead.
         """
+        self._follow_job()
         self._catch_up(param_groups)
         self._shares = {}
         try:

@@ -50,6 +50,9 @@ class Identity:
     def is_agreed(self) -> bool:
         return self._number > 0
 
+    def forget(self) -> None:
+        self._number = 0
+
     def key(self, what: str) -> str:
         """For a blocking call. Threads step in any order, so theirs go by order of construction."""
         key = f"{what} of {self._name} and the rest"

@@ -1,3 +1,3 @@
 import horovod.torch.elastic.sampler
 import horovod.torch.elastic.state
-from hvd_tf._core.unsupported import elastic_name as __getattr__
+from hvd_tf.torch.elastic import ElasticSampler, TorchState, run

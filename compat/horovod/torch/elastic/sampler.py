@@ -1,1 +1,1 @@
-from hvd_tf._core.unsupported import elastic_name as __getattr__
+from hvd_tf.torch.elastic import ElasticSampler

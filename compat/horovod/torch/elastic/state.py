@@ -1,1 +1,6 @@
-from hvd_tf._core.unsupported import elastic_name as __getattr__
+from hvd_tf.torch.elastic import (
+    StateHandler,
+    TorchState,
+    get_handler_registry,
+    set_handler_registry,
+)

@@ -1,0 +1,1 @@
+from hvd_tf.ray import ElasticRayExecutor

@@ -1,0 +1,1 @@
+import horovod.runner.elastic.discovery

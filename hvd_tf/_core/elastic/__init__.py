@@ -1,0 +1,1 @@
+"""What a worker of an elastic job runs, whatever its framework."""

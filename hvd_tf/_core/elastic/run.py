@@ -1,0 +1,59 @@
+"""The loop that carries training across resets."""
+
+import functools
+from typing import Any, Callable
+
+from hvd_tf._core.binding import library
+from hvd_tf._core.bootstrap import driver_link, elastic, startup
+from hvd_tf._core.errors import HorovodInternalError, HostsUpdatedInterrupt
+
+
+def run(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates ``func(state, ...)``, so that it starts again whenever workers come or go.
+
+    Each start follows a ``state.sync()``. After a failure, the state first goes back to its last
+    commit. Under a launcher that is not elastic, the function runs once.
+
+    Args:
+        func: Trains from wherever its first argument, a ``State``, says that training stands.
+
+    Example:
+        >>> @hvd.elastic.run
+        ... def train(state):
+        ...     for state.step in range(state.step, steps):
+        ...         state.commit()
+        ...         take_step(state.step)
+    """
+
+    @functools.wraps(func)
+    def wrapper(state: Any, *args: Any, **kwargs: Any) -> Any:
+        is_reset = False
+        while True:
+            try:
+                if is_reset:
+                    state.on_reset()
+                state.sync()
+                if driver_link.is_elastic():
+                    driver_link.connect().tell("synced")
+                return func(state, *args, **kwargs)
+            except Exception as error:
+                is_update = isinstance(error, HostsUpdatedInterrupt)
+                if not (driver_link.is_elastic() and (is_update or _is_lost_peer(error))):
+                    raise
+                elastic.Progress.error = None if is_update else str(error)
+            # This comes first, so that no collective still writes to what is being restored.
+            startup.restart()
+            if not is_update:
+                state.restore()
+            is_reset = True
+
+    return wrapper
+
+
+def _is_lost_peer(error: Exception) -> bool:
+    """Frameworks wrap the engine's error in classes of their own, or report another op's."""
+    return (
+        isinstance(error, HorovodInternalError)
+        or "Horovod has been shut down" in str(error)
+        or library.engine().hvdtf_query(b"has_failed", 0) == 1
+    )

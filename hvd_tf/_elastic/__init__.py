@@ -1,0 +1,1 @@
+"""The driver of an elastic job, for hvdrun and for Ray."""

@@ -1,0 +1,73 @@
+"""The state of an elastic Keras job. It imports Keras only when one is made."""
+
+import weakref
+from typing import Any, Dict
+
+from hvd_tf._tensorflow import compat as tf_compat
+from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow.training.elastic_state import VariableState
+
+synced_models: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class TensorFlowKerasState(VariableState):
+    """Tracks a model and its optimizer, and each further keyword as an attribute.
+
+    Args:
+        model: A Keras model that has been built.
+        optimizer: By default, the one that the model was compiled with.
+        backend: In graph mode, what gives the session; by default, Keras' backend.
+        kwargs: The attributes and their first values.
+
+    Raises:
+        ValueError: The model has not been built.
+
+    Example:
+        >>> state = hvd.elastic.TensorFlowKerasState(model, optimizer, batch=0, epoch=0)
+    """
+
+    def __init__(
+        self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
+    ) -> None:
+        from hvd_tf._keras.compat import optimizers
+
+        if not model.built:
+            raise ValueError(f"The model {model.name!r} must be built first. Call model.build.")
+        self.model, self.backend = model, backend
+        self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
+        if self.optimizer is not None:  # a new worker must have the slots that it is to be given
+            optimizers.build_for(self.optimizer, model)
+        super().__init__(**kwargs)
+
+    def sync(self) -> None:
+        super().sync()
+        synced_models.add(self.model)
+
+    def _tracked(self) -> Dict[Any, Any]:
+        from hvd_tf._keras.compat import optimizers
+
+        own = list(filter(tf_compat.is_variable, self.model.variables))
+        own += [] if self.optimizer is None else optimizers.variables_of(self.optimizer)
+        known = set(map(id, own))
+        others = [] if tf.executing_eagerly() else v1.global_variables()
+        return {**dict(enumerate(own)), **{x.name: x for x in others if id(x) not in known}}
+
+    def _session(self) -> Any:
+        return None if tf.executing_eagerly() else (self.backend or v1.keras.backend).get_session()
+
+
+class KerasState(TensorFlowKerasState):
+    """``TensorFlowKerasState`` with Keras' own backend.
+
+    Args:
+        model, optimizer, kwargs: As there.
+
+    Raises:
+        ValueError: The model has not been built.
+
+    Example:
+        >>> state = hvd.elastic.KerasState(model, batch=0, epoch=0)
+    """
+
+    def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        super().__init__(model, optimizer, **kwargs)

@@ -1,0 +1,1 @@
+"""Running an elastic job's workers as processes, here and over ssh."""

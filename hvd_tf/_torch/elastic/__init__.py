@@ -1,0 +1,1 @@
+"""What an elastic PyTorch job keeps across resets."""

@@ -1,0 +1,105 @@
+"""Losing and gaining workers. The final weights must equal NumPy's."""
+
+import signal
+import time
+
+import psutil
+import pytest
+from harness import elastic
+from harness.elastic import numpy_job, send_signal
+
+pytestmark = pytest.mark.legs("latest")
+
+HERE = {"localhost": 3}
+
+
+@pytest.mark.parametrize("hosts", [HERE, {"alpha": 2, "beta": 1, "gamma": 1}], ids=["3", "2+1+1"])
+def test_chaos(tmp_path, hosts):
+    counts, steps = elastic.chaos(tmp_path, hosts, faults=10, seed=1)
+    assert counts["kill"] and steps
+
+
+@pytest.mark.legs("tf1.15", "latest")  # the system's UCX, and the wheel's
+def test_a_death_in_each_part_of_a_step_and_of_a_reset(tmp_path):
+    (tmp_path / "die").write_text("sync 0")  # before any other worker has the state
+    with numpy_job(tmp_path, {"alpha": 2, "beta": 1}) as job:
+        ranks = job.wait_until_training(3)
+        assert "All workers start again" in job.output
+        for place in "commit 0", "commit 2", "sync 0", "reset 0":
+            start, before = time.time(), {event["pid"]: event["slot"] for event in ranks}
+            job.write("die", place)
+            if not place.startswith("commit"):
+                send_signal(ranks[2], signal.SIGKILL)
+            ranks = job.wait_until_training(3, start)
+            assert not (tmp_path / "die").exists()
+            assert ranks[0]["slot"] == before[ranks[0]["pid"]]  # a survivor, on its own GPU
+        job.finish()
+
+
+def test_a_host_that_is_cut_off_and_one_that_replaces_all_others(tmp_path):
+    with numpy_job(tmp_path, {"beta": 1, "gamma": 1}, namespaces=3) as job:
+        job.wait_until_training(2)
+        start = time.time()
+        job.set_hosts({"alpha": 1})
+        (last,) = job.wait_until_training(1, start)
+        assert last["step"] > 1
+        job.set_hosts({"alpha": 1, "beta": 2})
+        ranks = job.wait_until_training(3, start)
+        start = time.time()
+        job.hosts.cut("beta")
+        job.set_hosts({"alpha": 1})
+        for event in ranks[1:]:  # the launcher reaches them by a pipe, which the cut spares
+            psutil.Process(event["pid"]).parent().suspend()
+        job.wait_until_training(1, start)
+        assert "has not answered for 2 s, and is dropped" in job.output
+        job.finish()
+
+
+def test_a_frozen_worker_is_dropped_and_its_slot_cools_down(tmp_path):
+    flags = ["--min-np", 1, "--blacklist-cooldown-range", 2, 2]
+    with numpy_job(tmp_path, {"localhost": 2}, flags) as job:
+        frozen, survivor = job.wait_until_training(2)
+        start = time.time()
+        send_signal(frozen, signal.SIGSTOP)
+        (alone,) = job.wait_until_training(1, start)
+        assert (alone["pid"], alone["slot"]) == (survivor["pid"], 1)
+        assert not psutil.pid_exists(frozen["pid"])
+        assert job.wait_until_training(2, start)[1]["time"] - start > elastic.SILENCE + 1
+        job.finish()
+
+
+def test_a_hundred_resets_leak_nothing(tmp_path):
+    resets = 100
+    program = """
+from programs.elastic_numpy import *
+class Restless(State):
+    def sync(self):
+        super().sync()
+        self.first_step = self.step
+    def check_host_updates(self):
+        super().check_host_updates()
+        if self.step == self.first_step + 2 and self.step < 2 * int(sys.argv[1]):
+            if hvd.rank() == self.step % 4:
+                library.engine().hvdtf_fail(b"as if a link had failed")
+            raise hvd.HorovodInternalError("again")
+from hvd_tf._core.binding import library
+hvd.init()
+train(Restless(step=0, weights=np.arange(WEIGHTS)), 0)
+"""
+    with elastic.ElasticJob(tmp_path, {"alpha": 2, "beta": 1}, ["-c", program, resets + 1]) as job:
+        job.wait_for(f'"step": {2 * resets + 1},', count=3)
+        job.write("stop")
+        assert job.wait() == 0, job.output[-8000:]
+        events = [event for event in job.events("trains") if event["rank"] == 0]
+    early, last = events[10], events[-1]
+    assert len(events) > resets and len({event["pid"] for event in events}) == 1
+    assert last["threads"] == early["threads"] and last["files"] <= early["files"] + 2
+    assert last["heap"] - early["heap"] < 1 << 20 and last["shared"] == early["shared"]
+
+
+def test_the_workers_end_with_the_launcher(tmp_path):
+    with numpy_job(tmp_path, {"alpha": 1, "beta": 1}) as job:
+        ranks = job.wait_until_training(2)
+        send_signal(ranks[1], signal.SIGSTOP)
+        job.process.kill()
+        assert job.wait() == -signal.SIGKILL

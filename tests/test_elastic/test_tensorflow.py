@@ -1,0 +1,11 @@
+"""Elastic TensorFlow and Keras, through the alias."""
+
+import pytest
+from harness import elastic
+
+pytestmark = pytest.mark.legs("tf1.15", "latest")
+
+
+@pytest.mark.parametrize("kind", ["tensorflow", "keras"])
+def test_a_script_grows_and_loses_rank_0(tmp_path, kind):
+    elastic.check_framework(tmp_path, kind)
