@@ -13,6 +13,8 @@ SUITES = {
     **dict.fromkeys(["links", "network", "projection"], ("bench", "on_links")),
     "function": ("latest", "against_others"),
     **dict.fromkeys(["torch", "zero", "ray"], ("torch", "against_others")),
+    "recovery": ("torch", "elastic_jobs"),
+    "carriers": ("bench", "elastic_jobs"),
     "xla": ("latest", "with_xla"),
 }
 

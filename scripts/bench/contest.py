@@ -10,10 +10,11 @@ from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 from cases import CHAIN
-from harness.hosts import Link
-from harness.launch import ROOT, TESTS, Hvdrun, Launch
+from harness.hosts import NAMES, Link
+from harness.launch import ROOT, TESTS, Hvdrun, Launch, ranks_per_host
 
 FOLDER = Path(__file__).parent
+SEARCH_PATH = f"{ROOT}:{TESTS}:{FOLDER}"
 Figures = Dict[str, float]
 
 
@@ -23,13 +24,19 @@ class Contender(NamedTuple):
     layout: Any = 2  # as in the tests; None to start without mpirun
     env: Dict[str, str] = {}
     link: Optional[Link] = None
+    is_elastic: bool = False
 
 
 def launch(contender: Contender) -> Figures:
     arguments = [FOLDER / contender.program, *contender.arguments]
-    env = {"PYTHONPATH": f"{ROOT}:{TESTS}:{FOLDER}", **contender.env}
+    env = {"PYTHONPATH": SEARCH_PATH, **contender.env}
     if contender.layout is None:
         job: Launch = Hvdrun(1, arguments, env, command=[sys.executable])
+    elif contender.is_elastic:
+        counts = ranks_per_host(contender.layout)
+        hosts = ",".join(map("{}:{}".format, NAMES if counts[1:] else ["localhost"], counts))
+        flags = ["-np", sum(counts), "--min-np", sum(counts), "-H", hosts, sys.executable]
+        job = Hvdrun(contender.layout, [*flags, *arguments], env, link=contender.link)
     else:
         job = Launch(contender.layout, arguments, env, link=contender.link)
     with job:
