@@ -24,6 +24,8 @@ class Torchrun(ElasticJob):
 
     def _command(self, folder: Path) -> Any:
         super()._command(folder)
+        # Otherwise Gloo finds the last attempt's addresses in the store, and fails.
+        self._env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         flags = ["--nproc-per-node=3", "--max-restarts=3", "--standalone"]
         return [sys.executable, "-m", "torch.distributed.run", *flags, *self._program[-2:]]
 
