@@ -7,7 +7,7 @@ share, so any rank can save them alone.
 import collections
 import dataclasses
 import inspect
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, Optional, Tuple
 
 import torch
 from torch import optim
@@ -23,8 +23,6 @@ from hvd_tf._torch.training.exchange import GradientExchange
 
 State = Dict[str, Any]
 
-# An update that is not fused makes several passes, which stay in the cache for a block this size.
-_BLOCK_ELEMENTS = 1 << 17
 _ELEMENTWISE = [
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
@@ -50,14 +48,6 @@ class _SharedState:
     whole: torch.Tensor  # what ``optimizer.state`` holds
 
 
-class _Block(NamedTuple):
-    """Elements of a rank's share, which the wrapped optimizer takes for a parameter."""
-
-    elements: slice
-    weights: torch.Tensor
-    state: State
-
-
 class ShardedUpdate:
     def __init__(self, exchange: GradientExchange) -> None:
         self._exchange, self._process_set = exchange, exchange.options.process_set
@@ -77,7 +67,7 @@ class ShardedUpdate:
         ).result()
         self._has_compared_weights = True
         gradients = self._exchange.take_shares()
-        split: Dict[torch.Tensor, List[_Block]] = {}
+        split: Dict[torch.Tensor, State] = {}  # the state of each parameter's share
         state: Dict[torch.Tensor, State] = collections.defaultdict(dict)
         groups = [{**group, "params": []} for group in optimizer.param_groups]
         for group, given in zip(groups, optimizer.param_groups):
@@ -85,19 +75,20 @@ class ShardedUpdate:
                 grad, own = gradients.get(id(parameter)), optimizer.state.get(parameter, {})
                 is_dense = grad is not None or not parameter.grad.is_sparse
                 if is_dense and flattening.is_split(parameter):
-                    blocks = split[parameter] = self._cut(parameter, grad, own, group.get("fused"))
-                    members = {block.weights: block.state for block in blocks}
+                    member, own = self._share_of(parameter, grad, own)
+                    split[parameter] = own
                 else:  # every rank updates all of it, so its state cannot be shared
-                    members = {parameter: _copied(own, memory.is_borrowed)}
-                group["params"] += members
-                state.update(members)
+                    member = parameter
+                    own = {key: x.clone() if memory.is_borrowed(x) else x for key, x in own.items()}
+                group["params"].append(member)
+                state[member] = own
 
         plain = object.__new__(optimizer._hvd_base)
         vars(plain).update(vars(optimizer), param_groups=groups, state=state)
         compat.step_without_hooks(type(plain))(plain)
 
         self._allocate(split)
-        state.update({p: self._merge(p, blocks) for p, blocks in split.items()})
+        state.update({p: self._merge(p, own) for p, own in split.items()})
         for parameter in stepped:
             if state.get(parameter):
                 optimizer.state[parameter].update(state[parameter])
@@ -136,39 +127,33 @@ class ShardedUpdate:
         shared = self._shared.get((id(parameter), key))
         return shared if shared and form(shared.whole) == form(parameter) else None
 
-    def _cut(self, parameter: Any, grad: Any, state: State, is_fused: Any) -> List[_Block]:
-        """``grad`` is this rank's share of the gradient, or None if the parameter has it whole."""
+    def _share_of(self, parameter: Any, grad: Any, state: State) -> Tuple[torch.Tensor, State]:
+        """What the wrapped optimizer takes for a parameter, and its state.
+
+        ``grad`` is this rank's share of the gradient, or None if the parameter has it whole.
+        """
         share = sharding.own_share(parameter.numel(), self._process_set)
-        if grad is None:
-            grad = flattening.flatten(parameter.grad.detach(), parameter)[share]
-        tensors = {}
+
+        def cut(tensor: torch.Tensor) -> torch.Tensor:
+            return flattening.flatten(tensor.detach(), parameter)[share]
+
+        weights, own = cut(parameter), dict(state)
+        weights.grad = cut(parameter.grad) if grad is None else grad
         for key, value in state.items():
             shared = self._shared_state(parameter, key)
             if shared and shared.whole is value:
-                tensors[key] = shared.flat[share]
+                own[key] = shared.flat[share]
             elif _is_elementwise(value):  # the script's own, as after load_state_dict
-                tensors[key] = flattening.flatten(value.to_dense(), parameter)[share].clone()
-        scalars = {key: value for key, value in state.items() if key not in tensors}
-        weights = flattening.flatten(parameter.detach(), parameter)[share]
-        size = _BLOCK_ELEMENTS if parameter.is_cpu and not is_fused else parameter.numel()
-        blocks = []
-        # An empty share is a block too, since every rank counts the steps.
-        for first in range(0, max(1, len(weights)), size):
-            part = slice(first, min(first + size, len(weights)))
-            own = _copied(scalars, torch.is_tensor) if first else dict(scalars)
-            own.update((key, x[part]) for key, x in tensors.items())
-            elements = slice(share.start + part.start, share.start + part.stop)
-            blocks.append(_Block(elements, weights[part], own))
-            blocks[-1].weights.grad = grad[part]
-        return blocks
+                own[key] = cut(value.to_dense()).clone()
+        return weights, own
 
-    def _allocate(self, split: Dict[torch.Tensor, List[_Block]]) -> None:
+    def _allocate(self, split: Dict[torch.Tensor, State]) -> None:
         """Gets shared memory for the state that has none yet."""
         for group in memory.by_device(list(split)):
             missing = [
                 (parameter, key)
                 for parameter in group
-                for key, value in sorted(split[parameter][0].state.items())
+                for key, value in sorted(split[parameter].items())
                 if _is_elementwise(value) and not self._shared_state(parameter, key)
             ]
             if not missing:
@@ -180,14 +165,13 @@ class ShardedUpdate:
                 whole = flat.as_strided(parameter.shape, parameter.stride())
                 self._shared[id(parameter), key] = _SharedState(parameter, flat, whole)
 
-    def _merge(self, parameter: torch.Tensor, blocks: Sequence[_Block]) -> State:
-        """The parameter's ordinary state, once the shared memory holds that of the blocks."""
-        state = dict(blocks[0].state)
-        for key in [key for key, value in state.items() if _is_elementwise(value)]:
+    def _merge(self, parameter: torch.Tensor, own: State) -> State:
+        """The parameter's ordinary state, once the shared memory holds this rank's share."""
+        state = dict(own)
+        for key in [key for key, value in own.items() if _is_elementwise(value)]:
             shared = self._shared[id(parameter), key]
-            for block in blocks:
-                if not memory.is_borrowed(block.state[key]):
-                    shared.flat[block.elements] = block.state[key]
+            if not memory.is_borrowed(own[key]):
+                shared.flat[sharding.own_share(parameter.numel(), self._process_set)] = own[key]
             if compat.version_of(shared.whole):  # `data` counts anew, and only the script's writes
                 shared.whole = shared.whole.data
             state[key] = shared.whole
@@ -196,7 +180,3 @@ class ShardedUpdate:
 
 def _is_elementwise(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim > 0
-
-
-def _copied(state: State, needs_copy: Callable[[Any], bool]) -> State:
-    return {key: value.clone() if needs_copy(value) else value for key, value in state.items()}

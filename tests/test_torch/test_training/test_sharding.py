@@ -5,7 +5,6 @@ import io
 import pickle
 import re
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -60,7 +59,6 @@ def load(pair, data):
 
 
 @on(1, 3, "2+1")
-@mock.patch.object(sharding, "_BLOCK_ELEMENTS", 512)
 def test_every_known_rule():
     rules = [(kind, {}) for kind in sharding._ELEMENTWISE] + [
         (optim.SGD, dict(momentum=0.9, nesterov=True, weight_decay=0.1)),
