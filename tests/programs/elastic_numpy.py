@@ -94,11 +94,15 @@ def train(state, pause):
         time.sleep(pause)
 
 
-if __name__ == "__main__":
+def main(pause):
     hvd.init()
     # As if only rank 0 had loaded a checkpoint.
     state = State(step=0, weights=np.arange(WEIGHTS) * (hvd.rank() == 0))
     state.register_reset_callbacks([lambda: maybe_die("reset")])
-    train(state, float(sys.argv[1]))
+    train(state, pause)
     np.save(f"weights{hvd.rank()}", state.weights)
     say("done", step=state.step)
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]))

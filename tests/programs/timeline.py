@@ -14,7 +14,7 @@ ODD_NAME = '</title><script>alert("é\\\n\x1b[31m")</script>'
 
 
 def step(slow_rank=None):
-    time.sleep(0.005 + 0.02 * (hvd.rank() == slow_rank))
+    time.sleep(0.005 + 0.06 * (hvd.rank() == slow_rank))
     calls = [start_allreduce(np.ones(10**6, "f"), "big"), start_allreduce(1.0, ODD_NAME)]
     calls += [start_allreduce(1.0) for _ in range(2)]
     for call in calls:

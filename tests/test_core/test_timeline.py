@@ -58,7 +58,7 @@ def test_a_slow_rank_is_named(layout, tmp_path):
 
     output = report(path, "--html").stdout
     (late,) = re.findall(r"wait for rank 1: it was late by about ([\d.]+) ms", output)
-    assert 15 < float(late) < 30, output
+    assert 45 < float(late) < 90, output
     assert re.search(r"longest wait was 1\.\d s, for rank 0", output)
     assert re.search(r"Costliest tensors\n.* 40 +3.815 MiB  'big'", output) and "\x1b" not in output
 

@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 from harness import elastic
+from harness.build import with_doubles
 from harness.elastic import numpy_job, send_signal
 
 pytestmark = pytest.mark.legs("latest")
@@ -95,6 +96,29 @@ train(Restless(step=0, weights=np.arange(WEIGHTS)), 0)
     assert len(events) > resets and len({event["pid"] for event in events}) == 1
     assert last["threads"] == early["threads"] and last["files"] <= early["files"] + 2
     assert last["heap"] - early["heap"] < 1 << 20 and last["shared"] == early["shared"]
+
+
+def test_nccl_is_aborted_and_connected_again(tmp_path):
+    program = """
+from programs import elastic_numpy as program
+from harness.device import DeviceCall, counters, to_device, to_host
+from hvd_tf._core.binding import library
+def on_gpu(value, name):
+    call = DeviceCall(library.ALLREDUCE, [to_device(program.np.array(value))], name)
+    return to_host(call.result()[0])
+program.allreduce = on_gpu
+program.main(0.01)
+assert counters()["nccl_calls"]
+"""
+    flags = ["--min-np", 2]
+    with elastic.ElasticJob(tmp_path, HERE, ["-c", program], flags, with_doubles()) as job:
+        ranks = job.wait_until_training(3)
+        for victim in 0, 2:
+            start = time.time()
+            send_signal(ranks[victim], signal.SIGKILL)
+            ranks = job.wait_until_training(3, start)
+        assert job.finish() and "staged" not in job.output
+        assert job.output.count("was killed by") == 2 and "exited with" not in job.output
 
 
 def test_the_workers_end_with_the_launcher(tmp_path):
