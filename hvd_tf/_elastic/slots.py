@@ -8,6 +8,8 @@ from hvd_tf._elastic.worker import Worker
 
 Slot = Tuple[str, int]
 
+_MOST_PER_HOST = 256  # the engine's limit
+
 
 class Slots:
     def __init__(self, policy: Policy) -> None:
@@ -32,7 +34,11 @@ class Slots:
         """In the order of the hosts, and no more than the job may still grow by."""
         taken = {(worker.host, worker.slot) for worker in workers if self.holds(worker)}
         found: List[Slot] = []
-        for slot in ((host, i) for host, count in self.hosts.items() for i in range(count)):
+        for slot in (
+            (host, i)
+            for host, count in self.hosts.items()
+            for i in range(min(count, _MOST_PER_HOST))
+        ):
             if len(taken) + len(found) >= self._policy.max_size:
                 break
             if slot not in taken and self._barred_until.get(slot, now) <= now:

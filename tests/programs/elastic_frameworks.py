@@ -1,4 +1,4 @@
-"""Elastic scripts as written for Horovod. The argument is tensorflow, keras or torch.
+"""Elastic scripts as written for Horovod. The argument names the framework.
 
 Each fits one fixed batch with momentum, split among the ranks present, until "stop" exists.
 """
@@ -113,13 +113,15 @@ def train_side_by_side(trainers):
     return train(Together(step=0)), [result() for result in results]
 
 
-def train_keras():
+def train_keras(sharded):
     keras = tf.keras
     keras.backend.set_floatx("float64")
     layer = keras.layers.Dense(1, use_bias=False)
     model = keras.Sequential([keras.layers.InputLayer((WIDTH,)), layer])
     model.set_weights([first_weights()])
-    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(RATE, MOMENTUM)), "mse")
+    model.compile(
+        hvd.DistributedOptimizer(keras.optimizers.SGD(RATE, MOMENTUM), sharded=sharded), "mse"
+    )
     state = hvd.elastic.KerasState(model, batch=0, epoch=0, step=0)
 
     class Count(keras.callbacks.Callback):
@@ -161,11 +163,11 @@ if __name__ == "__main__":
     else:
         import horovod.tensorflow as hvd
         import tensorflow as tf
-    if kind == "keras":
+    if kind.endswith("keras"):
         import horovod.tensorflow.keras as hvd
     hvd.init()
-    if kind == "keras":
-        steps, results = train_keras()
+    if kind.endswith("keras"):
+        steps, results = train_keras(sharded=kind != "keras")
     elif kind == "torch":
         trainers = [with_torch("a"), with_torch("b", op=hvd.Sum), with_torch("c", sharded=True)]
         steps, results = train_side_by_side(trainers)

@@ -15,6 +15,7 @@ from typing import (
     Set,
 )
 
+from hvd_tf._core.bootstrap.driver_link import is_elastic
 from hvd_tf._core.process_sets import id_of
 from hvd_tf._core.training import sharding
 from hvd_tf._tensorflow import compat
@@ -123,7 +124,8 @@ class Sharding:
 
     def _first_flag(self, sources: Sequence[Any]) -> Any:
         key = frozenset(id(compat.backing(each)) for each in sources)
-        if key not in self._first_flags and keys.v1_graph() is None:
+        # An elastic job has synced by then, and only its new workers would take a step for first.
+        if key not in self._first_flags and keys.v1_graph() is None and not is_elastic():
             with tf.init_scope(), tf.device("/cpu:0"):
                 self._first_flags[key] = compat.ResourceVariable(1, False, name="hvd_is_first")
         return self._first_flags.get(key)

@@ -64,3 +64,11 @@ def test_sparse_tensors():
         torch.testing.assert_close(result.to_dense(), sum(dense) / divisor)
     with pytest.raises(ValueError, match="not Max"):
         hvd.sparse_allreduce_async(dense[0].to_sparse(), "sparse", hvd.Max)
+
+
+@on(2)
+def test_the_warning_about_average_points_at_the_script():
+    for function, value in (hvd.allreduce, torch.ones(1)), (hvd.grouped_allreduce, [torch.ones(1)]):
+        with pytest.warns(DeprecationWarning) as caught:
+            function(value, average=False)
+        assert [each.filename for each in caught] == [__file__]
