@@ -1,5 +1,6 @@
 """The callbacks with which ``model.fit`` keeps an elastic job's state."""
 
+import math
 from typing import Any
 
 from hvd_tf._keras.callbacks import Logs
@@ -58,8 +59,25 @@ class CommitStateCallback(_StateCallback):
         self._commit_if_due()
 
 
+class _EndOfEpoch:
+    """A ``stop_training`` that ends only the epoch, for which Keras has no other way.
+
+    Keras tests that flag after each batch, and again before validating or starting an epoch. So
+    this is true only once.
+    """
+
+    def __init__(self) -> None:
+        self._is_unread = True
+
+    def __bool__(self) -> bool:
+        was_unread, self._is_unread = self._is_unread, False
+        return was_unread
+
+
 class UpdateBatchStateCallback(_StateCallback):
     """Keeps ``state.batch`` at the number of batches that this epoch has done, across resets.
+
+    A resumed epoch ends after the batches that it had left.
 
     Args:
         state: It must have the attribute ``batch``.
@@ -70,17 +88,24 @@ class UpdateBatchStateCallback(_StateCallback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._steps = self.params.get("steps")
+        if not self._steps and self.params.get("samples") and self.params.get("batch_size"):
+            self._steps = math.ceil(self.params["samples"] / self.params["batch_size"])
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._done_before = self.state.batch
-        if self._steps:
+        if self.params.get("steps"):
             self.params["steps"] = max(1, self._steps - self.state.batch)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self.state.batch = self._done_before + batch + 1
+        is_complete = self._done_before and self._steps and self.state.batch >= self._steps
+        if is_complete and not self.model.stop_training:
+            self.model.stop_training = _EndOfEpoch()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self.state.batch = 0
+        if isinstance(self.model.stop_training, _EndOfEpoch):
+            self.model.stop_training = False
 
 
 class UpdateEpochStateCallback(_StateCallback):

@@ -140,7 +140,7 @@ def train_keras(sharded):
     def train(state):
         is_first = True
         while not must_stop():
-            x, y = (np.tile(each, (5 - state.batch % 5, 1)) for each in own_rows())
+            x, y = (np.tile(each, (5, 1)) for each in own_rows())
             model.fit(x, y, ROWS // hvd.size(), verbose=0, callbacks=callbacks, shuffle=False)
             if is_first:
                 say("trains", step=state.step)
