@@ -30,7 +30,9 @@ class ElasticJob(Hvdrun):
 
     def _command(self, folder):
         command = super()._command(folder)
-        self._env.update({"UCX_NET_DEVICES": "eth0"} if self.hosts else {})
+        self._env["UCX_NET_DEVICES"] = "eth0" if self.hosts else "lo"
+        if not self.hosts:
+            del self._env["UCX_TLS"]  # leaves the choice to hvd_tf
         return command
 
     def set_hosts(self, hosts):

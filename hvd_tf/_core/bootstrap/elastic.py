@@ -16,6 +16,7 @@ from hvd_tf._core.errors import HorovodInternalError
 _UCX = "libucp.so.0"
 _UCX_DEFAULTS = {
     "UCX_MM_ERROR_HANDLING": "y",  # lets UCX use shared memory, where there is no other route
+    "UCX_TLS": "^posix",  # its files can outlast a killed worker, unlike System V's segments
     "UCX_TCP_CONN_NB": "y",  # a blocking connect to a lost host would take minutes
     # Our messages are at most 60 KiB, and a handshake for each would cost a round trip.
     "UCX_RNDV_THRESH": "inf",

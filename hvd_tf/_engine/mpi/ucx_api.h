@@ -1,4 +1,4 @@
-// The calls that we make to UCX, from version 1.10 on. They are declared here so that building
+// The calls that we make to UCX, from version 1.11 on. They are declared here so that building
 // needs no UCX header; tests/ucx_declarations.cc compares them with ucp.h.
 #pragma once
 
@@ -13,7 +13,7 @@ using Status = int8_t;  // also returned in place of a request's address, when i
 using Tag = uint64_t;
 constexpr Status kInProgress = 1;
 constexpr Status kLastError = -100;
-constexpr unsigned kMajor = 1, kMinor = 10;
+constexpr unsigned kMajor = 1, kMinor = 11;
 
 // UCX reads only the fields that a structure's mask names, so those after them are left out.
 struct ContextParams {
