@@ -13,7 +13,14 @@ class HorovodInternalError(RuntimeError):
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """An elastic job is about to gain or lose workers. ``elastic.run`` catches it."""
+    """An elastic job is about to gain or lose workers. ``elastic.run`` catches it.
+
+    Args:
+        skip_sync: Kept as an attribute, for Horovod's scripts. Every reset syncs all the same.
+
+    Example:
+        >>> raise hvd.elastic.HostsUpdatedInterrupt  # on every rank, to reset without restoring
+    """
 
     def __init__(self, skip_sync: bool = False) -> None:
         self.skip_sync = skip_sync

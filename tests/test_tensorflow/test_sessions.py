@@ -132,11 +132,14 @@ def test_estimator(tmp_path):
     assert_only_root_wrote(folder, root)
 
 
-def config_on_host(local_rank, visible, cores, config=None, gpus=0):
+def config_on_host(local_rank, visible, cores, config=None, gpus=0, slot=None):
     """The config of one rank on an imagined host, given each rank's GPUs and cores."""
     neighbours = [topology.Neighbour(list(c), v) for c, v in zip(cores, visible)]
     count = len(neighbours)
-    host = topology.Topology(local_rank, [0] * count, ["node"] * count, local_rank, neighbours)
+    slot = local_rank if slot is None else slot
+    host = topology.Topology(
+        local_rank, [0] * count, ["node"] * count, local_rank, slot, neighbours
+    )
     variables = {**os.environ, "CUDA_VISIBLE_DEVICES": visible[local_rank]}
     variables = {name: value for name, value in variables.items() if value is not None}
     with mock.patch.object(job, "_topology", host), mock.patch.dict(
@@ -161,6 +164,11 @@ def test_each_rank_gets_its_own_gpu(visible, expected):
         warnings.simplefilter("error", RuntimeWarning)
         configs = [config_on_host(rank, visible, cores, gpus=4) for rank in range(len(visible))]
     assert [config.gpu_options.visible_device_list for config in configs] == expected
+
+
+def test_an_elastic_survivor_keeps_its_gpu():
+    config = config_on_host(0, [None] * 2, [range(8)] * 2, gpus=4, slot=2)
+    assert config.gpu_options.visible_device_list == "2"
 
 
 @pytest.mark.parametrize("visible", ["0,1", None])
