@@ -106,7 +106,7 @@ void MpiTransport::reducescatter(const Reductions& reductions) {
 }
 
 void MpiTransport::broadcast(const Broadcasts& broadcasts) {
-  const LocalBroadcast local(topology_.rank, broadcasts);
+  const LocalBroadcast local(topology_.rank, segment_.input_publisher, broadcasts);
   const bool forwards = router_.should_forward(broadcasts);
   NetworkPipeline::Stages stages;
   stages.fill = [&](const Chunk& chunk, char* result) { local.fill(chunk, result); };

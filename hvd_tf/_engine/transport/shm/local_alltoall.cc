@@ -1,7 +1,5 @@
 #include "transport/shm/local_alltoall.h"
 
-#include <cstring>
-
 #include "kernels/cpu.h"
 #include "util/range.h"
 
@@ -23,7 +21,8 @@ void local_alltoall(const Topology& topology, SharedSegment& segment, const Allt
       const Alltoall::Block& block = alltoall.blocks[ranks[peer]];
       const size_t bytes = piece_size(block.sent, at, cell_bytes);
       if (bytes > 0) prefetch_pages(block.from + at, bytes);
-      if (bytes > 0 && peer != me) std::memcpy(cell(me, peer), block.from + at, bytes);
+      if (bytes > 0 && peer != me)
+        segment.input_publisher.copy(block.from + at, cell(me, peer), bytes);
     }
     segment.barrier.wait_after([&] {
       const Alltoall::Block& own = alltoall.blocks[topology.rank];

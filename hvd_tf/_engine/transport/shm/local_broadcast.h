@@ -1,16 +1,16 @@
 #pragma once
 
-#include <cstring>
-
 #include "kernels/cpu.h"
 #include "transport/chunker.h"
+#include "transport/shm/publisher.h"
 
 namespace hvdtf {
 
 // What one rank does to a chunk of broadcasts: the roots fill it, and the others copy it out.
 class LocalBroadcast {
  public:
-  LocalBroadcast(int rank, const Broadcasts& broadcasts) : rank_(rank), broadcasts_(broadcasts) {
+  LocalBroadcast(int rank, Publisher& publisher, const Broadcasts& broadcasts)
+      : rank_(rank), publisher_(publisher), broadcasts_(broadcasts) {
     for (const Broadcast& each : broadcasts) bytes_ += each.bytes;
   }
 
@@ -21,7 +21,7 @@ class LocalBroadcast {
       const Broadcast& each = broadcasts_[span];
       if (each.root != rank_) continue;
       prefetch_pages(each.from + first, place.size());
-      std::memcpy(result + place.begin, each.from + first, place.size());
+      publisher_.copy(each.from + first, result + place.begin, place.size());
       if (!each.to || each.to == each.from) continue;
       write_out(each.from + first, each.to + first, place.size(), bytes_);
     }
@@ -38,6 +38,7 @@ class LocalBroadcast {
 
  private:
   const int rank_;
+  Publisher& publisher_;
   const Broadcasts& broadcasts_;
   size_t bytes_ = 0;
 };

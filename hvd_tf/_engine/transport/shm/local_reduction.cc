@@ -1,7 +1,5 @@
 #include "transport/shm/local_reduction.h"
 
-#include <cstring>
-
 #include "kernels/cpu.h"
 
 namespace hvdtf {
@@ -16,8 +14,10 @@ struct LocalReduction::Part {
   bool is_streamed(size_t batch_bytes) const {
     return batch_bytes >= kStreamedBytes && !is_cast() && of.output != of.input;
   }
-  void write_to(char* chunk) const {
-    if (of.input) convert(of.dtype, input(), of.formula.dtype, chunk + offset, count);
+  void write_to(char* chunk, Publisher& publisher) const {
+    if (!of.input) return;
+    if (!is_cast()) return publisher.copy(input(), chunk + offset, wire_bytes());
+    convert(of.dtype, input(), of.formula.dtype, chunk + offset, count);
   }
   void read_from(const char* chunk, size_t batch_bytes) const {
     if (!of.output) return;
@@ -68,7 +68,7 @@ void LocalReduction::point_at_ranks(const Part& part, bool own_is_published) {
 
 void LocalReduction::publish(const Chunk& chunk, Range own) {
   char* slot = segment_.buffers.slot(topology_.local_rank, segment_.barrier.step());
-  auto write = [&](const Part& part) { part.write_to(slot); };
+  auto write = [&](const Part& part) { part.write_to(slot, segment_.input_publisher); };
   for_each_part(chunk, {0, own.begin}, write);
   for_each_part(chunk, {own.end, chunk.bytes}, write);
   // The rank's own range is reduced straight from its input, unless it must be cast first.
@@ -77,7 +77,7 @@ void LocalReduction::publish(const Chunk& chunk, Range own) {
   });
 }
 
-// Sums go to private memory first: memcpy takes lines from other cores' caches much faster.
+// Sums go to private memory first: a copy takes lines from other cores' caches much faster.
 void LocalReduction::reduce_to_outputs(const Chunk& chunk, Range own, char* result) {
   for_each_part(chunk, own, [&](const Part& part) {
     point_at_ranks(part, part.is_cast());
@@ -85,7 +85,7 @@ void LocalReduction::reduce_to_outputs(const Chunk& chunk, Range own, char* resu
     const bool is_direct = part.of.output && !part.is_cast() && !streamed;
     char* sum = is_direct ? part.output() : scratch_ + part.offset;
     reduce(part.of.formula, sources_.data(), contributors_.size(), sum, part.count, streamed);
-    if (result) std::memcpy(result + part.offset, sum, part.wire_bytes());
+    if (result) segment_.sum_publisher.copy(sum, result + part.offset, part.wire_bytes());
     if (part.is_cast()) part.read_from(scratch_, wire_bytes_);
   });
 }
@@ -97,7 +97,8 @@ void LocalReduction::reduce_partially(const Chunk& chunk, Range own, char* resul
     point_at_ranks(part, part.is_cast());
     reduce(within_host(part.of.formula), sources_.data(), contributors_.size(), sums + part.offset,
            part.count);
-    if (sums != result) std::memcpy(result + part.offset, sums + part.offset, part.wire_bytes());
+    if (sums == result) return;
+    segment_.sum_publisher.copy(sums + part.offset, result + part.offset, part.wire_bytes());
   });
 }
 

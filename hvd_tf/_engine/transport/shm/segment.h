@@ -5,6 +5,7 @@
 #include "negotiation/table.h"
 #include "transport/shm/barrier.h"
 #include "transport/shm/chunk_buffers.h"
+#include "transport/shm/publisher.h"
 #include "util/topology.h"
 
 namespace hvdtf {
@@ -49,6 +50,8 @@ class SharedSegment {
 
   HostBarrier barrier;
   const ChunkBuffers buffers;
+  // Sums come from the cache and inputs seldom do, so their copies are timed apart.
+  Publisher input_publisher, sum_publisher;
 };
 
 }  // namespace hvdtf

@@ -62,7 +62,7 @@ void ShmTransport::reducescatter(const Reductions& reductions) {
 }
 
 void ShmTransport::broadcast(const Broadcasts& broadcasts) {
-  const LocalBroadcast local(topology_.rank, broadcasts);
+  const LocalBroadcast local(topology_.rank, segment_.input_publisher, broadcasts);
   run_pipeline(
       broadcasts, [&](const Chunk& chunk) { local.fill(chunk, result(0)); },
       [&](const Chunk& chunk) { local.collect(chunk, result(1)); });
