@@ -127,6 +127,11 @@ class Driver:
         is_error = status is not None and 0 < status < 128
         self._errors_in_a_row += is_error and worker.rank is not None
         self._lose(worker, describe_exit(status), is_error)
+        if is_error and worker.rank is not None and not (worker.is_founder or worker.has_trained):
+            self._announce(
+                "it had not synced yet. Until a new worker reaches hvd.elastic.run, the others "
+                "count as having called join(), so move any broadcast into the state."
+            )
 
     def _lose(self, worker: Worker, how: str, is_error: bool = False) -> None:
         reason = f"{worker} {how}."

@@ -253,6 +253,7 @@ int hvdtf_query(const char* what, int process_set) {
   if (!job || !job->running) return HVDTF_QUERY_NOT_RUNNING;
   if (std::strcmp(what, "rank") == 0) return job->topology.rank;
   if (std::strcmp(what, "has_failed") == 0) return job->has_failed();
+  if (std::strcmp(what, "has_had_absences") == 0) return job->has_had_absences();
   if (std::strcmp(what, "local_rank") == 0) return job->machine_rank;
   if (std::strcmp(what, "local_size") == 0) return job->machine_size;
   int size = job->process_sets.size(process_set);

@@ -28,6 +28,7 @@ class Engine {
   void leave();
   // Leaves, and waits for the committed ones.
   void stop();
+  bool has_had_absences() const { return executor_.has_had_absences(); }
 
  private:
   bool try_lock() { return !progress_lock_.is_held && !progress_lock_.is_held.exchange(true); }

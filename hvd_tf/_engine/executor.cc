@@ -34,8 +34,10 @@ void Executor::run(const std::vector<Match>& matches) {
   std::optional<std::deque<Request>> placeholders;
   joined_.ranks.clear();
   // A rank joins only between batches, so it misses all of one or none of it.
-  if (matches[0].has_absences())
+  if (matches[0].has_absences()) {
+    has_had_absences_ = true;
     placeholders = make_join_placeholders(*host_, topology_.size, requests, joined_);
+  }
 
   Requests on_cpu, on_gpu;
   std::vector<Refusal> refusals;

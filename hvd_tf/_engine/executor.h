@@ -17,6 +17,8 @@ class Executor {
   // Ends the transports' work, after the last batch or after a fault.
   void shut_down();
   GpuExecutor& gpu() { return gpu_; }
+  // Whether any batch has run without a rank that had joined.
+  bool has_had_absences() const { return has_had_absences_; }
 
  private:
   struct Refusal {
@@ -37,6 +39,7 @@ class Executor {
   const std::unique_ptr<Transport> host_;
   GpuExecutor gpu_;
   JoinedRanks joined_;
+  std::atomic<bool> has_had_absences_{false};  // orders nothing
   bool may_offer_ahead_ = false;
   uint64_t keys_run_ = 0;
 };

@@ -223,8 +223,9 @@ const char* hvdtf_close(void);
 void hvdtf_abort_after(double seconds, int status);
 /* Prints the message after this long, unless called again first. Null only cancels. */
 void hvdtf_announce_after(double seconds, const char* message);
-/* "rank", "has_failed", "local_rank" or "local_size"; or a process set's "size", "included" or
- * "serial". The serial tells a set from all others that this process has been in. */
+/* "rank", "local_rank", "local_size", "has_failed", or "has_had_absences" if a collective has run
+ * without a rank that had joined; or a process set's "size", "included" or "serial". The serial
+ * tells a set from all others that this process has been in. */
 enum { HVDTF_QUERY_NOT_RUNNING = -1, HVDTF_QUERY_UNKNOWN_SET = -3 };
 int hvdtf_query(const char* what, int process_set);
 /* The first and the end of the elements that this rank owns, of a tensor of `count`. It owns all

@@ -43,6 +43,7 @@ class Job {
   // Fails every request on this host, as when a peer has died.
   void fail(const std::string& reason);
   bool has_failed() const { return everyone_->segment.fault().raised(); }
+  bool has_had_absences() const { return everyone_->engine.has_had_absences(); }
 
   ProcessSetTable process_sets;
 

@@ -81,6 +81,10 @@ def with_torch(name, **options):
         optimizer.step()
         optimizer.zero_grad()
 
+    if not options:  # a first step, as in train_keras
+        (0 * model[name]).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
     return hvd.elastic.TorchState(model, optimizer), step, lambda: model[name].detach().numpy()
 
 
@@ -122,6 +126,10 @@ def train_keras(sharded):
     model.compile(
         hvd.DistributedOptimizer(keras.optimizers.SGD(RATE, MOMENTUM), sharded=sharded), "mse"
     )
+    if not sharded:
+        # As Horovod's scripts do, to make the slots. These labels leave rank 0's weights at zero.
+        model.fit(X, X @ first_weights(), ROWS, verbose=0)
+    first_steps = int(not sharded)
     state = hvd.elastic.KerasState(model, batch=0, epoch=0, step=0)
 
     class Count(keras.callbacks.Callback):
@@ -147,7 +155,8 @@ def train_keras(sharded):
             is_first = False
 
     train(state)
-    assert state.step == 5 * state.epoch == keras.backend.get_value(model.optimizer.iterations)
+    updates = keras.backend.get_value(model.optimizer.iterations)
+    assert state.step == 5 * state.epoch == updates - first_steps
     return state.step, model.get_weights()
 
 

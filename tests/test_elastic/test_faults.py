@@ -69,6 +69,29 @@ def test_a_frozen_worker_is_dropped_and_its_slot_cools_down(tmp_path):
         job.finish()
 
 
+def test_a_new_workers_collectives_before_the_decorated_call(tmp_path):
+    program = """
+from programs.elastic_numpy import *
+hvd.init()
+assert allreduce(1, "") == 1
+if hvd.local_rank() == 2:
+    hvd.broadcast_object("needs rank 0")
+main(0.01)
+"""
+    with elastic.ElasticJob(tmp_path, {"localhost": 1}, ["-c", program]) as job:
+        job.wait_until_training(1)
+        assert "brought nothing" not in job.output
+        job.set_hosts({"localhost": 2})
+        job.wait_until_training(2)
+        job.wait_for("brought nothing")
+        job.set_hosts({"localhost": 3})
+        job.wait_for("move any broadcast into the state")
+        start = time.time()
+        job.set_hosts({"localhost": 1})
+        job.wait_until_training(1, start)
+        job.finish()
+
+
 def test_a_hundred_resets_leak_nothing(tmp_path):
     resets = 100
     program = """

@@ -32,8 +32,10 @@ _ROUND_TRIPS = 20
 
 
 class Progress:
-    """What the driver is told when this worker next asks for a place."""
+    """How far this worker has come."""
 
+    has_synced = False
+    # The driver is told these two when the worker next asks for a place.
     has_committed = False
     error: Optional[str] = None
 

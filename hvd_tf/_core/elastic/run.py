@@ -1,9 +1,11 @@
 """The loop that carries training across resets."""
 
+import ctypes
 import functools
+import warnings
 from typing import Any, Callable
 
-from hvd_tf._core.binding import library
+from hvd_tf._core.binding import call_site, calls, library
 from hvd_tf._core.bootstrap import driver_link, elastic, startup
 from hvd_tf._core.errors import HorovodInternalError, HostsUpdatedInterrupt
 
@@ -32,9 +34,7 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
             try:
                 if is_reset:
                     state.on_reset()
-                state.sync()
-                if driver_link.is_elastic():
-                    driver_link.connect().tell("synced")
+                _sync(state)
                 return func(state, *args, **kwargs)
             except Exception as error:
                 is_update = isinstance(error, HostsUpdatedInterrupt)
@@ -48,6 +48,25 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
             is_reset = True
 
     return wrapper
+
+
+def _sync(state: Any) -> None:
+    if not driver_link.is_elastic():
+        return state.sync()
+    # Scripts take a step before they make their state, so that the optimizer has its slots. A new
+    # worker takes that step while the others wait here, and a join lets it finish without them.
+    last = (ctypes.c_int32 * 1)()
+    calls.Call(library.JOIN, "", call_site.here(), answer=last).wait()
+    if not elastic.Progress.has_synced and library.engine().hvdtf_query(b"has_had_absences", 0):
+        warnings.warn(
+            "This worker ran collectives before hvd.elastic.run, and the workers that were already "
+            "training brought nothing to them. Keep any result that matters in the state.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    state.sync()
+    elastic.Progress.has_synced = True
+    driver_link.connect().tell("synced")
 
 
 def _is_lost_peer(error: Exception) -> bool:
