@@ -46,10 +46,11 @@ def test_a_slow_rank_is_named(layout, tmp_path):
     ranks = range(2 if layout == 2 else 3)
     assert counts(path) == {(name, rank): calls[name] for name in calls for rank in ranks}
 
-    # On one clock, no rank finishes a collective before another has asked for it.
+    # On one clock, no rank finishes a collective before another has asked for it. Clocks agree to
+    # half a round trip, which on busy cores is a time slice.
     events = trace.read(path)
     asked = {event.number: event.called for event in sorted(events, key=lambda e: e.called)}
-    assert all(event.finished > asked[event.number] - 0.002 for event in events)
+    assert all(event.finished > asked[event.number] - 0.01 for event in events)
     rows = collections.defaultdict(list)
     for event in json.loads(path.read_text()):
         if event["ph"] == "X":

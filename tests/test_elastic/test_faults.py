@@ -118,7 +118,10 @@ train(Restless(step=0, weights=np.arange(WEIGHTS)), 0)
     early, last = events[10], events[-1]
     assert len(events) > resets and len({event["pid"] for event in events}) == 1
     assert last["threads"] == early["threads"] and last["files"] <= early["files"] + 2
-    assert last["heap"] - early["heap"] < 1 << 20 and last["shared"] == early["shared"]
+    assert last["shared"] == early["shared"]
+    # A single sample may count 8 MiB of buffers that are in use just then.
+    heap = [event["heap"] for event in events]
+    assert min(heap[-20:]) - min(heap[:20]) < 1 << 20, heap
 
 
 def test_nccl_is_aborted_and_connected_again(tmp_path):
