@@ -25,6 +25,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "legs(*names): CI runs it on these legs only")
+    config.addinivalue_line("markers", "alone: CI runs it last, on tf1.15, with the cores idle")
     config.addinivalue_line("markers", "on(*layouts): run on every rank of each layout")
 
 

@@ -23,7 +23,7 @@ SANITIZERS = {
 def sanitized_python(name, folder):
     """Builds a copy of the package, and returns the command that runs Python with it."""
     checks, runtime, options = SANITIZERS[name]
-    copy = EngineCopy(folder, ["-O1", "-g", f"-fsanitize={checks}", "-fno-sanitize-recover=all"])
+    copy = EngineCopy(folder, ["-O1", "-g1", f"-fsanitize={checks}", "-fno-sanitize-recover=all"])
     preload = [
         subprocess.check_output(["g++", f"-print-file-name={library}"], text=True).strip()
         for library in (runtime, "libstdc++.so")

@@ -252,7 +252,7 @@ def test_idle_and_waiting_ranks_are_quiet(layout):
 @pytest.mark.parametrize(
     "scenario", [("changes_shapes", 100_000), ("builds_graphs", 1000)], ids=str
 )
-@pytest.mark.legs("tf1.15")
+@pytest.mark.alone  # On busy cores, each of its many steps waits for a time slice.
 def test_memory_is_flat(scenario):
     output = run(2, [GRAPH_FAULTS, *scenario], timeout=600)
     for rank in range(2):
