@@ -85,7 +85,7 @@ def _messages(stream):
             yield stream.recv_bytes()
 
 
-def _clear_default_graph():
+def forget_graph():
     """Every run of Keras 1.15's session takes longer as its one graph grows."""
     tf = sys.modules.get("tensorflow")
     if tf and tf.__version__ < "2" and not tf.executing_eagerly():
@@ -104,7 +104,7 @@ def _serve(address):
             failure = None
             try:
                 getattr(importlib.import_module(module), name)(**arguments)
-                _clear_default_graph()
+                forget_graph()
             except BaseException:
                 failure = f"on rank {hvd.rank()}:\n{traceback.format_exc()}"
             stream.send_bytes(json.dumps(failure).encode())

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import tensorflow as tf
-from harness.ranks import on
+from harness.ranks import forget_graph, on
 from numpy.testing import assert_allclose
 
 import hvd_tf
@@ -51,12 +51,6 @@ def state_of(weights, optimizer):
     return keras.backend.batch_get_value(arrays) if IS_1 else [each.numpy() for each in arrays]
 
 
-def forget_graph():
-    """Every run of Keras 1.15's session takes longer as its one graph grows."""
-    if IS_1:
-        keras.backend.clear_session()
-
-
 def assert_same_state(actual, expected):
     assert len(actual) == len(expected)
     for a, b in zip(actual, expected):
@@ -73,7 +67,6 @@ def is_shared(variable):
 
 
 def assert_fits_alike(make, wrap=sharded, passes=1, **options):
-    forget_graph()
     actual, expected = build(wrap(make()), **options), build(make(), **options)
     fit(actual, True, passes)
     fit(expected, False)
@@ -206,7 +199,6 @@ def test_an_embedding_and_a_distributed_tape_in_a_function(family):
 @on(2)
 @pytest.mark.legs("tf2.15", "latest")
 def test_a_model_that_rank_0_saves_goes_on_plain_and_sharded(tmp_path):
-    forget_graph()
     first, expected = build(sharded(adam())), build(adam())
     fit(first, True, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
     path = models.save_on_rank_0(first, tmp_path / ("model.h5" if IS_1 else "model.keras"))
