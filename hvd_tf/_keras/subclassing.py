@@ -4,7 +4,7 @@ import functools
 from typing import Any, Callable, Dict, List, Optional
 
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import compat, sharding
+from hvd_tf._keras import compat, replica_check, sharding
 from hvd_tf._keras.accumulation import update_on_last_pass
 from hvd_tf._keras.compat import optimizers
 from hvd_tf._keras.gradient_reducer import GradientReducer
@@ -128,6 +128,7 @@ def _apply(
     reducer = reducer_of(optimizer)
     if reducer is None or reducer.is_applying or all(grad is None for grad in grads):
         return update(grads)
+    update = replica_check.checked(optimizer, reducer.exchange, sources, update)
     with reducer.applying(optimizer, grads, sources) as (grads, passes):
         if not passes:
             return update(grads)

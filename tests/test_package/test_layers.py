@@ -42,11 +42,10 @@ def test_a_layer_imports_only_those_below(layer):
     assert used & watched <= {layer, *LAYERS[layer].split()}
 
 
-def test_one_module_imports_tensorflow():
+def test_one_package_imports_tensorflow():
     paths = PACKAGE.rglob("*.py")
-    assert [p.name for p in paths if any(n.startswith("tensorflow") for n in imports(p))] == [
-        "compat.py"
-    ]
+    importers = [p for p in paths if any(n.startswith("tensorflow") for n in imports(p))]
+    assert {path.parent for path in importers} == {PACKAGE / "_tensorflow" / "compat"}
 
 
 def test_the_engines_folders_include_only_those_below():

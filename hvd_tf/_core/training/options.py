@@ -27,6 +27,7 @@ class ReductionOptions:
     backward_passes_per_step: int = 1
     average_aggregated_gradients: bool = False
     sharded: bool = False
+    check_replicas: bool = True
 
     @classmethod
     def from_arguments(

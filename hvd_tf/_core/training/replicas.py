@@ -11,6 +11,25 @@ MESSAGE = (
     "The replicas differ in {} of their variables: {}. Broadcast the variables at the start, and "
     "reduce every gradient before it is applied."
 )
+REPAIRED = (
+    "The replicas differed in {} of their variables, which now have the values of rank {}: {}. "
+    "Broadcast the variables at the start, and change them alike on all ranks. If they are meant "
+    "to differ, pass check_replicas=False to DistributedOptimizer."
+)
+# An optimizer checks its replicas after this update, which leaves time for a script that broadcasts
+# after its first steps, and from there once in a period. Both count updates, never time, so that
+# all ranks check together.
+FIRST_CHECK, PERIOD = 8, 1000
+
+
+def is_due(updates: int) -> bool:
+    """Whether an optimizer checks its replicas once it has made this many updates."""
+    return updates % PERIOD == FIRST_CHECK
+
+
+def rounding_limit(epsilon: float) -> float:
+    """The difference, relative to a variable's largest element, that rounding can explain."""
+    return epsilon**0.5
 
 
 class Schedule:

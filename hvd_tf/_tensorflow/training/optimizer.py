@@ -1,15 +1,12 @@
 """The wrapper that makes a v1 optimizer data-parallel."""
 
 import functools
-import warnings
 from typing import Any, Iterable, List, Optional, Tuple
 
-from hvd_tf._core import job
 from hvd_tf._core.training import adasum
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.ops import call_site, dependencies, reducer
 from hvd_tf._tensorflow.training import pass_tracking
 from hvd_tf._tensorflow.training.accumulation import Accumulator, after
 from hvd_tf._tensorflow.training.exchange import GradientExchange, Split
@@ -25,7 +22,7 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._optimizer = optimizer
         self._options = options
-        self._has_warned = False
+        self._unreduced = pass_tracking.UnreducedGradients(self._exchange)
 
     def register_local_var(self, var: Any) -> None:
         """Leaves this variable's gradient out of the exchange."""
@@ -62,7 +59,7 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         pairs = list(grads_and_vars)
         is_last = pass_tracking.is_last_pass(self, pairs)
         if is_last is None:
-            self._warn_if_unreduced(pairs)
+            self._unreduced.check(pairs)
             return self._apply(pairs, global_step, name, **kwargs)
 
         def apply() -> Any:
@@ -74,24 +71,6 @@ class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
         step = tf.group(compat.cond(is_last, apply, skip), name=name or self.get_name())
         v1.add_to_collection(v1.GraphKeys.TRAIN_OP, step)
         return step
-
-    def _warn_if_unreduced(self, pairs: List[Tuple[Any, Any]]) -> None:
-        exchange = self._exchange
-        grads = [_values(g) for g, var in pairs if g is not None and not exchange.is_local(var)]
-        if self._has_warned or not (grads and job.is_initialized() and exchange.has_peers()):
-            return
-        # Only a v1 graph shows the whole way that a gradient has come.
-        if tf.executing_eagerly() or compat.function_name(v1.get_default_graph()):
-            self._has_warned = not reducer.has_been_used
-        else:
-            self._has_warned = dependencies.are_unreduced(list(map(tf.convert_to_tensor, grads)))
-        if self._has_warned:
-            warnings.warn(
-                f"The gradients given to apply_gradients at {call_site.here()} were never reduced, "
-                "so each rank trains a model of its own. Get them from this optimizer's "
-                "compute_gradients, not from tf.gradients or a plain tape.",
-                stacklevel=2,
-            )
 
     def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.apply_gradients(pairs, *args, **kwargs)
@@ -119,6 +98,7 @@ class AdasumOptimizer(DistributedOptimizer):
     ) -> None:
         super().__init__(optimizer, name, use_locking, options)
         self._merge, self._exchange = self._exchange, self._exchange.inactive()
+        self._unreduced = pass_tracking.UnreducedGradients(self._exchange)
 
     def register_local_var(self, var: Any) -> None:
         self._merge.keep_local(var)

@@ -7,10 +7,13 @@ Scripts clip and scale gradients before applying them, so the way back leads thr
 import warnings
 from typing import Any, List, NamedTuple, Sequence, Set, Tuple
 
+from hvd_tf._core import job
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.ops import call_site, dependencies
+from hvd_tf._tensorflow.ops import call_site, dependencies, reducer
 from hvd_tf._tensorflow.training.accumulation import Accumulator, after
+from hvd_tf._tensorflow.training.exchange import GradientExchange
+from hvd_tf._tensorflow.training.reduced_gradients import values_of
 
 _OUT_OF_STEP = (
     "apply_gradients got gradients from several calls of compute_gradients that have run a "
@@ -82,3 +85,28 @@ def _calls() -> List[_Call]:
     if not hasattr(graph, "_hvd_tf_accumulating_calls"):
         graph._hvd_tf_accumulating_calls = []
     return graph._hvd_tf_accumulating_calls
+
+
+class UnreducedGradients:
+    """Warns once if an optimizer is to apply gradients that no rank has reduced."""
+
+    def __init__(self, exchange: GradientExchange) -> None:
+        self._exchange, self._has_warned = exchange, False
+
+    def check(self, pairs: List[Tuple[Any, Any]]) -> None:
+        exchange = self._exchange
+        grads = [values_of(g) for g, var in pairs if g is not None and not exchange.is_local(var)]
+        if self._has_warned or not (grads and job.is_initialized() and exchange.has_peers()):
+            return
+        # Only a v1 graph shows the whole way that a gradient has come.
+        if tf.executing_eagerly() or compat.function_name(v1.get_default_graph()):
+            self._has_warned = not reducer.has_been_used
+        else:
+            self._has_warned = dependencies.are_unreduced(list(map(tf.convert_to_tensor, grads)))
+        if self._has_warned:
+            warnings.warn(
+                f"The gradients given to apply_gradients at {call_site.here()} were never reduced, "
+                "so each rank trains a model of its own. Get them from this optimizer's "
+                "compute_gradients, not from tf.gradients or a plain tape.",
+                stacklevel=3,
+            )

@@ -1,0 +1,184 @@
+"""What a distributed optimizer adds to the class that it wraps."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from typing import Any, Callable, Dict, Iterator, Optional
+
+import torch
+
+from hvd_tf._core import reductions
+from hvd_tf._core.process_sets import has_peers
+from hvd_tf._core.training import adasum
+from hvd_tf._core.training.options import ReductionOptions
+from hvd_tf._torch import compat
+from hvd_tf._torch.ops import allreduce
+from hvd_tf._torch.ops.reduction import Reduction
+from hvd_tf._torch.training.exchange import GradientExchange
+
+
+class DistributedMixin:
+    param_groups: Any
+    state: Any
+    _hvd_base: Any
+    _hvd_options: ReductionOptions
+    _hvd_original: Any = None
+    _hvd_exchange: Optional[GradientExchange] = None  # None where no gradients are exchanged
+    _hvd_skips = False
+    _hvd_synchronized_by: Optional[str] = None  # since the last step: "script" or "scaler"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._hvd_start(self._hvd_options, {})
+
+    def _hvd_start(self, options: ReductionOptions, names: Dict[int, str]) -> None:
+        self._hvd_options, self._hvd_exchange = options, None
+        self.process_set, self.backward_passes_per_step = options.process_set, options.passes
+        if has_peers(options.process_set):
+            compat.make_grad_scaler_synchronize()
+            if options.op != reductions.Adasum:
+                self._hvd_exchange = GradientExchange(options, names, self.param_groups)
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        """Changes how many passes add up before anything is sent. It must be 1 or more."""
+        self._hvd_options = dataclasses.replace(self._hvd_options, backward_passes_per_step=passes)
+        self.backward_passes_per_step = self._hvd_options.passes
+        if self._hvd_exchange:
+            self._hvd_exchange.options = self._hvd_options
+
+    def synchronize(self) -> None:
+        """Waits until every ``grad`` is the reduced one, as for clipping. Every rank calls it.
+
+        Raises:
+            HorovodInternalError: The ranks' models differ, or a rank has left.
+
+        Example:
+            >>> optimizer.synchronize()
+            >>> torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            >>> with optimizer.skip_synchronize():
+            ...     optimizer.step()
+        """
+        if self._hvd_exchange:
+            self._hvd_exchange.finish(self.param_groups)
+        self._hvd_synchronized_by = "script"
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Inside, ``step`` takes the gradients as they are. See ``synchronize``."""
+        earlier, self._hvd_skips = self._hvd_skips, True
+        try:
+            yield
+        finally:
+            self._hvd_skips = earlier
+
+    def _hvd_who_synchronized(self) -> Optional[str]:
+        has_new = self._hvd_exchange and self._hvd_exchange.has_new_gradients
+        return None if has_new else self._hvd_synchronized_by
+
+    def _hvd_before_scaler(self) -> None:
+        """GradScaler is about to look for overflows, and every rank must find the same."""
+        if not self._hvd_skips:
+            if not self._hvd_who_synchronized():
+                self.synchronize()
+            self._hvd_synchronized_by = "scaler"
+
+    def _hvd_end_step(self) -> None:
+        if self._hvd_exchange and self._hvd_who_synchronized():
+            self._hvd_exchange.mark_stepped()
+        self._hvd_synchronized_by = None
+
+    def step(self, closure: Optional[Callable[[], Any]] = None, **kwargs: Any) -> Any:
+        """Synchronizes, also after each call of ``closure``, and takes the base class's step."""
+        if not self._hvd_skips and closure:
+            if self._hvd_exchange:  # some optimizers read the gradients before they call it
+                self._hvd_exchange.finish(self.param_groups, True, self._hvd_needs_whole())
+            closure = functools.partial(self._hvd_evaluate, closure)
+        elif not self._hvd_skips and self._hvd_who_synchronized() != "scaler":
+            if self._hvd_who_synchronized():
+                warnings.warn(
+                    "optimizer.step() called without optimizer.skip_synchronize() after "
+                    "optimizer.synchronize(), so the gradients are reduced twice.",
+                    stacklevel=2,
+                )
+            self._hvd_reduce()
+        if self._hvd_original:  # a scheduler that was made before wrapping looks there
+            self._hvd_original._opt_called = True
+        try:
+            return self._hvd_update(*([closure] if closure else []), **kwargs)
+        finally:
+            self._hvd_end_step()
+
+    step.hooked = True  # type: ignore[attr-defined]  # the base's step runs PyTorch's hooks
+
+    def _hvd_needs_whole(self) -> bool:
+        """Whether anything in ``step`` reads more of a gradient than this rank's share."""
+        return True
+
+    def _hvd_reduce(self) -> None:
+        self.synchronize()
+
+    def _hvd_update(self, *args: Any, **kwargs: Any) -> Any:
+        return super().step(*args, **kwargs)  # type: ignore[misc]
+
+    def _hvd_evaluate(self, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        self._hvd_reduce()
+        if self._hvd_exchange and isinstance(self, torch.optim.LBFGS):  # it branches on the loss
+            how = Reduction.of(self._hvd_options, self._hvd_exchange.identity.key("loss"))
+            return allreduce.run([torch.as_tensor(loss).detach()], how)[0]
+        return loss
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
+        """Drops the gradients, also those of a backward pass that no step has followed."""
+        if self._hvd_exchange:
+            self._hvd_exchange.drop()
+        self._hvd_synchronized_by = None
+        return super().zero_grad(*args, **kwargs)  # type: ignore[misc]
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._hvd_synchronized_by = None
+        result = super().load_state_dict(*args, **kwargs)  # type: ignore[misc]
+        if self._hvd_original:  # loading replaces both objects, and a scheduler may use these
+            vars(self._hvd_original).update(state=self.state, param_groups=self.param_groups)
+        return result
+
+    def __reduce__(self) -> Any:
+        """A copy or a pickle is the plain optimizer."""
+        return object.__new__, (self._hvd_base,), self.__getstate__()  # type: ignore[attr-defined]
+
+
+class AdasumMixin(DistributedMixin):
+    """Each rank takes its own step, and the ranks combine the changes of their weights."""
+
+    def skip_synchronize(self) -> Any:
+        raise AssertionError("skip_synchronize() makes no sense with op=Adasum.")
+
+    def _hvd_weights(self) -> Any:
+        return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+
+    def _hvd_before_scaler(self) -> None:
+        """The gradients stay local, so an overflow on one rank is planted on the others."""
+        if self._hvd_synchronized_by == "scaler":
+            return
+        weights = self._hvd_weights()
+        grads = [
+            p.grad._values() if p.grad.is_sparse else p.grad for p in weights if p.grad is not None
+        ]
+        overflows = torch.tensor(int(not all(x.isfinite().all() for x in grads)), device="cpu")
+        if allreduce.run([overflows], Reduction(None, reductions.Max, self.process_set))[0]:
+            weights[0].grad = torch.full_like(weights[0], torch.inf)
+        self._hvd_synchronized_by = "scaler"
+
+    def step(self, closure: Optional[Callable[[], Any]] = None, **kwargs: Any) -> Any:
+        self._hvd_synchronized_by = None
+        loss, _ = adasum.step(
+            [p.detach() for p in self._hvd_weights()],
+            functools.partial(super().step, closure, **kwargs),
+            lambda changes: allreduce.run(changes, Reduction.of(self._hvd_options, None)),
+            copy=torch.clone,
+            assign=torch.Tensor.copy_,
+        )
+        return loss
+
+    step.hooked = True  # type: ignore[attr-defined]
