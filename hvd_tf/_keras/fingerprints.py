@@ -3,8 +3,7 @@
 from typing import Any, Sequence
 
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.ops import allgather
-from hvd_tf._tensorflow.xla import library as xla_library
+from hvd_tf._tensorflow.ops import allgather, xla_library
 
 _ODD = 0x2545F4914F6CDD1D
 _INTEGERS = {2: tf.int16, 4: tf.int32, 8: tf.int64}  # by their bytes

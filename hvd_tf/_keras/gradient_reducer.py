@@ -16,13 +16,13 @@ from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._keras import fingerprints
 from hvd_tf._keras.accumulation import KerasAccumulator, Pass, id_of_variable
 from hvd_tf._keras.compat import optimizers
-from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import keys, raw
-from hvd_tf._tensorflow.training import reduced_gradients, variable_names
+from hvd_tf._tensorflow.reduced_gradients import Origin, Reduction, values_of
+from hvd_tf._tensorflow.training import variable_names
 from hvd_tf._tensorflow.training.accumulation import after
 from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, densified
-from hvd_tf._tensorflow.training.reduced_gradients import Origin, Reduction, values_of
 from hvd_tf._tensorflow.training.sharding import Sharding, replaced
 
 _SUM_IN_DOUBT = (

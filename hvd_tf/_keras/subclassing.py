@@ -10,7 +10,7 @@ from hvd_tf._keras.compat import optimizers
 from hvd_tf._keras.gradient_reducer import GradientReducer
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.xla import library as xla_library
+from hvd_tf._tensorflow.ops import xla_library
 
 
 def reducer_of(optimizer: Any) -> Optional[GradientReducer]:

@@ -1,6 +1,7 @@
 """Imports point down only."""
 
 import ast
+import collections
 import re
 
 import pytest
@@ -40,6 +41,58 @@ def test_a_layer_imports_only_those_below(layer):
     used = {name.split(".")[name.startswith("hvd_tf.")] for name in names}
     watched = {*LAYERS, "tensorflow", "keras", "torch", "ray", "lightning"}
     assert used & watched <= {layer, *LAYERS[layer].split()}
+
+
+# These lie below the rest of their folder, and below the modules that it starts up.
+LOWEST = ("bootstrap.communicator", "bootstrap.driver_link")
+
+
+def part_of(name):
+    return next((each for each in LOWEST if name.startswith(each)), name.split(".")[0])
+
+
+def imports_between_parts(folder):
+    """For each module and subfolder of this folder, the others that it imports."""
+    prefix = ".".join(folder.relative_to(ROOT).parts) + "."
+    used = collections.defaultdict(set)
+    for path in folder.rglob("*.py"):
+        part = part_of(".".join(path.relative_to(folder).with_suffix("").parts))
+        ours = [name[len(prefix) :] for name in imports(path) if name.startswith(prefix)]
+        used[part] |= set(map(part_of, ours)) - {part}
+    return used
+
+
+def in_circles(used):
+    """The parts that remain when those at the top and at the bottom are taken away in turn."""
+    left = set(used)
+    while True:
+        imported = {name for part in left for name in used[part]}
+        inner = {part for part in left & imported if used[part] & left}
+        if inner == left:
+            return {part: used[part] & left for part in left}
+        left = inner
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_no_modules_or_subfolders_import_each_other(layer):
+    for path in (PACKAGE / layer).rglob("__init__.py"):
+        assert not in_circles(imports_between_parts(path.parent)), path.parent
+
+
+def test_tensorflows_folders_import_only_those_below():
+    order = [
+        "compat",
+        "compression",
+        "reduced_gradients",
+        "ops",
+        "xla",
+        "export",
+        "training",
+        "session",
+    ]
+    used = imports_between_parts(PACKAGE / "_tensorflow")
+    for level, part in enumerate(order):
+        assert used[part] <= set(order[:level]), part
 
 
 def test_one_package_imports_tensorflow():

@@ -5,13 +5,12 @@ from typing import Any, List, Optional, Sequence
 from hvd_tf._core import job, reductions
 from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._core.training import collective_gradients
-from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.ops import keys, raw
 from hvd_tf._tensorflow.ops.backward import Backward
 from hvd_tf._tensorflow.ops.reducer import Reducer
-from hvd_tf._tensorflow.training import reduced_gradients
 
 
 @compat.entry_point

@@ -4,8 +4,7 @@ from typing import Any, List, Sequence
 
 from hvd_tf._core.training import collective_gradients
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.ops import raw
-from hvd_tf._tensorflow.xla import shapes as xla_shapes
+from hvd_tf._tensorflow.ops import raw, xla_shapes
 
 
 class Backward(collective_gradients.Backward):

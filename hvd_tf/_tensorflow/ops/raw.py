@@ -6,9 +6,15 @@ from typing import Any, List, Optional, Sequence
 from hvd_tf._core.binding import library
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.ops import build, call_site, graph_identity, keys, nodes
-from hvd_tf._tensorflow.xla import library as xla_library
-from hvd_tf._tensorflow.xla import shapes as xla_shapes
+from hvd_tf._tensorflow.ops import (
+    build,
+    call_site,
+    graph_identity,
+    keys,
+    nodes,
+    xla_library,
+    xla_shapes,
+)
 
 LOCAL_OP_TYPES = tuple(
     f"HvdTf{name}"

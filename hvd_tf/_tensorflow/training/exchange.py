@@ -9,10 +9,9 @@ from hvd_tf._core.training import grouping
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.ops import keys, raw, shares
+from hvd_tf._tensorflow.ops import keys, raw, shares, xla_library
 from hvd_tf._tensorflow.ops.reducer import Reducer
 from hvd_tf._tensorflow.training import variables
-from hvd_tf._tensorflow.xla import library as xla_library
 
 
 class Split(NamedTuple):

@@ -11,9 +11,9 @@ from hvd_tf._core import job
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import call_site, dependencies, reducer
+from hvd_tf._tensorflow.reduced_gradients import values_of
 from hvd_tf._tensorflow.training.accumulation import Accumulator, after
 from hvd_tf._tensorflow.training.exchange import GradientExchange
-from hvd_tf._tensorflow.training.reduced_gradients import values_of
 
 _OUT_OF_STEP = (
     "apply_gradients got gradients from several calls of compute_gradients that have run a "

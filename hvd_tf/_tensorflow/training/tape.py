@@ -6,11 +6,11 @@ from typing import Any, List, Optional, Tuple
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.ops import keys
-from hvd_tf._tensorflow.training import reduced_gradients, variables
+from hvd_tf._tensorflow.training import variables
 from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 Pairs = List[Tuple[Any, Any]]

@@ -9,8 +9,8 @@ from typing import Any, Dict, List, Optional
 
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import v1
-from hvd_tf._tensorflow.ops import nodes
-from hvd_tf._tensorflow.xla import library, lowering, schedule, shapes
+from hvd_tf._tensorflow.ops import nodes, xla_library, xla_shapes
+from hvd_tf._tensorflow.xla import lowering, schedule
 
 _copy_numbers = itertools.count()
 _has_lowered = False  # until then, an uncompiled function needs no look
@@ -25,7 +25,7 @@ def on_definition(function: Any, is_compiled: bool) -> None:
         if not lowering.is_lowered(definition) and callees.order_compiled_calls(definition):
             compat.redefine(function, definition)
     elif callees.ops_in(definition):
-        if library.load():
+        if xla_library.load():
             _has_lowered = True
             callees.lower(definition, function)
         else:
@@ -41,7 +41,7 @@ def on_call(function: Any) -> None:
     for node in map(nodes.original, filter(nodes.is_stand_in, ops)):
         if "key" in node.attr:
             what = f"the {nodes.kind_of(node.op)} {nodes.key_of(node)[1]!r}"
-            raise shapes.refusal(what, "the loop that calls it must be inside a tf.function")
+            raise xla_shapes.refusal(what, "the loop that calls it must be inside a tf.function")
 
 
 class _Callees:

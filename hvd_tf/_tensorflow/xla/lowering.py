@@ -8,8 +8,8 @@ import collections
 from typing import Any, Callable, Dict, List, Sequence
 
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.ops import nodes
-from hvd_tf._tensorflow.xla import schedule, shapes, stage
+from hvd_tf._tensorflow.ops import nodes, xla_shapes
+from hvd_tf._tensorflow.xla import schedule, stage
 
 _SCOPE = "hvd_tf_xla/"
 _START, _END = _SCOPE + "start", _SCOPE + "end"
@@ -66,7 +66,7 @@ class Lowering:
         for node in every:
             if node.name in callers and node.op not in _TYPE_LISTS:
                 what = f"the collectives in {node.name!r}"
-                raise shapes.refusal(what, f"they are inside an op of type {node.op}")
+                raise xla_shapes.refusal(what, f"they are inside an op of type {node.op}")
         callers = self._rename(callers)
         _drop_program_order([node for node in every if node.name in callers])
         ours = [node for node in every if node.op.startswith(nodes.PREFIX)]
@@ -77,7 +77,7 @@ class Lowering:
         assumptions = {self._answer(node) for node in queries} | {
             stage.assume("size", each.set_id)
             for each in collectives.values()
-            if each.kind in shapes.WITH_OTHER_ROWS
+            if each.kind in xla_shapes.WITH_OTHER_ROWS
         }
         # Even with nothing to check: XLA would take a token that no call changes out of a loop.
         self._call(stage.configuration(sorted(assumptions), []), [], [])

@@ -5,8 +5,7 @@ from typing import Any, List, NamedTuple, Sequence
 from hvd_tf._core import job
 from hvd_tf._core.binding import library as engine
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.ops import nodes
-from hvd_tf._tensorflow.xla import shapes
+from hvd_tf._tensorflow.ops import nodes, xla_shapes
 
 
 class Assumption(NamedTuple):
@@ -32,10 +31,10 @@ class Collective:
         count = len(attributes["T"].list.type)
         self.tensors = list(op.inputs[:count])
         has_splits = self.kind == "alltoall" and not attributes["equal"].b
-        shapes.check(self.kind, self._key, self.tensors, has_splits)
+        xla_shapes.check(self.kind, self._key, self.tensors, has_splits)
         self.counters = list(op.inputs[count : count + len(attributes["Q"].list.type)])
         known = [output.shape for output in op.outputs[:count]]
-        self.results = shapes.of_results(self.kind, self.set_id, self.tensors, known)
+        self.results = xla_shapes.of_results(self.kind, self.set_id, self.tensors, known)
         self._are_first_rows_read = self.kind == "allgather" and _is_read(op.outputs[-1])
 
     def last_output(self) -> Any:
@@ -43,12 +42,12 @@ class Collective:
         if self.kind == "allgather":
             return tf.make_tensor_proto(self._first_rows(), tf.int64)
         if self.kind == "alltoall":
-            size = shapes.size(self.set_id)
+            size = xla_shapes.size(self.set_id)
             return tf.make_tensor_proto([self.results[0][0] // size] * size, tf.int32)
         return None
 
     def _first_rows(self) -> List[int]:
-        return [shapes.block(result[0], self.set_id).start for result in self.results]
+        return [xla_shapes.block(result[0], self.set_id).start for result in self.results]
 
     def fields(self) -> Any:
         attributes = self._attributes
@@ -60,7 +59,7 @@ class Collective:
                 tensor.dtype.name,
                 tensor.shape.as_list(),
                 tensor.shape.num_elements() * tensor.dtype.size,
-                result[0] if self.kind in shapes.WITH_OTHER_ROWS else -1,
+                result[0] if self.kind in xla_shapes.WITH_OTHER_ROWS else -1,
                 first_row,
             )
             for tensor, result, first_row in zip(self.tensors, self.results, first_rows)
@@ -74,7 +73,7 @@ class Collective:
             *scales,
             self._key,
             attributes["origin"].s.decode(),
-            shapes.with_rows_label(self.kind, labels, self.results),
+            xla_shapes.with_rows_label(self.kind, labels, self.results),
             tensors,
             [counter.dtype.size for counter in self.counters],
         )

@@ -29,7 +29,7 @@ def load() -> Optional[ctypes.CDLL]:
     """The library, or None after one warning that says why there is none."""
     engine.engine()  # it links to the engine
     try:
-        source = Path(__file__).with_name("custom_call.cc")
+        source = Path(__file__).parents[1] / "xla" / "custom_call.cc"
         loaded = ctypes.CDLL(build.built(source, "XLA calls", compat.prepare_xla()))
     except (RuntimeError, OSError, ImportError) as error:
         warnings.warn(f"Functions with collectives will run without XLA. {error}", stacklevel=2)
