@@ -32,6 +32,7 @@ from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
 from hvd_tf._torch.training import flattening, layouts, parameters
 from hvd_tf._torch.training.identity import Identity
+from hvd_tf._torch.training.replica_check import ReplicaCheck
 
 Parameters = Sequence[torch.Tensor]
 ParamGroups = Sequence[Dict[str, Any]]
@@ -66,6 +67,7 @@ class GradientExchange:
         self._early: Dict[int, _Early] = {}  # by the first of the group
         self._shares: Dict[int, torch.Tensor] = {}  # of the last vote's gradients
         self._reduces_shares = False
+        self.replica_check = ReplicaCheck(options, names)
         self._catch_up(param_groups)
         first = self._parameters[0] if self._parameters else torch.empty(0)
         self.identity = Identity(
@@ -228,6 +230,7 @@ class GradientExchange:
         parts: List[List[int]] = [
             self.identity.ballot(),
             [needs_whole],
+            self.replica_check.ballot(),
             [rank == process_set.rank() for rank in range(process_set.size())],
             [self._layout_to_send(p, only_new) for p in self._parameters],
             [my_states.get(key, _NOT_STARTED) for key in ids],
@@ -236,7 +239,7 @@ class GradientExchange:
         how = Reduction(self.identity.key("gradients"), reductions.Max, process_set)
         votes = allreduce.start([mine], how, inline_progress=True).result()[0].tolist()
         remaining = iter(votes)
-        ballot, (needs_whole,), present, agreed_layouts, states = (
+        ballot, (needs_whole,), check, present, agreed_layouts, states = (
             [next(remaining) for _ in x] for x in parts
         )
         if self.options.sharded and not all(present):
@@ -244,6 +247,7 @@ class GradientExchange:
                 f"Rank {process_set.ranks[present.index(False)]} has called join(), but with "
                 "sharded=True every rank updates a share in every step. Drop one of the two."
             )
+        self.replica_check.accept(check, all(present))
         if self.identity.accept(ballot):
             self._reduces_shares = not needs_whole
             self.abandon()

@@ -16,6 +16,7 @@ from hvd_tf._torch import compat
 from hvd_tf._torch.ops import allreduce
 from hvd_tf._torch.ops.reduction import Reduction
 from hvd_tf._torch.training.exchange import GradientExchange
+from hvd_tf._torch.training.replica_check import ReplicaCheck
 
 
 class DistributedMixin:
@@ -105,9 +106,12 @@ class DistributedMixin:
         if self._hvd_original:  # a scheduler that was made before wrapping looks there
             self._hvd_original._opt_called = True
         try:
-            return self._hvd_update(*([closure] if closure else []), **kwargs)
+            loss = self._hvd_update(*([closure] if closure else []), **kwargs)
         finally:
             self._hvd_end_step()
+        if self._hvd_exchange:
+            self._hvd_exchange.replica_check.after_update(self, self._hvd_exchange.identity.key)
+        return loss
 
     step.hooked = True  # type: ignore[attr-defined]  # the base's step runs PyTorch's hooks
 
@@ -151,6 +155,10 @@ class DistributedMixin:
 class AdasumMixin(DistributedMixin):
     """Each rank takes its own step, and the ranks combine the changes of their weights."""
 
+    def _hvd_start(self, options: ReductionOptions, names: Dict[int, str]) -> None:
+        super()._hvd_start(options, names)
+        self._hvd_check = ReplicaCheck(options, names)
+
     def skip_synchronize(self) -> Any:
         raise AssertionError("skip_synchronize() makes no sense with op=Adasum.")
 
@@ -179,6 +187,8 @@ class AdasumMixin(DistributedMixin):
             copy=torch.clone,
             assign=torch.Tensor.copy_,
         )
+        self._hvd_check.vote_alone()
+        self._hvd_check.after_update(self, lambda what: f"{what} after Adasum")
         return loss
 
     step.hooked = True  # type: ignore[attr-defined]

@@ -27,6 +27,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
     sharded: bool = False,
+    check_replicas: bool = True,
 ) -> Any:
     """Returns an optimizer whose ``step`` uses the gradients of all ranks.
 
@@ -46,6 +47,8 @@ def DistributedOptimizer(
         sparse_as_dense: Whether sparse gradients travel as dense ones.
         process_set: The ranks that train together. On the others, ``step`` is local.
         sharded: Whether each rank updates only a share of the weights. See docs/sharding.md.
+        check_replicas: Whether to compare the ranks' trainable parameters, after the 8th update
+            and every 1000th from there. Those that differ get the first rank's values and state.
 
     Raises:
         TypeError: ``optimizer`` is not one.

@@ -1,6 +1,5 @@
 """Checks that every rank still holds the same model."""
 
-import zlib
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from hvd_tf._core.binding import library
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._core.training import replicas
 from hvd_tf._torch.ops.operation import Operation
+from hvd_tf._torch.training import checksums
 from hvd_tf._torch.training.state import named_tensors
 
 
@@ -32,15 +32,10 @@ def check_replicas(params: Any, process_set: ProcessSet = global_process_set) ->
     if not pairs:
         raise ValueError("check_replicas has no tensors.")
     names = [name for name, _ in pairs]
-    mine = torch.tensor([[_checksum(tensor) for _, tensor in pairs]], device="cpu")
+    mine = checksums.of([tensor for _, tensor in pairs])[None]
     (sums,) = Operation(
         library.ALLGATHER, [mine], "check_replicas", process_set, labels=names, needs_everyone=True
     ).result()
     problem = replicas.describe(sums.numpy(), process_set.ranks, names)
     if problem:
         raise RuntimeError(problem)
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    flat = tensor.detach().cpu().contiguous().view(-1)
-    return zlib.crc32(flat.view(torch.uint8).numpy().data) if len(flat) else 0

@@ -48,13 +48,13 @@ def broadcast_parameters(params: Any, root_rank: int) -> None:
     """
     pairs = named_tensors(params)
     require_same("broadcast_parameters", pairs)
-    _overwrite([tensor for _, tensor in pairs], root_rank, "parameters")
+    _overwrite([tensor for _, tensor in pairs], root_rank, "parameters", global_process_set)
 
 
-def _overwrite(tensors: Sequence[torch.Tensor], root_rank: int, name: str) -> None:
+def _overwrite(tensors: Sequence[Any], root_rank: int, name: str, process_set: ProcessSet) -> None:
     for on_gpu in (False, True):
         group = [tensor for tensor in tensors if tensor.is_cuda == on_gpu]
-        broadcast.start(group, root_rank, name, global_process_set, in_place=True).result()
+        broadcast.start(group, root_rank, name, process_set, in_place=True).result()
 
 
 def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None) -> None:
@@ -80,15 +80,30 @@ def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None)
         for i, p in enumerate(group["params"])
     ]
     require_same("broadcast_optimizer_state", pairs, type(optimizer).__name__)
-    options = [{key: x for key, x in group.items() if key != "params"} for group in groups]
-    states = [optimizer.state.get(p) for _, p in pairs]
-    owners = [next(iter(group["params"]), None) for group in groups] + [p for _, p in pairs]
-    received = _broadcast_nests(options + states, owners, root_rank)
+    parameters = [p for _, p in pairs]
+    send_state(optimizer, groups, parameters, root_rank, "optimizer state", global_process_set)
+
+
+def send_state(
+    optimizer: Any,
+    groups: Sequence[Dict[str, Any]],
+    parameters: Sequence[torch.Tensor],
+    root_rank: int,
+    name: str,
+    process_set: ProcessSet,
+) -> None:
+    """Gives every rank the root's options of these groups, and its state of these parameters."""
+    nests: List[Any] = []
+    if job.rank() == root_rank:
+        nests = [{key: x for key, x in group.items() if key != "params"} for group in groups]
+        nests += map(optimizer.state.get, parameters)
+    owners = [*(next(iter(group["params"]), None) for group in groups), *parameters]
+    received = _broadcast_nests(nests, owners, root_rank, name, process_set)
     if job.rank() == root_rank:
         return
     for group, new in zip(groups, received):
         group.update(_into(group, new))
-    for (_, parameter), state in zip(pairs, received[len(groups) :]):
+    for parameter, state in zip(parameters, received[len(groups) :]):
         old = optimizer.state.pop(parameter, {})
         if state is not None:
             optimizer.state[parameter] = _into(old, state)
@@ -108,7 +123,9 @@ def _into(old: Dict[Any, Any], new: Dict[Any, Any]) -> Dict[Any, Any]:
     return new
 
 
-def _broadcast_nests(nests: List[Any], owners: Sequence[Any], root_rank: int) -> List[Any]:
+def _broadcast_nests(
+    nests: List[Any], owners: Sequence[Any], root_rank: int, name: str, process_set: ProcessSet
+) -> List[Any]:
     """As ``broadcast_object``, but dense tensors go through the engine.
 
     Each nest belongs to a parameter. What the root holds on a GPU arrives on that one's device.
@@ -136,13 +153,13 @@ def _broadcast_nests(nests: List[Any], owners: Sequence[Any], root_rank: int) ->
         packer = Packer(skeleton)
         for nest in nests:
             packer.dump(nest)
-    packed = objects.broadcast_object(skeleton.getvalue(), root_rank, name="optimizer state")
+    packed = objects.broadcast_object(skeleton.getvalue(), root_rank, None, name, process_set)
     if job.rank() != root_rank:
         unpacker, nests = Unpacker(io.BytesIO(packed)), []
         for owner in owners:
             unpacker.gpu = owner.device if owner is not None and owner.is_cuda else "cuda"
             nests.append(unpacker.load())
-    _overwrite(tensors, root_rank, "optimizer state")
+    _overwrite(tensors, root_rank, name, process_set)
     return nests
 
 
