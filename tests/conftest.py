@@ -6,7 +6,7 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("harness")
-from harness import legs  # noqa: E402
+from harness import legs, shared_memory  # noqa: E402
 from harness.ranks import Ranks  # noqa: E402
 
 _running = {}  # at most one job, by its layout and environment
@@ -24,6 +24,7 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_configure(config):
+    shared_memory.isolate()  # before a fixture starts Slurm or Ray, whose jobs must share it
     config.addinivalue_line("markers", "legs(*names): CI runs it on these legs only")
     config.addinivalue_line("markers", "alone: CI runs it last, on tf1.15, with the cores idle")
     config.addinivalue_line("markers", "on(*layouts): run on every rank of each layout")

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from harness import shared_memory
 from harness.hosts import SUBNET, Hosts
 
 TESTS = Path(__file__).parents[1]
@@ -88,6 +89,7 @@ class Launch:
         }
 
     def __enter__(self):
+        self._shared_before = shared_memory.files()
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvd")))
             self.hosts = None
@@ -104,7 +106,6 @@ class Launch:
             elif mpirun()[1] >= 5 and os.geteuid() == 0:
                 command = [*_ONLY_LOOPBACK, *command]
             self._log = folder / "output"
-            self._shared_before = set(os.listdir("/dev/shm"))
             with open(self._log, "ab") as log:
                 self.process = subprocess.Popen(
                     [*self._under, *command],
@@ -150,7 +151,8 @@ class Launch:
         self.ended_at = time.time()
         _, alive = psutil.wait_procs(self._processes(), timeout=3)
         assert not self._processes(), f"left running: {alive}\n{self.output}"
-        assert not self._new_shared_files(), self.output
+        files = shared_memory.files() - self._shared_before
+        assert not files, f"left in /dev/shm: {sorted(files)}\n{self.output}"
         return self.process.returncode
 
     def rank_process(self, rank):
@@ -164,9 +166,6 @@ class Launch:
     def rank_pids(self):
         """Those that the ranks have printed, after "pid"."""
         return [int(pid) for pid in re.findall(r"\bpid (\d+)\n", self.output)]
-
-    def _new_shared_files(self):
-        return set(os.listdir("/dev/shm")) - self._shared_before
 
     def _processes(self):
         """Those that this launch started, known by the marker in their environment."""
