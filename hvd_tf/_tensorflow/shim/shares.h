@@ -132,6 +132,7 @@ class ShareMemoryKernel : public CollectiveKernel {
   }
 
   void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) override {
+    OP_REQUIRES_ASYNC(context, !is_on_gpu_, refusal(), done);
     tf::Tensor* output;
     OP_REQUIRES_OK_ASYNC(context, context->allocate_output(0, {}, &output), done);
     Int64& receipt = output->scalar<Int64>()();
@@ -156,6 +157,14 @@ class ShareMemoryKernel : public CollectiveKernel {
     ~Mapping() { hvdtf_release_shared(address); }
   };
 
+  Status refusal() const {
+    const std::string variable = request_.label_count ? request_.labels[0] : name();
+    return to_status(HVDTF_INVALID,
+                     "sharded=True keeps the optimizer's state in host memory, but '" + variable +
+                         "' is on a GPU, where that is slower than no "
+                         "sharding. Drop sharded=True.");
+  }
+
   Status store_of(tf::OpKernelContext* context, VariablePointer& store) const {
     return variable_at(context, context->num_inputs() - 1, dtype_, store);
   }
@@ -171,8 +180,6 @@ class ShareMemoryKernel : public CollectiveKernel {
     if (receipt != kWanted) return Status();
     request.kind = HVDTF_SHARE_MEMORY;
     request.receipt = reinterpret_cast<int64_t*>(&receipt);
-    request.on_gpu = is_on_gpu_;
-    if (is_on_gpu_) request.stream = gpu_stream(context);
     outputs.amend = [this](hvdtf_request& request) {
       request.tensors = &tensor_;
       request.tensor_count = 1;
