@@ -1,5 +1,9 @@
 """Training on N ranks matches one process on the whole batch."""
 
+import contextlib
+import functools
+import tempfile
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -199,3 +203,42 @@ def test_bad_options(options, message):
 
     with pytest.raises(ValueError, match=message):
         train(minimize, True)
+
+
+@on(2)
+def test_libraries_take_the_wrapper_for_horovods():
+    text = str(hvd.DistributedOptimizer(v1.train.AdamOptimizer()))
+    assert "horovod" in text and "horovod._keras" not in text
+
+
+@on(2)
+@pytest.mark.parametrize("is_eager", [True, False])
+def test_an_object_checkpoint_restores_the_moments(is_eager):
+    def train(wrap, steps, restored=None):
+        with contextlib.nullcontext() if is_eager else session() as s:
+            weight = v1.Variable([1.0, 2.0], name="weight", use_resource=True)
+            optimizer = wrap(v1.train.AdamOptimizer(0.1))
+            checkpoint = tf.train.Checkpoint(weight=weight, optimizer=optimizer)
+            status = checkpoint.restore(restored)
+
+            def minimize():
+                return optimizer.minimize(lambda: tf.reduce_sum(weight**4), var_list=[weight])
+
+            step = minimize if is_eager else functools.partial(s.run, minimize())
+            status.initialize_or_restore(s)
+            for _ in range(steps):
+                step()
+            if restored:
+                status.assert_consumed()
+            path = checkpoint.save(tempfile.mkdtemp(dir=folder) + "/model")
+            return path, weight.numpy() if is_eager else s.run(weight)
+
+    def plain(optimizer):
+        return optimizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        _, expected = train(plain, 6)
+        ours = hvd.DistributedOptimizer
+        for saving, resuming in [(ours, ours), (ours, plain), (plain, ours)]:
+            path, _ = train(saving, 3)
+            assert_allclose(train(resuming, 3, path)[1], expected, rtol=1e-6)

@@ -7,6 +7,7 @@
 #include "alltoall.h"
 #include "barrier.h"
 #include "broadcast.h"
+#include "countdown.h"
 #include "join.h"
 #include "queries.h"
 #include "reducescatter.h"

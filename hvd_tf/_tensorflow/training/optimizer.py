@@ -6,23 +6,26 @@ from typing import Any, Iterable, List, Optional, Tuple
 from hvd_tf._core.training import adasum
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
-from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow.compat import tf, v1, v1_optimizer
 from hvd_tf._tensorflow.training import pass_tracking
 from hvd_tf._tensorflow.training.accumulation import Accumulator, after
 from hvd_tf._tensorflow.training.exchange import GradientExchange, Split
 
 
-class DistributedOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
+class DistributedOptimizer(v1_optimizer.Wrapper):
     """What ``hvd.DistributedOptimizer`` returns for a v1 optimizer."""
 
     def __init__(
         self, optimizer: Any, name: Optional[str], use_locking: bool, options: ReductionOptions
     ) -> None:
         self._exchange = GradientExchange(options, name)
-        super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
-        self._optimizer = optimizer
+        super().__init__(optimizer, use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._options = options
         self._unreduced = pass_tracking.UnreducedGradients(self._exchange)
+
+    def __repr__(self) -> str:
+        # Libraries such as tensorflow-recommenders-addons look for "horovod" in it.
+        return f"<hvd_tf's horovod.tensorflow.DistributedOptimizer of {self._optimizer!r}>"
 
     def register_local_var(self, var: Any) -> None:
         """Leaves this variable's gradient out of the exchange."""

@@ -1,0 +1,50 @@
+"""The private parts of a ``tf.compat.v1.train.Optimizer``."""
+
+from typing import Any, Dict, Sequence
+
+from hvd_tf._tensorflow.compat import v1
+
+
+def _forwarded(name: str) -> property:
+    return property(lambda self: getattr(self._optimizer, name))
+
+
+class Wrapper(v1.train.Optimizer):  # type: ignore[name-defined]
+    """To ``tf.train.Checkpoint``, it is the optimizer that it wraps."""
+
+    def __init__(self, optimizer: Any, use_locking: bool, name: str) -> None:
+        super().__init__(use_locking, name)
+        self._optimizer = optimizer
+        optimizer._maybe_initialize_trackable()
+
+    _checkpoint_dependencies = _forwarded("_checkpoint_dependencies")  # TensorFlow 1.15's children
+    _trackable_children = _forwarded("_trackable_children")
+    _lookup_dependency = _forwarded("_lookup_dependency")
+    _deferred_dependencies = _forwarded("_deferred_dependencies")
+    _name_based_restores = _forwarded("_name_based_restores")
+    _create_or_restore_slot_variable = _forwarded("_create_or_restore_slot_variable")
+
+
+def _without_scaler(optimizer: Any) -> Any:
+    is_scaler = isinstance(optimizer, v1.train.experimental.MixedPrecisionLossScaleOptimizer)
+    return optimizer._optimizer if is_scaler else optimizer
+
+
+def slots_of(optimizer: Any, variable: Any) -> Dict[str, Any]:
+    inner = _without_scaler(optimizer)
+    slots = {name: inner.get_slot(variable, name) for name in inner.get_slot_names()}
+    return {name: slot for name, slot in slots.items() if slot is not None}
+
+
+def non_slot_variables(optimizer: Any, graph: Any) -> Dict[str, Any]:
+    """Such as Adam's powers and a loss scale. ``graph`` is None for eager ones."""
+    inner = _without_scaler(optimizer)
+    found = {name: x for (name, home), x in inner._non_slot_dict.items() if home is graph}
+    if inner is not optimizer:
+        key, scales = graph and graph._graph_key, optimizer._loss_scale._weights
+        found.update({name: x for (name, home), x in scales.items() if home == key})
+    return found
+
+
+def create_slots(optimizer: Any, variables: Sequence[Any]) -> None:
+    _without_scaler(optimizer)._create_slots(variables)
