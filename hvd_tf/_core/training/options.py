@@ -4,11 +4,15 @@ import dataclasses
 import math
 import numbers
 import warnings
-from typing import Any, Mapping
+from typing import Any, Collection, FrozenSet, Mapping
 
 from hvd_tf._core import reductions
 from hvd_tf._core.compression import NoneCompressor
 from hvd_tf._core.process_sets import global_process_set, id_of
+from hvd_tf._core.training import combinations
+from hvd_tf._core.training.combinations import Feature
+
+_MAIN_OPS = (reductions.Average, reductions.Sum, reductions.Adasum)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +50,11 @@ class ReductionOptions:
                 given["groups"] = arguments["num_groups"]
         factor = given.get("gradient_predivide_factor", 1)
         if drops_unused_factor and op != reductions.Average and factor != 1:
-            warnings.warn(f"{_needs_average(factor, op)} It has no effect.", stacklevel=3)
+            warnings.warn(
+                f"gradient_predivide_factor={factor} needs op=Average, not {reductions.NAMES[op]}. "
+                "It has no effect.",
+                stacklevel=3,
+            )
             del given["gradient_predivide_factor"]
         return cls(**given)
 
@@ -56,8 +64,6 @@ class ReductionOptions:
         factor, groups = self.gradient_predivide_factor, self.groups
         if not 0 < _number(factor) < math.inf:
             raise ValueError(f"gradient_predivide_factor must be positive, not {factor!r}.")
-        if factor != 1 and self.op != reductions.Average:
-            raise ValueError(_needs_average(factor, self.op))
         is_count = isinstance(groups, numbers.Integral) and int(groups) > 0
         if not (groups is None or is_count or isinstance(groups, (list, tuple))):
             raise ValueError(f"groups must be a positive number or lists of variables: {groups!r}.")
@@ -72,14 +78,38 @@ class ReductionOptions:
                 "backward_passes_per_step must be 1, 2, 3 and so on, "
                 f"not {self.backward_passes_per_step!r}."
             )
-        if self.op == reductions.Adasum and self.average_aggregated_gradients:
-            raise ValueError("op=Adasum cannot go with average_aggregated_gradients=True.")
         if self.sharded not in (False, True):
             raise ValueError(f"sharded must be True or False, not {self.sharded!r}.")
-        if self.sharded and self.op not in (reductions.Average, reductions.Sum):
-            raise ValueError(
-                f"sharded=True needs op=Average or op=Sum, not {reductions.NAMES[self.op]}."
-            )
+        self.check(combinations.ALL)
+
+    @property
+    def features(self) -> FrozenSet[Feature]:
+        """Those that the options alone show. The others depend on the model or on the script."""
+        is_used = {
+            combinations.SUM: self.op == reductions.Sum,
+            combinations.ADASUM: self.op == reductions.Adasum,
+            combinations.OTHER_OP: self.op not in _MAIN_OPS,
+            combinations.COMPRESSION: self.compression is not NoneCompressor,
+            combinations.PREDIVIDE: self.gradient_predivide_factor != 1,
+            combinations.ACCUMULATION: self.passes > 1,
+            combinations.AVERAGED_PASSES: self.average_aggregated_gradients,
+            combinations.GROUPS: self.groups is not None,
+            combinations.SPARSE_AS_DENSE: self.sparse_as_dense,
+            combinations.PROCESS_SET: self.process_set is not global_process_set,
+            combinations.SHARDED: self.sharded,
+        }
+        return frozenset(feature for feature, used in is_used.items() if used)
+
+    def check(self, frameworks: Collection[str], *others: Feature, **details: Any) -> None:
+        """``combinations.check``, for these options and the ``others`` that have come to light."""
+        combinations.check(
+            frameworks,
+            self.features.union(others),
+            op=reductions.NAMES[self.op],
+            factor=self.gradient_predivide_factor,
+            passes=self.passes,
+            **details,
+        )
 
     @property
     def passes(self) -> int:
@@ -92,10 +122,6 @@ class ReductionOptions:
     @property
     def postscale(self) -> float:
         return self.gradient_predivide_factor
-
-
-def _needs_average(factor: Any, op: int) -> str:
-    return f"gradient_predivide_factor={factor} needs op=Average, not {reductions.NAMES[op]}."
 
 
 def _number(value: Any) -> float:
