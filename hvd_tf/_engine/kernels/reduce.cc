@@ -45,6 +45,9 @@ void reduce_as(const Formula formula, const char* const* sources, int source_cou
                size_t first, size_t end) {
   using A = Accumulator<T>;
   const bool scales = formula.postscale != 1 || formula.divisor != 1;
+  auto factor = [&](int k) {
+    return formula.prescale * (formula.weights ? formula.weights[k] : 1);
+  };
   A so_far[kBlock], scratch[kBlock];
   for (size_t at = first; at < end; at += kBlock) {
     const size_t count = std::min(kBlock, end - at);
@@ -52,9 +55,9 @@ void reduce_as(const Formula formula, const char* const* sources, int source_cou
     A* result = so_far;
     if constexpr (!kIsHalf<T>) result = output + at;
 
-    const A* left = load(source(0), formula.prescale, so_far, count);
+    const A* left = load(source(0), factor(0), so_far, count);
     for (int k = 1; k < source_count; ++k) {
-      const A* right = load(source(k), formula.prescale, scratch, count);
+      const A* right = load(source(k), factor(k), scratch, count);
       A* to = k + 1 == source_count ? result : so_far;
       HVDTF_INDEPENDENT
       for (size_t i = 0; i < count; ++i) to[i] = Combine()(left[i], right[i]);

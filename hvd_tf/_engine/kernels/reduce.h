@@ -17,19 +17,21 @@ struct Formula {
   double prescale;
   double postscale;
   int divisor;
+  const int* weights = nullptr;  // for half types: a further factor for each source
 };
 
 // With several hosts, a formula is applied in two stages: within each host, then between them.
-// Half types divide in the first, or a host's sum could overflow where the average would not.
-inline Formula within_host(Formula formula) {
+// In an average of half types, each host gives its own mean, which is weighted by its ranks. A sum
+// could overflow on the way, and a share of the job's mean could round to zero.
+inline Formula within_host(Formula formula, int ranks) {
   formula.postscale = 1;
-  if (!is_half(formula.dtype)) formula.divisor = 1;
+  formula.divisor = is_half(formula.dtype) && formula.divisor != 1 ? ranks : 1;
   return formula;
 }
 
-inline Formula between_hosts(Formula formula) {
+inline Formula between_hosts(Formula formula, const int* ranks_of_sources) {
   formula.prescale = 1;
-  if (is_half(formula.dtype)) formula.divisor = 1;
+  if (is_half(formula.dtype) && formula.divisor != 1) formula.weights = ranks_of_sources;
   return formula;
 }
 

@@ -19,13 +19,14 @@ void reduce_host(const Tensor& tensor, const Formula& formula, const char* first
     char* to = cast + rank * aligned(tensor.bytes);
     convert(tensor.dtype, std::exchange(sources[rank], to), formula.dtype, to, count);
   }
-  reduce(within_host(formula), sources, ranks, partial, count);
+  reduce(within_host(formula, ranks), sources, ranks, partial, count);
 }
 
 void reduce_all(const Topology& topology, const Requests& requests, const EagerInputs& inputs,
                 char* results) {
   alignas(16) char partials[kRadix][kEagerBytes];
   const char* sources[kRadix];
+  int host_sizes[kRadix];
   size_t earlier = 0;  // bytes of each rank's earlier requests
   for (const Request* request : requests) {
     const size_t stride = packed_bytes(*request);
@@ -33,13 +34,13 @@ void reduce_all(const Topology& topology, const Requests& requests, const EagerI
     for (const Tensor& tensor : request->tensors) {
       const Formula formula = request->formula(tensor, topology.size);
       for (int host = 0; host < topology.host_count(); ++host) {
-        const size_t ranks = topology.hosts[host].size();
+        const size_t ranks = host_sizes[host] = topology.hosts[host].size();
         reduce_host(tensor, formula, inputs[host].data() + earlier * ranks + offset, stride, ranks,
                     partials[host]);
         sources[host] = partials[host];
       }
-      reduce(between_hosts(formula), sources, topology.host_count(), results + earlier + offset,
-             tensor.count());
+      reduce(between_hosts(formula, host_sizes), sources, topology.host_count(),
+             results + earlier + offset, tensor.count());
       offset += aligned(tensor.bytes);
     }
     earlier += stride;

@@ -58,10 +58,12 @@ Window& MpiTransport::window() {
 NetworkPipeline::Stages MpiTransport::reduction_stages(LocalReduction& local,
                                                        const JoinedRanks& joined) {
   contributing_hosts_.clear();
+  contributing_sizes_.clear();
   for (int host = 0; host < topology_.host_count(); ++host) {
     const std::vector<int>& ranks = topology_.hosts[host];
     if (!std::all_of(ranks.begin(), ranks.end(), [&](int rank) { return joined.contains(rank); })) {
       contributing_hosts_.push_back(host);
+      contributing_sizes_.push_back(ranks.size());
     }
   }
   NetworkPipeline::Stages stages;
@@ -73,7 +75,7 @@ NetworkPipeline::Stages MpiTransport::reduction_stages(LocalReduction& local,
                       char* result) {
     contributions_.clear();
     for (int host : contributing_hosts_) contributions_.push_back(partials[host]);
-    local.reduce_hosts(chunk, range, contributions_, result);
+    local.reduce_hosts(chunk, range, contributions_, contributing_sizes_, result);
   };
   stages.collect = [&](const Chunk& chunk, const char* result) {
     local.collect(chunk, chunk.all(), result);

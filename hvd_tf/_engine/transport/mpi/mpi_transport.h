@@ -37,7 +37,8 @@ class MpiTransport : public Transport {
   Router router_;
   NetworkPipeline pipeline_;
   RemoteAlltoall remote_alltoall_;
-  std::vector<int> contributing_hosts_;  // those with a rank that has not joined
+  std::vector<int> contributing_hosts_,
+      contributing_sizes_;  // those with a rank that has not joined
   std::vector<const char*> contributions_;
 };
 

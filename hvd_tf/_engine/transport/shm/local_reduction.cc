@@ -95,8 +95,8 @@ void LocalReduction::reduce_partially(const Chunk& chunk, Range own, char* resul
   char* sums = topology_.local_size == 1 ? result : scratch_;
   for_each_part(chunk, own, [&](const Part& part) {
     point_at_ranks(part, part.is_cast());
-    reduce(within_host(part.of.formula), sources_.data(), contributors_.size(), sums + part.offset,
-           part.count);
+    reduce(within_host(part.of.formula, topology_.local_size), sources_.data(),
+           contributors_.size(), sums + part.offset, part.count);
     if (sums == result) return;
     segment_.sum_publisher.copy(sums + part.offset, result + part.offset, part.wire_bytes());
   });
@@ -113,12 +113,13 @@ void LocalReduction::reduce_whole(const Chunk& chunk) {
 }
 
 void LocalReduction::reduce_hosts(const Chunk& chunk, Range range,
-                                  const std::vector<const char*>& partials, char* result) {
+                                  const std::vector<const char*>& partials,
+                                  const std::vector<int>& host_sizes, char* result) {
   for_each_part(chunk, range, [&](const Part& part) {
     for (size_t i = 0; i < partials.size(); ++i)
       sources_[i] = partials[i] + (part.offset - range.begin);
-    reduce(between_hosts(part.of.formula), sources_.data(), partials.size(), result + part.offset,
-           part.count);
+    reduce(between_hosts(part.of.formula, host_sizes.data()), sources_.data(), partials.size(),
+           result + part.offset, part.count);
   });
 }
 

@@ -31,7 +31,7 @@ class LocalReduction {
 
   // Reduces the hosts' partial results of a range, which start at `partials`, into `result`.
   void reduce_hosts(const Chunk& chunk, Range range, const std::vector<const char*>& partials,
-                    char* result);
+                    const std::vector<int>& host_sizes, char* result);
 
   // Copies a range of the result to the outputs.
   void collect(const Chunk& chunk, Range range, const char* result);
