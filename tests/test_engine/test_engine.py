@@ -1,5 +1,6 @@
 """The engine's own promises, checked without a framework."""
 
+import ctypes
 import hashlib
 import random
 import re
@@ -45,6 +46,30 @@ def test_sums_have_the_same_bits_however_they_are_batched():
             time.sleep(random.choice([0, 0, 0.002]))
             calls[i] = start_allreduce(inputs[i][hvd.rank()], str(i))
         assert all(calls[i].result()[0].tobytes() == expected[i].tobytes() for i in calls)
+
+
+@on(3, "2+1", "1+2+1")
+@pytest.mark.parametrize("count", [3, 100_000])  # with the agreement, and through the pipeline
+def test_an_average_of_halves_keeps_their_whole_range(count):
+    for value in np.float16([6e-8, 1.8e-7, 65_504]):
+        assert (allreduce(np.full(count, value), op=hvd.Average) == value).all()
+        compressed = allreduce(np.full(count, value, np.float32), op=hvd.Average, wire="float16")
+        assert (compressed == value).all()
+    mine = np.full(count, 12 * hvd.rank(), np.float16)
+    assert (allreduce(mine, op=hvd.Average) == 6 * (hvd.size() - 1)).all()
+
+
+@on(3, "2+1", "1+2+1")
+def test_join_names_the_rank_that_took_the_last_step():
+    """No pause lies between a rank's last step and its join, so a clock could not tell."""
+    draw = random.Random(0)
+    for _ in range(60):
+        steps = draw.sample(range(hvd.size()), hvd.size())
+        for _ in range(steps[hvd.rank()]):
+            allreduce(1)
+        last = (ctypes.c_int32 * 1)()
+        Call(library.JOIN, [], answer=last).result()
+        assert last[0] == np.argmax(steps)
 
 
 @on(2, "2+1")

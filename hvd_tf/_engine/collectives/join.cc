@@ -5,15 +5,13 @@
 
 namespace hvdtf::join {
 
-void prepare(Request& request, const Topology&) { request.called = Clock::now(); }
+void prepare(Request&, const Topology&) {}
 
-// The last rank to join is the one that has waited least, which needs no common clock.
+// Hosts that joined in one round took part in the same collectives, so any of them may be last.
 void run(const Context& context, const Requests& requests) {
-  const int size = context.topology.size;
-  gather_numbers(context.host, size, {0});  // so that all ranks read their clocks together
-  const uint64_t waited = (Clock::now() - requests[0]->called).count();
-  const std::vector<uint64_t> waits = gather_numbers(context.host, size, {waited});
-  *requests[0]->answer = std::min_element(waits.begin(), waits.end()) - waits.begin();
+  const auto orders =
+      gather_numbers(context.host, context.topology.size, {requests[0]->join_order});
+  *requests[0]->answer = std::max_element(orders.begin(), orders.end()) - orders.begin();
   context.finish_all(requests);
 }
 

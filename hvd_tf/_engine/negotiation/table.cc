@@ -145,7 +145,8 @@ void NegotiationTable::ask(Request& request, uint64_t signature, const Topology&
     entry.sum_of_squares += signature * signature;
     ++entry.askers;
     if (key == kJoinKey) {
-      ++joined_;
+      // A rank that took part in a collective after another had joined gets a later round.
+      request.join_order = rounds_ * (kMaxRanksPerHost + 1) + ++joined_;
       for (Index index = 1; index <= used_; ++index) {
         if (is_complete(entries_[index])) complete(find(entries_[index].key));
       }
@@ -200,6 +201,7 @@ NegotiationTable::Batch NegotiationTable::next_batch(uint64_t& position) {
 
 NegotiationTable::Batch NegotiationTable::offer() {
   Lock lock(*this);
+  ++rounds_;
   Batch batch{{}, wants_to_leave_, joined_ == ranks_};
   std::vector<const Entry*> offered;
   size_t input_bytes = 0;

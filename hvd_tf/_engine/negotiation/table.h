@@ -45,7 +45,8 @@ class NegotiationTable {
   // Called by the leader, on zeroed memory.
   void set_up(int ranks, bool has_other_hosts);
 
-  // Sets the request's ticket, which tells this use of its key from later ones.
+  // Sets the request's ticket, which tells this use of its key from later ones, and a join's
+  // order.
   void ask(Request& request, uint64_t signature, const Topology& topology);
   Withdrawal withdraw(const Key& key, uint64_t signature, uint64_t ticket);
   void leave(int rank);
@@ -106,6 +107,7 @@ class NegotiationTable {
   uint32_t ready_count_;
   uint32_t used_input_slots_;  // a bit for each
   uint64_t tickets_;
+  uint64_t rounds_;  // that this host has begun. All hosts take part in each
   std::optional<int> wants_to_leave_;
   std::optional<int> leaving_rank_;
 

@@ -80,7 +80,8 @@ struct Request {
   uint64_t ticket = 0;        // from the negotiation table; 0 unless it could be withdrawn
   double submitted = 0;       // on the watchdog's clock
   uint64_t number = 0;        // its place in the set's order, or among this rank's messages
-  Clock::time_point called;   // set for a join, and for the timeline
+  uint64_t join_order = 0;    // of a join: higher on a rank that joined later
+  Clock::time_point called;   // set for the timeline
   Clock::time_point started;  // set for the timeline
   size_t missing_memory = 0;  // the size of an output that could not be allocated
 };
