@@ -36,12 +36,6 @@ def by_device(tensors: Sequence[torch.Tensor]) -> List[List[torch.Tensor]]:
     return [part for part in parts if part]
 
 
-def is_borrowed(value: Any) -> bool:
-    """Whether it is a tensor over memory that is not PyTorch's, such as a sharded state's."""
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return is_dense and not value.untyped_storage().resizable()
-
-
 def empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     size = math.prod(shape) * like.element_size()
     if like.is_cuda or size < pool.MIN_BYTES:

@@ -32,7 +32,7 @@ def gather(tensors: Sequence[torch.Tensor], name: str, process_set: Any) -> None
 def shared_like(
     tensors: Sequence[torch.Tensor], name: str, process_set: Any, labels: Sequence[str]
 ) -> List[torch.Tensor]:
-    """New tensors whose memory all ranks of the host share."""
+    """New CPU tensors of zeros, whose memory all ranks of the host share."""
     addresses = (ctypes.c_int64 * len(tensors))()
     Operation(
         library.SHARE_MEMORY, tensors, name, process_set, True, labels, receipt=addresses
@@ -43,9 +43,4 @@ def shared_like(
 def _tensor_at(address: int, like: torch.Tensor) -> torch.Tensor:
     owner: Any = (ctypes.c_uint8 * like.nbytes).from_address(address)  # the tensor keeps it alive
     weakref.finalize(owner, library.engine().hvdtf_release_shared, address).atexit = False
-    if not like.is_cuda:
-        return torch.frombuffer(owner, dtype=like.dtype)
-    owner.__cuda_array_interface__ = dict(
-        shape=(like.nbytes,), typestr="|u1", data=(address, False), version=2
-    )
-    return torch.as_tensor(owner, device=like.device).view(like.dtype)
+    return torch.frombuffer(owner, dtype=like.dtype)

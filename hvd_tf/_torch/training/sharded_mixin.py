@@ -20,6 +20,12 @@ class ShardedMixin(DistributedMixin):
     def _hvd_start(self, options: ReductionOptions, names: Dict[int, str]) -> None:
         super()._hvd_start(options, names)
         self._hvd_sharded = sharding.ShardedUpdate(self._hvd_exchange)
+        self._hvd_sharded.state_of(self)
+
+    def state_dict(self) -> Any:
+        """A copy of the whole state, which later steps leave alone. Any one rank may call it."""
+        with self._hvd_sharded.state_of(self).snapshot():
+            return super().state_dict()  # type: ignore[misc]
 
     def _hvd_needs_whole(self) -> bool:
         is_builtin = self._hvd_options.compression in (Compression.none, Compression.fp16)

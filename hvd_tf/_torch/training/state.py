@@ -11,7 +11,7 @@ import torch
 from hvd_tf._core import job, objects
 from hvd_tf._core.binding import library
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
-from hvd_tf._torch.ops import broadcast, memory
+from hvd_tf._torch.ops import broadcast
 from hvd_tf._torch.ops.operation import Operation
 
 
@@ -116,7 +116,7 @@ def _into(old: Dict[Any, Any], new: Dict[Any, Any]) -> Dict[Any, Any]:
         return isinstance(x, torch.Tensor) and (x.shape, x.dtype, x.layout, x.device)
 
     for key, value in new.items():
-        if form(value) and form(value) == form(old.get(key)) and not memory.is_borrowed(old[key]):
+        if form(value) and form(value) == form(old.get(key)):
             new[key] = (
                 old[key].detach().copy_(value) if old[key].requires_grad else old[key].copy_(value)
             )

@@ -1,9 +1,10 @@
 """sharded=True on each rank's share of the batch, against one process on the whole batch."""
 
-import copy
 import io
+import os
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -161,11 +162,98 @@ def test_the_host_holds_one_copy_of_the_state():
     optimizer = hvd.DistributedOptimizer(optim.Adam(model.parameters()), sharded=True)
     before = shared_bytes()
     train(model, optimizer, lambda m, _: m(torch.ones(1000)).sum())
-    state = optimizer.state[model.weight]
-    assert not any(state[key].untyped_storage().resizable() for key in ("exp_avg", "exp_avg_sq"))
+    assert optimizer.state_dict()["state"][0]["exp_avg"].shape == model.weight.shape
+    assert optimizer.state.is_stored(model.weight)  # saving leaves no copy behind
     assert 0.95 < (shared_bytes() - before) / (2 * model.weight.nbytes) < 1.05
-    del optimizer, state
+    del optimizer
     assert shared_bytes() - before < 2**20
+
+
+def assert_same_state(actual, expected):
+    torch.testing.assert_close(actual["state"], expected["state"], atol=1e-8, rtol=0)
+
+
+def states_by_step(steps):
+    """Those of one process, by the number of steps taken."""
+    model, optimizer = pair()[1]
+    states = [None]
+    for step in range(steps):
+        train(model, optimizer, whole_loss, [step])
+        states.append(pickle.loads(pickle.dumps(optimizer.state_dict())))
+    return states
+
+
+@on(2)
+def test_a_state_dict_is_the_scripts_own(tmp_path):
+    ours, _ = pair()
+    expected = states_by_step(6)
+    train(*ours, loss, range(2))
+    sent, loaded = ours[1].state_dict(), ours[1].state_dict()
+    for state in sent["state"].values():
+        for tensor in state.values():
+            tensor.share_memory_()  # as a torch.multiprocessing queue does
+    other = pair()[1]
+    other[1].load_state_dict(loaded)
+    train(*other, whole_loss, [9])
+    train(*ours, loss, range(2, 4))
+    assert_same_state(sent, expected[2])
+    assert_same_state(ours[1].state_dict(), expected[4])
+
+    path, (reader, writer) = tmp_path / str(hvd.rank()), os.pipe()
+    child = os.fork()
+    if child == 0:
+        try:
+            os.read(reader, 1)
+            path.write_bytes(pickle.dumps(dict(ours[1].state[ours[0][4].weight])))
+        finally:
+            os._exit(0)
+    train(*ours, loss, range(4, 6))
+    os.write(writer, b"!")
+    os.waitpid(child, 0)
+    for end in reader, writer:
+        os.close(end)
+    torch.testing.assert_close(pickle.loads(path.read_bytes()), expected[4]["state"][3])
+    assert_same_state(ours[1].state_dict(), expected[6])
+
+
+@on(2)
+def test_a_thread_saves_whole_steps():
+    ours, _ = pair()
+    expected = states_by_step(12)
+    train(*ours, loss, [0])
+    with ThreadPoolExecutor(1) as saver:
+        saves = []
+        for step in range(1, 12):
+            saves += [saver.submit(ours[1].state_dict) for _ in range(4 * (hvd.rank() == 0))]
+            train(*ours, loss, [step])
+    for state in (each.result() for each in saves):
+        assert_same_state(state, expected[int(state["state"][0]["step"])])
+
+
+@on(2)
+def test_edits_of_the_state_count_once():
+    ours, plain = pair()
+    for (model, optimizer), loss_of in (ours, loss), (plain, whole_loss):
+        for step in range(4):
+            train(model, optimizer, loss_of, [step])
+            optimizer.state[model[4].weight]["exp_avg"][3:].mul_(0.5)
+            if step == 1:
+                for state in optimizer.state.values():
+                    state["exp_avg_sq"].add_(1e-3)
+                del optimizer.state[model[1].weight]
+    assert_match(ours, plain)
+
+
+@on(2)
+def test_weights_that_one_rank_loads_later_are_not_mixed_with_the_others():
+    (model, optimizer), plain = pair()
+    train(model, optimizer, loss)
+    if hvd.rank() == 0:
+        model.load_state_dict(plain[0].state_dict())
+    with pytest.raises(hvd.HorovodInternalError, match="checksum .*broadcast it"):
+        train(model, optimizer, loss)
+    hvd.broadcast_parameters(model.state_dict(), 0)
+    assert_same_weights(model, plain[0], 0)
 
 
 @on(2)
@@ -189,14 +277,12 @@ def test_refusals():
     loss(model, 0).backward()
     with pytest.raises(RuntimeError, match="needs a synchronize"), optimizer.skip_synchronize():
         optimizer.step()
-    state = optimizer.state[model[4].weight]
-    kept = copy.deepcopy(state["exp_avg"])
-    hvd.barrier()
-    state["exp_avg"].mul_(0.5)
-    with pytest.raises(RuntimeError, match="'exp_avg' of '4.weight' was changed in place"):
+    kept = optimizer.state[model[4].weight]["exp_avg"]
+    train(model, optimizer, loss, [4])
+    kept.zero_()
+    with pytest.raises(RuntimeError, match="'exp_avg' of '4.weight' was changed through a tensor"):
         optimizer.step()
-    state["exp_avg"] = kept
-    train(model, optimizer, loss, [4, 5])
+    train(model, optimizer, loss, [5])
     train(*plain, whole_loss, range(6))
     assert_match((model, optimizer), plain)
 
