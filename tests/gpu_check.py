@@ -1,6 +1,7 @@
 """Checks and times the engine on a real GPU. `scripts/gpu-check` runs it."""
 
 import argparse
+import functools
 import json
 import os
 import shutil
@@ -24,6 +25,8 @@ SANITIZER = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"
 SANITIZER += ["--kernel-name", "kns=hvdtf_"]
 STAGED = "staged through host memory"
 STEP_SECONDS = 100
+# A host that waited for the GPU would be blocked for 200 ms.
+HOST_NOISE_MILLISECONDS = 5
 REHEARSAL = "This was a rehearsal over test doubles. No GPU ran, and the timings mean nothing."
 
 
@@ -34,6 +37,7 @@ class Checks:
         self.folder, self.is_rehearsal, self.deadline = folder, is_rehearsal, deadline
         self.env = {**LOOPBACK, "NCCL_DEBUG": "WARN"}
         self.torch_device = "cpu" if is_rehearsal else "cuda"
+        self.rival = "gloo" if is_rehearsal else "nccl"
         self.values = [PROGRAMS / "gpu_values.py"]
         # Rounds, repeats, and the number by which each tensor's size is divided.
         self.timing = [1, 1, 64] if is_rehearsal else [10, 5, 1]
@@ -50,15 +54,20 @@ class Checks:
             "PyTorch, two ranks over NCCL": lambda: self.check(torch, **two),
             "a killed peer": lambda: self.lose_a_peer(signal.SIGKILL),
             "a frozen peer": lambda: self.lose_a_peer(signal.SIGSTOP, "is not responding"),
+            "a failure after the launch": self.fail_after_the_launch,
             "the speed of packing": lambda: self.time_engine(1, "packing", "copy", 0.8),
             "the speed of ResNet-50's gradients": lambda: self.time_engine(
                 2, "engine", "bare_nccl", 1.5
             ),
             "the speed of a DDP step": self.time_ddp,
+            "how long the host is blocked": self.time_host,
+            "the speed of a sharded step": self.time_sharding,
             "our kernels under compute-sanitizer": self.sanitize,
             "every collective, one rank staged": lambda: self.check(self.values, 1, env=none),
             "every collective, two ranks staged": lambda: self.check(self.values, 2, stages=True),
-            "PyTorch, two ranks staged": lambda: self.check(torch, 2, stages=not self.is_rehearsal),
+            "PyTorch, two ranks staged": lambda: self.check(
+                [*torch, "staged"], 2, stages=not self.is_rehearsal
+            ),
         }
 
     def seconds_left(self):
@@ -95,6 +104,10 @@ class Checks:
             assert job.wait(min(30, self.seconds_left())) != 0, job.output
             assert expected in job.output, job.output
 
+    def fail_after_the_launch(self):
+        with self.launch([PROGRAMS / "gpu_guard.py", "torch"], 2, AS_TWO_HOSTS) as job:
+            job.wait_for("nothing was saved", min(30, self.seconds_left()))
+
     def milliseconds(self, program, ranks):
         output = self.run([*program, *self.timing], ranks, wrapper=AS_TWO_HOSTS)
         (line,) = [line for line in output.splitlines() if line.startswith("{")]
@@ -115,17 +128,30 @@ class Checks:
         times = self.milliseconds([PROGRAMS / "gpu_timing.py", library], ranks)
         return self.compare(times, *comparison)
 
+    @functools.cached_property
+    def step_times(self):
+        times = {}
+        for backend in ["hvd_tf", self.rival]:
+            arguments = [backend, self.torch_device, self.folder / "store"]
+            times.update(self.milliseconds([PROGRAMS / "gpu_step_timing.py", *arguments], 2))
+        return times
+
     def time_ddp(self):
-        rival, times = "gloo" if self.is_rehearsal else "nccl", {}
-        for backend in ["hvd_tf", rival]:
-            program = [
-                PROGRAMS / "gpu_ddp_timing.py",
-                backend,
-                self.torch_device,
-                self.folder / "store",
-            ]
-            times.update(self.milliseconds(program, 2))
-        return self.compare(times, "hvd_tf", rival, 0.95)
+        return self.compare(self.step_times, "hvd_tf step", f"{self.rival} step", 0.95)
+
+    def time_sharding(self):
+        return self.compare(self.step_times, "sharded step", "unsharded step", 0.9)
+
+    def time_host(self):
+        times, names = self.step_times, ["hvd_tf", "unsharded", "sharded"]
+        report = "; ".join(
+            f"{name} {times[f'{name} blocked']:.1f} ms, beside {times[f'{name} host']:.1f} of work"
+            for name in [*names, self.rival]
+        )
+        longest = max(times[f"{name} blocked"] for name in names)
+        limit = max(0, times[f"{self.rival} blocked"]) + HOST_NOISE_MILLISECONDS
+        assert longest <= limit or self.is_rehearsal, report
+        return report
 
 
 def run_steps(steps, seconds_left):

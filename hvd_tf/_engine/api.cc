@@ -197,7 +197,7 @@ int hvdtf_wait(hvdtf_handle* handle, double seconds) {
   if (is_done() || seconds == 0) return handle->status;
   std::shared_ptr<Job> job = current_job();
   // Only at first: Python waits in slices, and a long wait must not spin in each.
-  if (job && !handle->request.on_gpu && !handle->has_waited.exchange(true)) {
+  if (!handle->has_waited.exchange(true) && job && !handle->request.on_gpu) {
     job->progress_inline(handle->request, is_done);
   }
   handle->event.wait(is_done, 0us, from_seconds(seconds));

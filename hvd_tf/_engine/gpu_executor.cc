@@ -8,8 +8,9 @@ namespace {
 
 // With one batch running and one queued behind it, the device has no gap to fill.
 constexpr size_t kEnoughBatches = 2;
-// Gathering more saves little, and makes the first tensors wait for the last to be computed.
-constexpr size_t kEnoughBytes = 8 << 20;
+// A launch waits for its last tensor to be computed, and the last launch of a step overlaps with
+// nothing. So it gathers half as many bytes as the stream has yet to finish, within these bounds.
+constexpr size_t kLeastGatheredBytes = 8 << 20, kMostGatheredBytes = 128 << 20;
 
 }  // namespace
 
@@ -21,7 +22,7 @@ void GpuExecutor::connect_nccl() {
   if (!found.obstacle) {
     const auto answers = gather_numbers(host_, topology_.size, {library_->has_bfloat16()});
     const bool has_bfloat16 = *std::min_element(answers.begin(), answers.end());
-    communicator_.emplace(*library_->api, segment_.fault());
+    communicator_.emplace(*library_->api, segment_.fault(), *libraries_.guard);
     nccl::UniqueId id = rank == 0 ? communicator_->make_id() : nccl::UniqueId{};
     host_.broadcast({{0, id.bytes, id.bytes, sizeof id.bytes}});
     communicator_->connect(id, topology_.size, rank, *device_);
@@ -70,37 +71,47 @@ void GpuExecutor::run(const Requests& requests, const JoinedRanks& joined) {
     device_->follow(device_->mark(request.stream));
   };
   Transport& transport = nccl_ ? static_cast<Transport&>(*nccl_) : *staged_;
-  run_collectives({topology_, joined, transport, host_, leave_unfinished, on_allocation, &*device_},
-                  requests);
+  run_collectives({topology_, joined, transport, host_, leave_unfinished, on_allocation}, requests);
+  auto ends_early = [&](const Request* request) {
+    return libraries_.may_finish_early && (request->ends_on_stream || request->finished);
+  };
+  if (nccl_ && std::any_of(own.begin(), own.end(), ends_early)) libraries_.guard->launch(*device_);
   const Device::Event finished = device_->mark(device_->stream);
   if (turn) turn->end_with(finished);
-  Requests unfinished;
+  Requests early, unfinished;
+  size_t bytes = 0;
   for (Request* request : own) {
-    if (request->ends_on_stream) {
-      device_->follow(finished, request->stream);
-      pending_.finish(*request);
-    } else {
-      unfinished.push_back(request);
-    }
+    (ends_early(request) ? early : unfinished).push_back(request);
+    bytes += request->bytes();
   }
-  completion_->add(finished, std::move(unfinished));
+  // First, so that a failure trips the guard however soon the callers go on.
+  completion_->add(finished, std::move(unfinished), bytes);
+  for (Request* request : early) {
+    request->finished ? device_->record(request->finished)
+                      : device_->follow(finished, request->stream);
+    pending_.finish(*request);
+  }
 }
 
 bool GpuExecutor::is_worth_waiting() {
   if (completion_->unfinished() < kEnoughBatches || segment_.fault().raised()) return false;
-  bool can_all_wait = true;  // the others hold up a thread of the host
+  bool can_all_wait = true;
   size_t gathered = 0;
   pending_.for_each([&](const Request& request) {
-    can_all_wait &= request.on_gpu && !request.ends_on_stream;
-    if (request.ready) gathered += request.bytes();
+    // One that is on the stream already gains nothing if we stop.
+    if (request.on_gpu && !request.ready) return;
+    can_all_wait &= !request.holds_a_thread();
+    gathered += request.bytes();
   });
-  return can_all_wait && gathered < kEnoughBytes;
+  const size_t backlog = completion_->unfinished_bytes();
+  return can_all_wait &&
+         gathered < std::clamp(backlog / 2, kLeastGatheredBytes, kMostGatheredBytes);
 }
 
 void GpuExecutor::let_requests_gather() {
   if (!nccl_) return;
   for (const auto start = Clock::now(); is_worth_waiting();)
-    std::this_thread::sleep_for(std::min<Duration>(poll_interval(start), 1ms));
+    std::this_thread::sleep_for(std::min<Duration>(poll_interval(start), 200us));
 }
 
 void GpuExecutor::shut_down() try {

@@ -20,6 +20,9 @@ struct hvdtf_handle {
     request.is_cancelled = [](void* self) -> int {
       return static_cast<hvdtf_handle*>(self)->is_cancelled;
     };
+    request.is_awaited = [](void* self) -> int {
+      return static_cast<hvdtf_handle*>(self)->has_waited;
+    };
     request.done = [](void* context, int status, const char* message) {
       auto* self = static_cast<hvdtf_handle*>(context);
       self->message = message;

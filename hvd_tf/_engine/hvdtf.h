@@ -35,8 +35,8 @@ enum hvdtf_kind {
   HVDTF_REDUCE_SHARES,
   /* Fills in the other ranks' shares of a tensor, which is both the input and the output. */
   HVDTF_GATHER_SHARES,
-  /* Sets `receipt[i]` to zeroed memory of tensor i's size that all ranks of the host map. On a GPU
-   * it is a device address of host memory. It lasts until hvdtf_release_shared. */
+  /* Sets `receipt[i]` to zeroed memory of tensor i's size that all ranks of the host map. It is
+   * host memory, and lasts until hvdtf_release_shared. */
   HVDTF_SHARE_MEMORY,
   /* Not collectives: only this rank and one peer take part. */
   HVDTF_SEND,
@@ -85,6 +85,9 @@ typedef struct {
   int32_t on_gpu;         /* whether the tensors are in device memory */
   int32_t ends_on_stream; /* GPU: it is done once its work is queued, and `stream` waits for that */
   void* stream; /* GPU: the CUDA stream on which the framework writes and frees the tensors */
+  /* GPU, optional: a CUDA event. The request is done once its work is queued, with the event
+   * recorded behind that. The caller must keep the memory until the event has passed. */
+  void* finished;
   const hvdtf_tensor* tensors;
   size_t tensor_count;
   const char* const* labels; /* texts on which the ranks must agree, such as variable names */
@@ -105,6 +108,8 @@ typedef struct {
   void* (*allocate)(void* context, size_t tensor, int64_t rows, int64_t first_row, size_t bytes);
   /* Optional. Must not block or call the engine. See hvdtf_notice_cancellation. */
   int (*is_cancelled)(void* context);
+  /* Optional, and likewise. Whether a thread waits for it, so that a GPU must not hold it back. */
+  int (*is_awaited)(void* context);
   /* Called exactly once, on any thread, possibly before hvdtf_submit returns. */
   void (*done)(void* context, int status, const char* message);
 } hvdtf_request;

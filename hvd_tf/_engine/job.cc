@@ -6,7 +6,7 @@ namespace hvdtf {
 
 Job::Job(Carrier& carrier, const hvdtf_config& config, Watchdog::Abort abort)
     : carrier_(carrier),
-      gpu_{config.cuda_library, config.nccl_library, config.pack_kernel},
+      gpu_{config.cuda_library, config.nccl_library, config.pack_kernel, !config.ucx_addresses},
       everyone_(std::make_shared<ProcessSet>(carrier, config.everyone, gpu_, process_sets)),
       topology(everyone_->topology),
       machine_rank(config.local_rank),

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <cstring>
-#include <set>
 #include <vector>
 
 #include "double.h"
@@ -19,7 +18,7 @@ using namespace fake;
 namespace {
 
 constexpr int kInvalidContext = 201, kNotReady = 600, kNotInCapture = 900, kCaptureBroken = 901;
-constexpr int kAlreadyRegistered = 712;
+constexpr int kLaunchFailed = 719;
 constexpr int kMostDevices = 8;
 int primary_contexts[kMostDevices];
 // Never destroyed, since exit handlers call the driver after the thread's variables have ended.
@@ -29,9 +28,6 @@ int current_device() { return static_cast<int*>(contexts.back()) - primary_conte
 
 std::mutex streams_mutex;
 std::vector<Stream*>& streams = *new std::vector<Stream*>;  // outlives the threads that use it
-
-std::mutex registered_mutex;
-std::set<void*>& registered = *new std::set<void*>;  // host memory that has a device address
 
 Stream* make_stream() {
   std::lock_guard<std::mutex> lock(streams_mutex);
@@ -47,6 +43,9 @@ thread_local int capture_mode = 0;
 // An event stands for its latest record.
 using Flag = std::shared_ptr<std::atomic<bool>>;
 Flag& latest(void* event) { return *static_cast<Flag*>(event); }
+
+// A kernel has trapped. Whatever waits for the device fails from then on.
+std::atomic<bool> has_trapped{false};
 
 Flag mark(Stream* stream) {
   Flag flag = std::make_shared<std::atomic<bool>>(false);
@@ -131,7 +130,7 @@ int cuCtxGetDevice(int* device) {
 }
 int cuCtxSynchronize() {
   NEEDS_CONTEXT;
-  return double_synchronize(), 0;
+  return double_synchronize(), has_trapped ? kLaunchFailed : 0;
 }
 int cuCtxGetStreamPriorityRange(int* lowest, int* highest) { return *lowest = 0, *highest = -1, 0; }
 
@@ -140,11 +139,17 @@ int cuStreamCreateWithPriority(Stream** stream, unsigned, int) {
   return *stream = make_stream(), 0;
 }
 int cuStreamDestroy_v2(Stream*) { return 0; }
-int cuStreamSynchronize(Stream* stream) { return wait_for(mark(stream)), 0; }
+int cuStreamSynchronize(Stream* stream) {
+  return wait_for(mark(stream)), has_trapped ? kLaunchFailed : 0;
+}
 int cuStreamWaitEvent(Stream* stream, void* event, unsigned) {
   NEEDS_CONTEXT;
   double_stream(stream)->defer([flag = std::atomic_load(&latest(event))] { wait_for(flag); });
   return 0;
+}
+
+int cuLaunchHostFunc(Stream* stream, void (*function)(void*), void* argument) {
+  return double_stream(stream)->defer([=] { function(argument); }), 0;
 }
 
 int cuStreamBeginCapture_v2(Stream* stream, int) { return capturing = stream, 0; }
@@ -167,7 +172,8 @@ int cuEventRecord(void* event, Stream* stream) {
 }
 int cuEventQuery(void* event) {
   UNSAFE_IN_CAPTURE;
-  return *std::atomic_load(&latest(event)) ? 0 : kNotReady;
+  const bool has_passed = *std::atomic_load(&latest(event));
+  return has_trapped ? kLaunchFailed : has_passed ? 0 : kNotReady;
 }
 
 int cuMemAlloc_v2(void** address, size_t bytes) {
@@ -188,25 +194,6 @@ int cuMemHostAlloc(void** address, size_t bytes, unsigned) {
   return *address = memalign(4096, bytes), 0;
 }
 int cuMemFreeHost(void* address) { return std::free(address), 0; }
-int cuMemHostRegister_v2(void* address, size_t bytes, unsigned) {
-  NEEDS_CONTEXT;
-  UNSAFE_IN_CAPTURE;
-  require(!is_device(address) && bytes > 0, "only host memory can be registered");
-  std::lock_guard<std::mutex> lock(registered_mutex);
-  return registered.insert(address).second ? 0 : kAlreadyRegistered;
-}
-int cuMemHostGetDevicePointer_v2(void** on_device, void* address, unsigned) {
-  NEEDS_CONTEXT;
-  std::lock_guard<std::mutex> lock(registered_mutex);
-  require(registered.count(address), "a device pointer for memory that is not registered");
-  return *on_device = (void*)(uintptr_t(address) | kDeviceBit), 0;
-}
-int cuMemHostUnregister(void* address) {
-  NEEDS_CONTEXT;
-  std::lock_guard<std::mutex> lock(registered_mutex);
-  require(registered.erase(address), "unregistering memory that is not registered");
-  return 0;
-}
 int cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* stream) {
   NEEDS_CONTEXT;
   ++double_counters.copies;
@@ -231,6 +218,10 @@ int cuLaunchKernel(const char* function, unsigned blocks, unsigned, unsigned, un
                    unsigned, unsigned, unsigned, Stream* stream, void** arguments, void**) {
   NEEDS_CONTEXT;
   require(blocks > 0, "a launch of no blocks");
+  if (std::strncmp(function, ".entry hvdtf_guard", 18) == 0) {
+    auto* is_tripped = *static_cast<std::atomic<int>**>(arguments[0]);
+    return stream->defer([=] { has_trapped = has_trapped || *is_tripped; }), 0;
+  }
   ++double_counters.launches;
   auto launch = [&](auto table) {
     stream->defer([=] {

@@ -54,13 +54,13 @@ HVDTF_NCCL_CALLS(X)
 SAME(cuda::kNotReady, CUDA_ERROR_NOT_READY);
 SAME(cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
 SAME(cuda::kEventDisableTiming, CU_EVENT_DISABLE_TIMING);
-SAME(cuda::kHostRegisterDeviceMap, CU_MEMHOSTREGISTER_DEVICEMAP);
 SAME(cuda::kCaptureRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
 SAME(cuda::kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE);
 SAME(nccl::kCudaError, ncclUnhandledCudaError);
 SAME(nccl::kInProgress, ncclInProgress);
 SAME(nccl::kWithAbort, NCCL_VERSION(2, 4, 0));
 SAME(nccl::kWithSend, NCCL_VERSION(2, 7, 0));
+SAME(nccl::kWithSeveralSends, NCCL_VERSION(2, 8, 0));
 SAME(nccl::kWithBfloat16, NCCL_VERSION(2, 10, 0));
 SAME(nccl::kWithNonBlocking, NCCL_VERSION(2, 14, 0));
 SAME(nccl::kWithThreadPerGroup, NCCL_VERSION(2, 23, 0));

@@ -1,7 +1,8 @@
 """Lets a CUDA build of PyTorch compute over the doubles, which cannot run its kernels.
 
 Its allocator, streams, events, copies and autograd threads stay the real ones. Only an op that
-would launch a kernel waits for its stream, and then runs on the CPU in the double's memory.
+would launch a kernel waits for its stream, and then runs on the CPU in the double's memory. While
+a stream is stalled, ops are queued behind the stall instead, as kernels would be.
 """
 
 import ctypes
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 DEVICE_BIT = 1 << 60  # as in tests/gpu/double.h
 NO_KERNEL = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
-NO_KERNEL |= {"record_stream", "set_", "resize_", "_local_scalar_dense", "is_pinned"}
+NO_KERNEL |= {"record_stream", "set_", "resize_", "_local_scalar_dense", "is_pinned", "_lazy_clone"}
 
 
 def _is_cuda(value):
@@ -35,6 +36,52 @@ def _on_cpu(value):
     return torch.empty(0, dtype=value.dtype).set_(flat, *layout)
 
 
+_stalled_until = None  # an event
+_queued = []  # ctypes callbacks, which must outlive their turn
+
+
+def stall(cycles):
+    """In place of torch.cuda._sleep."""
+    global _stalled_until
+    stream = torch.cuda.current_stream()
+    ctypes.CDLL("libcuda.so.1").double_stall(ctypes.c_void_p(stream.cuda_stream), cycles // 10**6)
+    _stalled_until = stream.record_event()
+
+
+def _queue(op, args, kwargs, device):
+    """Gives the op's outputs now, and computes them in the stream's order."""
+    originals = {}
+
+    def to_meta(value):
+        if not _is_cuda(value):
+            return value
+        if isinstance(value, torch.device):
+            return torch.device("meta")
+        meta = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+        originals[id(meta)] = value
+        return meta
+
+    def allocate(value):
+        if not isinstance(value, torch.Tensor) or id(value) in originals:
+            return originals.get(id(value), value)
+        return torch.empty_like(value, device=device)
+
+    meta_args, meta_kwargs = tree_map(to_meta, (args, kwargs))
+    outputs = tree_map(allocate, op(*meta_args, **meta_kwargs))
+    cpu_args, cpu_kwargs, cpu_outputs = tree_map(_on_cpu, (args, kwargs, outputs))
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def compute(_):
+        for to, result in zip(tree_leaves(cpu_outputs), tree_leaves(op(*cpu_args, **cpu_kwargs))):
+            if to is not None:
+                to.copy_(result)
+
+    _queued.append(compute)
+    stream = ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
+    ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(stream, compute, None)
+    return outputs
+
+
 def _is_plain_copy(to, source, *_):
     alike = (to.dtype, to.shape) == (source.dtype, source.shape)
     return alike and to.is_contiguous() and source.is_contiguous()
@@ -48,6 +95,8 @@ class CudaOnCpu(TorchDispatchMode):
         if not on_gpu or needs_no_kernel or (name == "copy_" and _is_plain_copy(*args)):
             return op(*args, **kwargs)
         device = kwargs.get("device") or getattr(on_gpu[0], "device", on_gpu[0])
+        if device.type == "cuda" and _stalled_until and not _stalled_until.query():
+            return _queue(op, args, kwargs, device)
         torch.cuda.current_stream(getattr(on_gpu[0], "device", on_gpu[0])).synchronize()
         originals = {}
 

@@ -48,8 +48,10 @@ class Device:
             self.call("cuMemcpyAsync", c_void_p(to), c_void_p(source), c_size_t(size), self.stream)
 
     def stall(self, milliseconds):
-        """Keeps the double's stream busy, as a backward pass would."""
-        self.driver.double_stall(self.stream, milliseconds)
+        """Keeps the stream busy, as a backward pass would."""
+        self.call(
+            "cuLaunchHostFunc", self.stream, ctypes.CDLL(None).usleep, c_void_p(milliseconds * 1000)
+        )
 
     @contextlib.contextmanager
     def held(self):
@@ -70,6 +72,17 @@ def counters():
     names += ["nccl_bytes", "bytes_to_host", "devices_used"]
     driver = ctypes.CDLL(gpu.cuda_library())
     return dict(zip(names, (ctypes.c_int64 * len(names)).in_dll(driver, "double_counters")))
+
+
+class Event:
+    def __init__(self):
+        self._event = c_void_p()
+        device().call("cuEventCreate", byref(self._event), 2)
+        self.handle = self._event.value
+
+    def order(self):
+        """Makes the framework's stream wait for it."""
+        device().call("cuStreamWaitEvent", device().stream, self._event, 0)
 
 
 class DeviceArray:
@@ -103,6 +116,7 @@ def to_host(array):
 class DeviceCall(Call):
     def __init__(self, kind, arrays, name="", **options):
         options.setdefault("stream", device().stream)
+        self._ends_early = "finished" in options
         super().__init__(kind, arrays, name, on_gpu=True, **options)
 
     @staticmethod
@@ -116,6 +130,6 @@ class DeviceCall(Call):
     def result(self):
         outputs = super().result()
         for array in self.inputs:  # the framework reuses an input's memory at once
-            if array not in outputs:
+            if array not in outputs and not self._ends_early:
                 array.poison()
         return outputs

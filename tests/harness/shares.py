@@ -36,17 +36,17 @@ def check(dtype, call=Call, to_device=np.copy, to_host=np.asarray):
         reference.assert_matches(to_host(output), arrays[0])
 
 
-def check_shared_memory(call=Call, copy=ctypes.memmove):
+def check_shared_memory():
     """Each rank writes its share, and reads what all of its host have written."""
     expected = np.arange(100_003)
-    like = [call.empty(expected.shape, expected.dtype), call.empty((0,), expected.dtype)]
-    request = call(library.SHARE_MEMORY, like)
+    like = [np.empty_like(expected), expected[:0]]
+    request = Call(library.SHARE_MEMORY, like)
     request.result()
     share, found = share_of(len(expected)), np.ones_like(expected)
     address = request.receipt[0]
-    copy(address + 8 * share.start, expected[share].ctypes.data, expected[share].nbytes)
+    ctypes.memmove(address + 8 * share.start, expected[share].ctypes.data, expected[share].nbytes)
     Call(library.BARRIER, []).result()
-    copy(found.ctypes.data, address, found.nbytes)
+    ctypes.memmove(found.ctypes.data, address, found.nbytes)
     for each in request.receipt:
         library.engine().hvdtf_release_shared(each)
     reference.assert_matches(found, expected)

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 from harness.arrays import BFLOAT16, Call, allreduce, barrier, start_allreduce, start_recv
-from harness.device import DeviceCall, counters, device, to_device, to_host
+from harness.device import DeviceCall, Event, counters, device, to_device, to_host
 
 import hvd_tf as hvd
 from hvd_tf._core.binding.library import (
@@ -144,6 +144,45 @@ def gathers():
         assert allreduce(1) == hvd.size()
     assert all((to_host(call.result()[0]) == hvd.size()).all() for call in calls)
     say("gathered")
+
+
+def gathers_more_behind_a_backlog():
+    """With 64 MiB on the stream, 24 MiB wait for one launch. A caller that waits ends that."""
+
+    def start(mebibytes):
+        return DeviceCall(ALLREDUCE, [inputs[mebibytes]], finished=Event().handle)
+
+    inputs = {size: ones(size * 2**18) for size in (4, 32)}
+    DeviceCall(ALLREDUCE, [ones(1)]).result()
+    with device().held():
+        for _ in range(2):
+            start(32).wait()
+        with counting() as moved:
+            calls = []
+            for _ in range(6):
+                calls.append(start(4))
+                time.sleep(0.02)
+            mpi.start().COMM_WORLD.Barrier()
+            calls[-1].wait()
+    (total,) = DeviceCall(ALLREDUCE, [ones(1)]).result()
+    say("groups", moved["nccl_groups"], "then", to_host(total)[0])
+
+
+def ends_at_the_launch():
+    """With an event, a wait returns while the GPU is held, and only that event orders a stream."""
+    DeviceCall(ALLREDUCE, [ones(1)]).result()
+    message(1, 0, 1).result()
+    for kind, peer in (ALLREDUCE, 0), ([SEND, RECV][hvd.rank()], 1 - hvd.rank()):
+        finished, data = Event(), ones(1000)
+        to_host(data)
+        # Rank 1's own stream is idle, so only the event keeps it from reading too early.
+        with device().held() if hvd.rank() == 0 else contextlib.nullcontext():
+            (output,) = DeviceCall(kind, [data], root=peer, finished=finished.handle).result()
+            finished.order()
+            barrier()
+            time.sleep(0.2 * (hvd.rank() == 0))
+        if kind != SEND:
+            say("returned with", to_host(output)[-1])
 
 
 def stays_on_the_device():

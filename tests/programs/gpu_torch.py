@@ -1,7 +1,10 @@
 """PyTorch's CUDA tensors, against one process. It takes the device, so the CPU can rehearse it."""
 
+import contextlib
 import copy
+import gc
 import sys
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -75,6 +78,28 @@ def check_a_side_stream():
         assert late.eq(1).all()
 
 
+@contextlib.contextmanager
+def held():
+    """Fails unless the block ends while the GPU is still busy with earlier work."""
+    torch.cuda._sleep(6 * 10**9)
+    busy = torch.cuda.current_stream().record_event()
+    yield
+    assert not busy.query(), "the host waited for the GPU"
+
+
+def check_that_waits_return():
+    x = torch.full([1000], rank + 1.0, device=device)
+    hvd.allgather(hvd.allreduce(x))  # CUDA may wait for the device when it loads a kernel
+    with held():
+        handle = hvd.allreduce_async(x, op=hvd.Sum)
+        assert not hvd.poll(handle)
+        total, rows = hvd.synchronize(handle), hvd.allgather(x)
+        work = dist.all_reduce(x, async_op=True)
+        dist.barrier()
+        assert not work.is_completed()
+    assert total.eq(3).all() and x.eq(3).all() and rows.sum() == 3000
+
+
 def check_training(how):
     torch.manual_seed(0)
     data = torch.randn(size, 8, 64, device=device)
@@ -91,21 +116,51 @@ def check_training(how):
     if how == "fused":
         state = ddp.OptimizerHookState(torch.optim.SGD, 0.01, momentum=0.9)
         model.register_comm_hook(None, ddp.hook_then_optimizer(ddp.allreduce_hook, state))
-    for _ in range(4):
+    # The ninth step comes after the optimizer's check of its replicas.
+    for step in range(9):
         for each, optimizer, x in [(model, ours, data[rank]), (twin, plain, data.flatten(0, 1))]:
-            optimizer.zero_grad()
-            each(x).square().mean().backward()
-            if how != "fused" or each is twin:
-                optimizer.step()
-    if how == "sharded":
-        states = [each.state_dict()["state"] for each in (ours, plain)]
-        torch.testing.assert_close(*states, atol=1e-4, rtol=0)
+            with held() if step == 4 and each is model and has_nccl else contextlib.nullcontext():
+                optimizer.zero_grad()
+                each(x).square().mean().backward()
+                if how != "fused" or each is twin:
+                    optimizer.step()
+        if how == "sharded" and step % 3 == rank:  # alone, while the peer goes on
+            states = [each.state_dict()["state"] for each in (ours, plain)]
+            torch.testing.assert_close(*states, atol=1e-4, rtol=0)
     hvd.broadcast_optimizer_state(ours, 0)
     hvd.check_replicas(model)
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()), atol=1e-4, rtol=0)
 
 
+def check_the_repair_of_replicas():
+    weight = torch.nn.Parameter(torch.full([5000], float(rank), device=device))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), [("weight", weight)])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(16):
+            optimizer.zero_grad()
+            weight.sum().backward()
+            optimizer.step()
+    assert weight.eq(-16).all()
+    assert rank or sum("replicas differed" in str(each.message) for each in caught) == 1
+
+
+def check_saving_after_a_peer_has_finished():
+    weight = torch.nn.Parameter(torch.zeros(5000, device=device))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1, 0.5), sharded=True)
+    for _ in range(2):
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+    if rank:
+        del optimizer
+        gc.collect()
+    hvd.barrier()
+    assert rank or optimizer.state_dict()["state"][0]["momentum_buffer"].eq(1.5).all()
+
+
 device = torch.device(sys.argv[1])
+has_nccl = device.type == "cuda" and sys.argv[2:] != ["staged"]
 if device.type == "cuda":
     device = torch.device("cuda", torch.cuda.current_device())
 dist.init_process_group("hvd_tf", device_id=device if device.type == "cuda" else None)
@@ -115,6 +170,10 @@ check_send_and_receive()
 check_a_pipeline()
 if device.type == "cuda":
     check_a_side_stream()
+if has_nccl:
+    check_that_waits_return()
+check_the_repair_of_replicas()
+check_saving_after_a_peer_has_finished()
 for how in ("optimizer", "sharded", "ddp", "fused"):
     check_training(how)
 print("every value is right")

@@ -1,6 +1,5 @@
 """gpu_torch.py with a CUDA build of PyTorch over the doubles, and a GPU for each rank."""
 
-import ctypes
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hvd_tf.torch as hvd
 from hvd_tf.torch import ddp
-
-
-def stall(cycles):
-    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-    ctypes.CDLL("libcuda.so.1").double_stall(stream, cycles // 10**6)
 
 
 def check_resumed_state():
@@ -46,7 +40,7 @@ def check_hooks_over_nccl():
 
 hvd.init()
 torch.cuda.set_device(hvd.local_rank())
-torch.cuda._sleep = stall
+torch.cuda._sleep = cuda_on_cpu.stall
 cuda_on_cpu.enable()
 sys.argv[1:] = ["cuda"]
 runpy.run_module("programs.gpu_torch", run_name="__main__")

@@ -11,7 +11,7 @@ import numpy as np
 import soak
 from harness import reference, shares
 from harness.arrays import Call
-from harness.device import DeviceCall, device, to_device, to_host
+from harness.device import DeviceCall, to_device, to_host
 
 import hvd_tf as hvd
 from hvd_tf._core.binding.library import (
@@ -155,13 +155,16 @@ def check_join():
 
 
 def check_shares(dtypes):
-    def copy(to, source, size):
-        device().copy(to, source, size)
-        device().call("cuStreamSynchronize", device().stream)
-
     for dtype in dtypes:
         shares.check(dtype, DeviceCall, to_device, to_host)
-    shares.check_shared_memory(DeviceCall, copy)
+
+
+def check_extreme_halves():
+    """Their sum would overflow, and their parts of the average would round to zero."""
+    for value in 60_000, 1.8e-7:
+        inputs = [[np.full(n, value, np.float16)] * hvd.size() for n in (7, LARGE_BYTES)]
+        check(ALLREDUCE, inputs, lambda arrays: arrays[0], op=hvd.Average)
+        check(REDUCESCATTER, inputs, lambda arrays: own(arrays[0]), op=hvd.Average)
 
 
 def check_scaling(dtype, wire, counts):
@@ -193,6 +196,7 @@ if __name__ == "__main__":
     for dtype, wire in itertools.product(floats, ["", "float16", "bfloat16"]):
         check_scaling(dtype, wire, [7, 40_001, 40_000, LARGE_BYTES // 2])
     check_scaling("float32", "", [3] * 400)
+    check_extreme_halves()
     check_shares(floats[:1])
     if not arguments.small:
         check_scaling("float32", "float16", [5, HUGE_COUNT])

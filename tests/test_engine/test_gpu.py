@@ -64,6 +64,8 @@ def printed():
         "stays_on_the_device",
         "withdraws_messages",
         "overlaps",
+        "ends_at_the_launch",
+        "gathers_more_behind_a_backlog",
     ]
     return run(2, [SCENARIOS, *scenarios], env=with_doubles()).splitlines()
 
@@ -156,6 +158,21 @@ def test_launches_calls_and_memory():
 
 def test_nothing_waits_for_the_device(printed):
     assert printed.count("sum 2 while waiting: True") == 2
+
+
+def test_a_call_with_an_event_returns_while_the_gpu_is_held(printed):
+    assert (printed.count("returned with 2.0"), printed.count("returned with 1.0")) == (2, 1)
+
+
+def test_a_launch_grows_with_the_backlog(printed):
+    assert printed.count("groups 1 then 2.0") == 2, printed
+
+
+@pytest.mark.parametrize("caller", ["xla", "torch"])
+def test_nothing_can_be_saved_after_a_call_that_ended_early_has_failed(caller):
+    with Launch(2, [TESTS / "programs" / "gpu_guard.py", caller], with_doubles()) as job:
+        job.wait_for("nothing was saved: cuStreamSynchronize gave error 719", 30)
+        assert "so that no wrong value can be saved" in job.output
 
 
 def test_ranks_that_disagree_on_the_device():

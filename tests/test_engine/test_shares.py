@@ -52,6 +52,14 @@ def test_a_joined_rank_is_named():
 
 
 def test_nccl_with_several_ranks_on_each_host():
-    program = "import gpu_values as v; v.hvd.init(); v.check_shares(['float32']); print('right')"
+    program = """
+import gpu_values as v
+from harness.device import counters
+v.hvd.init()
+v.check_shares(["float32"])
+tensors, before = [v.to_device(v.np.ones(5000)) for _ in range(20)], counters()["nccl_groups"]
+v.DeviceCall(v.shares.library.GATHER_SHARES, tensors, outputs=tensors).result()
+print(f"right in {counters()['nccl_groups'] - before} groups")
+"""
     output = run("2+2", ["-c", program], env=with_doubles(), cwd=TESTS / "programs")
-    assert output.count("right") == 4 and "staged" not in output
+    assert output.count("right in 1 groups") == 4 and "staged" not in output

@@ -31,7 +31,11 @@ def dtype_code(name: str) -> int:
 
 
 class Call:
-    """One request in flight. ``fields`` are those of ``library.Request``."""
+    """One request in flight. ``fields`` are those of ``library.Request``.
+
+    ``is_off_device`` is for a request that ends once it is queued on a GPU. Its memory is kept
+    until that function returns True, or until ``release_memory``.
+    """
 
     _handle: Optional[int] = None
 
@@ -46,6 +50,7 @@ class Call:
         wire: int = -1,
         prescale: float = 1.0,
         postscale: float = 1.0,
+        is_off_device: Optional[Callable[[], bool]] = None,
         **fields: Any,
     ) -> None:
         # ctypes would wrap these silently.
@@ -63,6 +68,7 @@ class Call:
             memory,
             (allocate, fields.get("answer"), fields.get("receipt")),
         )
+        self._is_off_device = is_off_device
         self._outcome: Optional[Tuple[int, str]] = None
         self._number = next(_numbers)
         array: Any = library.Tensor * len(buffers)
@@ -107,8 +113,19 @@ class Call:
                 return status
             message = self._engine.hvdtf_message(self._handle) if status else b""
             self._outcome = status, message.decode(errors="replace")
-            _unfinished.pop(self._number, None)
+            if status != library.OK or not self._is_off_device:
+                self.release_memory()
         return self._outcome[0]
+
+    def release_memory(self) -> None:
+        """From now on, the memory lasts only as long as this object."""
+        _unfinished.pop(self._number, None)
+
+    def uses_memory(self) -> bool:
+        if not (self._handle and self.is_done()):
+            return True
+        is_off_device = self._is_off_device
+        return bool(is_off_device and self.status() == library.OK and not is_off_device())
 
     def is_done(self) -> bool:
         return self.status() >= 0
@@ -138,7 +155,7 @@ def _release_finished() -> None:
     with contextlib.suppress(StopIteration, KeyError, RuntimeError):
         while _unfinished:
             number, call = next(iter(_unfinished.items()))
-            if not (call._handle and call.is_done()):
+            if call.uses_memory():
                 return _unfinished.move_to_end(number)
             _unfinished.pop(number, None)
 

@@ -40,6 +40,7 @@ class Request(ctypes.Structure):
         ("on_gpu", c_int32),
         ("ends_on_stream", c_int32),
         ("stream", c_void_p),
+        ("finished", c_void_p),
         ("tensors", POINTER(Tensor)),
         ("tensor_count", c_size_t),
         ("labels", POINTER(c_char_p)),
@@ -54,6 +55,7 @@ class Request(ctypes.Structure):
         ("context", c_void_p),
         ("allocate", c_void_p),
         ("is_cancelled", c_void_p),
+        ("is_awaited", c_void_p),
         ("done", c_void_p),
     ]
 

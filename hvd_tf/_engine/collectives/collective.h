@@ -6,8 +6,6 @@
 
 namespace hvdtf {
 
-class Device;
-
 // What a collective works with, wherever its tensors are.
 struct Context {
   // Null if memory has run out.
@@ -28,7 +26,6 @@ struct Context {
   // Gives a request back to its caller, once its bytes have moved or are queued to.
   std::function<void(Request&)> finish;
   std::function<void(const Request&)> on_allocation = nullptr;
-  const Device* device = nullptr;  // for tensors on a GPU
 };
 
 // prepare() runs at submission. It throws if this rank alone can tell that the request is wrong.

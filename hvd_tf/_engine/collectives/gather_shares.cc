@@ -50,8 +50,9 @@ void run(const Context& context, const Requests& requests) {
   if (topology.host_count() == 1) {
     context.transport.allgather(tensors, context.joined);
   } else if (topology.largest_host > 1) {
-    for (const Broadcasts& parts : tensors)
-      context.transport.alltoall(within_host(parts, topology));
+    std::vector<Alltoall> exchanges;
+    for (const Broadcasts& parts : tensors) exchanges.push_back(within_host(parts, topology));
+    context.transport.alltoalls(exchanges);
   }
   context.finish_all(requests);
 }

@@ -6,8 +6,8 @@
 #include <unordered_map>
 
 #include "collectives/collective.h"
-#include "gpu/device.h"
 #include "transport/metadata.h"
+#include "util/error.h"
 #include "util/shared_memory.h"
 
 namespace hvdtf::share_memory {
@@ -43,7 +43,9 @@ void attempt_together(const Context& context, const std::function<void()>& actio
 
 }  // namespace
 
-void prepare(Request&, const Topology&) {}
+void prepare(Request& request, const Topology&) {
+  if (request.on_gpu) throw Error(HVDTF_INVALID, "sharded=True cannot share a GPU's memory");
+}
 
 void run(const Context& context, const Requests& requests) {
   const Topology& topology = context.topology;
@@ -67,8 +69,7 @@ void run(const Context& context, const Requests& requests) {
     for (Request* request : requests) {
       for (size_t i = 0; i < request->tensors.size(); ++i) {
         const size_t bytes = whole_pages(request->tensors[i]);
-        std::shared_ptr<char> on_host = memory->map(offset, bytes);
-        mapped.push_back(context.device ? context.device->map(on_host, bytes) : on_host);
+        mapped.push_back(memory->map(offset, bytes));
         request->receipt[i] = reinterpret_cast<intptr_t>(mapped.back().get());
         offset += bytes;
       }

@@ -22,11 +22,12 @@ CompletionThread::~CompletionThread() {
   thread_.join();
 }
 
-void CompletionThread::add(Device::Event finished, Requests requests) {
+void CompletionThread::add(Device::Event finished, Requests requests, size_t bytes) {
   ++unfinished_;
+  unfinished_bytes_ += bytes;
   {
     std::lock_guard<std::mutex> lock(mutex_);
-    batches_.push_back({std::move(finished), std::move(requests)});
+    batches_.push_back({std::move(finished), std::move(requests), bytes});
   }
   changed_.notify_one();
 }
@@ -46,6 +47,7 @@ void CompletionThread::run() try {
     }
     check_();  // NCCL's kernels also return when they fail
     --unfinished_;
+    unfinished_bytes_ -= batch.bytes;
     for (Request* request : batch.requests) pending_.finish(*request);
   }
 } catch (const std::exception& error) {

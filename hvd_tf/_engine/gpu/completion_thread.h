@@ -10,10 +10,8 @@
 
 namespace hvdtf {
 
-// A thread that tells the framework when the device has finished with a batch.
-//
-// Making the framework's stream wait for ours would let us say so sooner, but it would hold up the
-// rest of the backward pass, and an NCCL error could no longer fail the op.
+// A thread that watches each batch until the device has finished it, and then finishes those of
+// its requests that did not end at their launch.
 class CompletionThread {
  public:
   // check() throws when the work will never finish; fail() is then told why.
@@ -22,14 +20,16 @@ class CompletionThread {
   // Waits until every batch has finished, or until check() throws.
   ~CompletionThread();
 
-  void add(Device::Event finished, Requests requests);
+  void add(Device::Event finished, Requests requests, size_t bytes);
   // The batches that the device has yet to finish.
   size_t unfinished() const { return unfinished_; }
+  size_t unfinished_bytes() const { return unfinished_bytes_; }
 
  private:
   struct Batch {
     Device::Event finished;
     Requests requests;
+    size_t bytes;
   };
 
   void run();
@@ -43,7 +43,7 @@ class CompletionThread {
   std::condition_variable changed_;
   std::deque<Batch> batches_;
   bool stopping_ = false;
-  std::atomic<size_t> unfinished_{0};  // a hint, which orders nothing
+  std::atomic<size_t> unfinished_{0}, unfinished_bytes_{0};  // hints, which order nothing
   std::thread thread_;
 };
 

@@ -73,22 +73,8 @@ bool Device::has_passed(const Event& event) const {
   return result == 0;
 }
 
-std::shared_ptr<char> Device::map(std::shared_ptr<char> on_host, size_t bytes) const {
-  driver.check(driver.cuMemHostRegister(on_host.get(), bytes, cuda::kHostRegisterDeviceMap),
-               "pinning shared memory");
-  char* address = nullptr;
-  const int result = driver.cuMemHostGetDevicePointer(&address, on_host.get(), 0);
-  std::shared_ptr<char> mapped(address, [driver = driver, context = context, on_host](char*) {
-    try {
-      Scope scope(driver, context);
-      // Frameworks free a tensor as soon as its last kernel is queued.
-      driver.cuCtxSynchronize();
-      driver.cuMemHostUnregister(on_host.get());
-    } catch (const Error&) {  // at exit, the driver may have shut down already
-    }
-  });
-  driver.check(result, "mapping shared memory");
-  return mapped;
+void Device::record(cuda::Event callers) const {
+  driver.check(driver.cuEventRecord(callers, stream), "recording an event");
 }
 
 void Device::copy(char* to, const char* from, size_t bytes) const {

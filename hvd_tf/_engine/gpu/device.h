@@ -44,9 +44,8 @@ class Device {
   void follow(const Event& event, cuda::Stream on) const;
   void follow(const Event& event) const { follow(event, stream); }
   bool has_passed(const Event& event) const;
-  // Gives host memory an address on the device. The result may outlive this object.
-  std::shared_ptr<char> map(std::shared_ptr<char> on_host, size_t bytes) const;
   // These queue work on our stream.
+  void record(cuda::Event callers) const;
   void copy(char* to, const char* from, size_t bytes) const;
   void fill_with_zeros(char* to, size_t bytes) const;
 

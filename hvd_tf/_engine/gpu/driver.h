@@ -15,12 +15,11 @@ using Event = void*;
 constexpr int kNotReady = 600;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
-constexpr unsigned kHostRegisterDeviceMap = 2;
 constexpr int kNotCapturing = 0;
 constexpr int kCaptureRelaxed = 2;
 
 // X(name, suffix of the symbol, parameters). None of them waits for the device to go idle, except
-// those that allocate, load and free, which run once per job or optimizer.
+// those that allocate, load and free, which run once per process set.
 #define HVDTF_CUDA_CALLS(X)                                                                \
   X(cuDriverGetVersion, "", int*)                                                          \
   X(cuGetErrorString, "", int, const char**)                                               \
@@ -41,10 +40,6 @@ constexpr int kCaptureRelaxed = 2;
   X(cuMemFree, "_v2", char*)                                                               \
   X(cuMemHostAlloc, "", char**, size_t, unsigned)                                          \
   X(cuMemFreeHost, "", char*)                                                              \
-  X(cuMemHostRegister, "_v2", void*, size_t, unsigned)                                     \
-  X(cuMemHostGetDevicePointer, "_v2", char**, void*, unsigned)                             \
-  X(cuMemHostUnregister, "", void*)                                                        \
-  X(cuCtxSynchronize, "", void)                                                            \
   X(cuMemcpyAsync, "", char*, const char*, size_t, Stream)                                 \
   X(cuMemsetD8Async, "", char*, unsigned char, size_t, Stream)                             \
   X(cuModuleLoadData, "", void**, const void*)                                             \

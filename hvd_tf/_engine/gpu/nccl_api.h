@@ -13,6 +13,7 @@ using Comm = void*;
 // Version codes. NCCL changed their scale at 2.9, but they still grow.
 constexpr int kWithAbort = 2400;
 constexpr int kWithSend = 2700;
+constexpr int kWithSeveralSends = 2800;
 constexpr int kWithBfloat16 = 21000;
 constexpr int kWithNonBlocking = 21400;
 constexpr int kWithThreadPerGroup = 22300;  // on a non-blocking communicator
@@ -67,6 +68,8 @@ struct Api {
   }
 
   bool can_send() const { return version >= kWithSend; }
+  // To one peer, in one group.
+  bool can_send_several() const { return version >= kWithSeveralSends; }
   // It also depends on the CUDA that built the library.
   bool may_have_bfloat16() const { return version >= kWithBfloat16; }
   bool can_share_gpus() const { return version >= kWithSharedGpus; }

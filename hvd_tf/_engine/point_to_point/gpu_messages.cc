@@ -40,7 +40,8 @@ GpuMessages::Transfer GpuMessages::propose(Request& request, uint64_t number) {
   auto [place, is_new] = pairs_.try_emplace(peer);
   Pair& pair = place->second;
   if (is_new) {
-    Communicator& communicator = pair.communicator.emplace(*library_->api, segment_.fault());
+    Communicator& communicator =
+        pair.communicator.emplace(*library_->api, segment_.fault(), *libraries_.guard);
     Device::Scope scope(*device_);
     if (topology_.rank < peer) pair.id = communicator.make_id();
   }
@@ -124,14 +125,20 @@ void GpuMessages::run_transfer(Transfer transfer) {
                                    ? Alltoall::Block{tensor.input, tensor.bytes, nullptr, 0}
                                    : Alltoall::Block{nullptr, 0, tensor.output, tensor.bytes};
   device_->follow(request.ready);
-  communicator.run(both, device_->stream);
+  communicator.run(&both, 1, device_->stream);
+  const bool ends_early = libraries_.may_finish_early && request.finished;
+  if (ends_early) {
+    libraries_.guard->launch(*device_);
+    device_->record(request.finished);
+    pending_.finish(request);
+  }
   const Device::Event finished = device_->mark(device_->stream);
   transfer.turn->end_with(finished);
   transfer.turn.reset();
   device_->await(finished, [&] { communicator.check_health(); });
   communicator.check_health();  // NCCL's kernels also return when they fail
   --transfer.pair->unfinished;
-  pending_.finish(request);
+  if (!ends_early) pending_.finish(request);
 }
 
 void GpuMessages::run_copy(Staged staged) {

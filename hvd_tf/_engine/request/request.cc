@@ -24,6 +24,7 @@ void Request::assign(const hvdtf_request& given, Caller caller) {
   postscale = given.postscale;
   on_gpu = given.on_gpu;
   ends_on_stream = given.ends_on_stream;
+  finished = given.finished;
   stream = given.stream;
   labels.assign(given.labels, given.labels + given.label_count);
   splits.reset();
@@ -35,6 +36,7 @@ void Request::assign(const hvdtf_request& given, Caller caller) {
   context = given.context;
   allocate = given.allocate;
   is_cancelled = given.is_cancelled;
+  is_awaited = given.is_awaited;
   done = given.done;
   ticket = missing_memory = 0;
   called = started = {};

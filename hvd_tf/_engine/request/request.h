@@ -38,6 +38,9 @@ struct Request {
   // "allreduce 'dense/kernel'", or "send 'hidden' to rank 1"
   std::string title() const;
   bool cancelled() const { return is_cancelled && is_cancelled(context); }
+  bool holds_a_thread() const {
+    return !on_gpu || ends_on_stream || (is_awaited && is_awaited(context));
+  }
   bool has(Trait trait) const { return !is_message(kind) && kCollectives[kind].traits & trait; }
   size_t bytes() const;
   // When memory has run out, this returns null and sets missing_memory. The rank still takes part.
@@ -60,6 +63,7 @@ struct Request {
   bool on_gpu;
   bool ends_on_stream;
   void* stream;
+  void* finished;
   std::vector<Tensor> tensors;
   std::vector<std::string> labels;
   std::optional<std::vector<int32_t>> splits;
@@ -73,6 +77,7 @@ struct Request {
   void* context;
   decltype(hvdtf_request::allocate) allocate;
   decltype(hvdtf_request::is_cancelled) is_cancelled;
+  decltype(hvdtf_request::is_awaited) is_awaited;
   decltype(hvdtf_request::done) done;
 
   std::shared_ptr<void> ready;  // an event on `stream`, after which the input is written

@@ -76,6 +76,10 @@ class Transport {
     broadcast(all);
   }
   virtual void alltoall(const Alltoall&) = 0;
+  // Several, each of which stays within a host.
+  virtual void alltoalls(const std::vector<Alltoall>& all) {
+    for (const Alltoall& each : all) alltoall(each);
+  }
 
   // For a transport that has an Adasum of its own. Returns the tensors that it leaves to
   // run_on_host(). `host` is for host memory.

@@ -79,8 +79,9 @@ def of(
     """A future of what ``wait`` returns or raises. Without a lane, it waits on its own thread."""
     devices = list({tensor.device: None for tensor in tensors if tensor.is_cuda})
     future: Any = torch.futures.Future(devices=devices)
-    # A future records its events on the completing thread's current streams.
-    stream = torch.cuda.current_stream(devices[0]) if devices else None
+    # A future records its events on the completing thread's current streams. If that were the
+    # caller's, the rest of its backward pass would wait for this call.
+    stream = torch.cuda.Stream(devices[0], priority=-1) if devices else None
 
     def complete(setter: Callable[[Any], None], outcome: Any) -> None:
         try:

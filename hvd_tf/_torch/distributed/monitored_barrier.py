@@ -39,7 +39,7 @@ def run(name: str, process_set: Any, ranks: List[int], seconds: float, names_all
 
 def _arrives(message: send_receive.Message, deadline: float) -> bool:
     """Withdraws a message that is late, so that nothing stays pending."""
-    if not message.wait(max(0, deadline - time.monotonic())):
+    if not message.wait_on_host(max(0, deadline - time.monotonic())):
         message.cancel()
     try:
         message.result()

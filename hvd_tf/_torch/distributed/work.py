@@ -1,6 +1,7 @@
 """What the back end returns for a call, and the order among a group's collectives."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from typing import Any, Callable, Dict, List, Optional, Sequence
@@ -10,10 +11,16 @@ import torch.distributed as dist
 
 from hvd_tf._torch import compat
 from hvd_tf._torch.distributed import futures
-from hvd_tf._torch.ops.operation import Operation
+from hvd_tf._torch.ops.operation import Operation, keep_for
 
 # Takes the operation's result, and writes it to the outputs.
 Deliver = Optional[Callable[[Any], Any]]
+
+
+@functools.lru_cache(maxsize=None)
+def _delivery_stream(device: torch.device) -> Any:
+    """A call is delivered once it is queued, which must not hold up the script's stream."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 class CallOrder:
@@ -23,6 +30,7 @@ class CallOrder:
         self._numbers = itertools.count(1)
         self.lane = futures.Lane()
         self.undelivered: Dict[Collective, None] = {}  # an ordered set
+        self.stream: Any = None  # on which calls are delivered, once one was on a GPU
         self.running_callbacks: Dict[threading.Event, None] = {}
 
     def next_number(self) -> int:
@@ -41,18 +49,27 @@ class Work(dist.Work):
         self._lock = threading.Lock()
         self._is_delivered = False
         self._error: Optional[Exception] = None
+        self._delivered: Any = None  # on a GPU, the event after which the outputs are filled
+        self._stream = stream = operation.stream
+        # A sparse output gets new memory, which must belong to the stream that will use it.
+        if stream is not None and not any(x.is_sparse for x in self._outputs):
+            self._stream = _delivery_stream(stream.device)
 
     def _finish(self) -> None:
         """Waits, and fills the outputs once. An error is kept for whoever asks for the result."""
-        self._operation.wait()
+        self._operation.wait_on_host()
         with self._lock:
             if self._is_delivered:
                 return
             try:
-                with self._operation.context(), torch.no_grad():
+                with self._operation.context(self._stream), torch.no_grad():
                     value = self._operation.result()
                     if self._deliver:
                         self._deliver(value)
+                    if self._stream != self._operation.stream:
+                        keep_for(self._stream, self._outputs)
+                    if self._stream is not None:
+                        self._delivered = self._stream.record_event()
             except Exception as error:
                 self._error = error
             self._is_delivered = True
@@ -61,16 +78,20 @@ class Work(dist.Work):
         self._finish()
         if self._error:
             raise self._error
-        self._operation.order_current_stream()
+        if self._delivered is not None:
+            torch.cuda.current_stream(self._stream.device).wait_event(self._delivered)
         return self._outputs
 
-    def wait(self, timeout: Any = None) -> bool:
-        """After a timeout the call is still pending, and can be waited for again."""
+    def _wait_on_host(self, timeout: Any) -> None:
         seconds = timeout.total_seconds() if timeout else None  # zero means no limit
-        if not self._operation.wait(seconds):
+        if not self._operation.wait_on_host(seconds):
             raise dist.DistBackendError(
                 f"{self._operation.name} did not finish within the timeout of {seconds:g} s."
             )
+
+    def wait(self, timeout: Any = None) -> bool:
+        """After a timeout the call is still pending, and can be waited for again."""
+        self._wait_on_host(timeout)
         self.result()
         return True
 
@@ -117,6 +138,8 @@ class Collective(Work):
         super().__init__(operation, outputs, deliver)
         self._order = order
         order.undelivered[self] = None
+        if operation.stream is not None:
+            order.stream = _delivery_stream(operation.stream.device)
         if compat.is_async(options):  # nobody need ever wait for it
             order.lane.submit(self._finish)
 
@@ -127,10 +150,14 @@ class Collective(Work):
     def wait(self, timeout: Any = None) -> bool:
         # Scripts wait for the last of several calls, or for a barrier, and then read them all.
         undelivered = list(self._order.undelivered)
-        super().wait(timeout)
+        self._wait_on_host(timeout)
         with contextlib.suppress(ValueError):
             for earlier in undelivered[: undelivered.index(self)]:
                 earlier._finish()
+        self.result()
+        stream = self._order.stream
+        if stream is not None and stream is not self._stream:  # this call's event covers no others
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
         return True
 
     def get_future(self) -> Any:

@@ -37,7 +37,7 @@ def _code(dtype: torch.dtype) -> int:
 
 
 @contextlib.contextmanager
-def _context(stream: Any, is_inference: bool) -> Iterator[None]:
+def _context(is_inference: bool, stream: Any) -> Iterator[None]:
     """Lets another thread make and fill outputs as the caller's thread would."""
     with torch.inference_mode(is_inference), on_stream(stream):
         yield
@@ -58,9 +58,13 @@ class Operation:
     """Starts at once. ``fields`` are those of ``library.Request``.
 
     ``output_rows`` gives an output's rows from its input's, where the peers have no say in that.
+
+    On a GPU, the host waits only until the work is queued. A stream that needs the outputs then
+    waits for the rest.
     """
 
     stream: Any = None  # for CUDA tensors, the caller's
+    _finished: Any = None  # and an event that follows the engine's work
 
     def __init__(
         self,
@@ -84,7 +88,7 @@ class Operation:
             outputs = inputs if in_place else [memory.empty(x.shape, x) for x in inputs]
         elif output_rows:
             outputs = [memory.empty((output_rows(len(x)), *x.shape[1:]), x) for x in inputs]
-        self._outputs, self.first_rows = outputs, first_rows
+        self._inputs, self._outputs, self.first_rows = inputs, outputs, first_rows
 
         stream = None
         if any(x.is_cuda for x in inputs):
@@ -93,20 +97,20 @@ class Operation:
                     f"The group {name!r} is partly on the CPU and partly not."
                 )
             self.stream = stream = torch.cuda.current_stream(inputs[0].device)
-            stream.query()  # makes CUDA's context current on this thread
+            # Recording creates the event, and makes CUDA's context current on this thread.
+            self._finished = finished = stream.record_event()
             fields.update(on_gpu=True, stream=stream.cuda_stream)
+            fields.update(finished=finished.cuda_event, is_off_device=finished.query)
         if labels:
             encoded = [label.encode() for label in labels]
             fields.update(
                 labels=(library.c_char_p * len(labels))(*encoded), label_count=len(labels)
             )
-        self.context = context = functools.partial(
-            _context, stream, torch.is_inference_mode_enabled()
-        )
+        self.context = context = functools.partial(_context, torch.is_inference_mode_enabled())
 
         def allocate(index: int, rows: int, first_row: int) -> int:
             like, first_rows[index] = inputs[index], first_row
-            with context():
+            with context(stream):
                 outputs[index] = memory.empty((rows, *like.shape[1:]), like)
             return outputs[index].data_ptr()
 
@@ -135,35 +139,43 @@ class Operation:
         return self
 
     def is_done(self) -> bool:
-        return self._call.is_done()
+        """Whether it has failed, or has finished, on a GPU too."""
+        return not self._call.uses_memory()
 
-    def wait(self, seconds: Optional[float] = None) -> bool:
+    def wait_on_host(self, seconds: Optional[float] = None) -> bool:
         """Returns whether it ended in time. If it failed, only ``result`` raises the error."""
         try:
             return self._call.wait(seconds)
         except (ValueError, HorovodInternalError):
-            if self.is_done():
+            if self._call.is_done():
                 return True
             raise  # from a signal handler
 
+    def wait(self) -> None:
+        """Afterwards, the current stream may use the tensors again."""
+        self.wait_on_host()
+        self._order_current_stream()
+
     def cancel(self) -> bool:
         """Withdraws it and returns True, unless every rank has started it: then it waits."""
-        if not self.is_done():
+        if not self._call.is_done():
             self._call.cancel()
-            self.wait()
+        self.wait()
         return self._call.status() == library.CANCELLED
 
-    def order_current_stream(self) -> None:
-        """The engine orders only the stream that started the call, but another may read it."""
-        if self.stream is not None:
-            current = torch.cuda.current_stream(self.stream.device)
-            if current != self.stream:
-                current.wait_stream(self.stream)
+    def _order_current_stream(self) -> None:
+        if self.stream is None or self._call.status() != library.OK:
+            return
+        current = torch.cuda.current_stream(self.stream.device)
+        current.wait_event(self._finished)
+        if current != self.stream:  # PyTorch would reuse their memory as if only that one ran
+            keep_for(current, [*self._given, *self._inputs, *self._outputs])
+        self._call.release_memory()
 
     def result(self) -> Any:
         """Waits, and returns the outputs. Call it once."""
         self._call.wait()
-        self.order_current_stream()
+        self._order_current_stream()
         results = []
         for given, output in zip(self._given, self._outputs):
             if not self._in_place:
@@ -182,12 +194,19 @@ class Operation:
         return number
 
 
+def keep_for(stream: Any, tensors: Sequence[torch.Tensor]) -> None:
+    """Keeps the tensors' memory from being reused before the stream has finished with it."""
+    for tensor in tensors:
+        if tensor.device == stream.device:
+            tensor.record_stream(stream)
+
+
 def only(results: Sequence[Any]) -> Any:
     return results[0]
 
 
 def poll(handle: int) -> bool:
-    """Returns whether ``synchronize`` would return at once.
+    """Returns whether the collective is over, so that ``synchronize`` has nothing to wait for.
 
     Args:
         handle: What an ``_async`` function returned.

@@ -137,7 +137,7 @@ void NcclTransport::queue_dot_products(const Reduction& tensor, const JoinedRank
       exchange.blocks.push_back({sent ? tensor.input + theirs.begin + at : nullptr, sent, to,
                                  joined.contains(rank) ? 0 : own});
     }
-    communicator_.run(exchange, device_.stream);
+    communicator_.run(&exchange, 1, device_.stream);
     if (own > 0) packer_.add_dot_products(table, size_);
   }
 }

@@ -8,7 +8,7 @@
 
 namespace hvdtf {
 namespace {
-// How long a call into NCCL may go on after a fault.
+// How long a call into NCCL may go on after a fault, and the news of one may take to reach a peer.
 constexpr Duration kGrace = 1s;
 }  // namespace
 
@@ -54,6 +54,7 @@ nccl::UniqueId Communicator::make_id() const {
 }
 
 void Communicator::connect(const nccl::UniqueId& id, int size, int rank, const Device& device) {
+  guard_.load(device);
   setup_.reset(new Setup{api_, device.driver, device.context, id, size, rank});
   std::future<int> result = setup_->result.get_future();
   // NCCL keeps pointers to the thread-local state of this thread, so it lasts as long as comm_.
@@ -83,6 +84,7 @@ void Communicator::stand_by() {
   while (closed.wait_for(100ms) != std::future_status::ready) {
     if (!fault_.raised() || !is_in_group_) stuck_since = Clock::now();
     if (Clock::now() - stuck_since < kGrace) continue;
+    guard_.trip();
     if (nccl::Comm comm = comm_.exchange(nullptr)) api_.ncclCommAbort(comm);
   }
 }
@@ -120,39 +122,48 @@ void Communicator::run(const std::vector<Call>& calls, void* stream) {
   });
 }
 
-void Communicator::run(const Alltoall& alltoall, void* stream) {
-  bool is_empty = true;
-  for (const Alltoall::Block& block : alltoall.blocks) {
-    is_empty &= block.sent == 0 && block.received == 0;
-    // NCCL cannot discard what arrives.
-    if (!block.to && block.received > 0)
-      throw Error(HVDTF_ENDED, "out of memory for the output of alltoall");
-  }
-  if (is_empty) return;  // an empty group can crash NCCL 2.23 to 2.25
-  run_group([&](auto note) {
+void Communicator::run(const Alltoall* alltoalls, size_t count, void* stream) {
+  std::vector<std::pair<int, Alltoall::Block>> transfers;
+  for (size_t i = 0; i < count; ++i) {
     int peer = 0;
-    for (const auto& [from, sent, to, received] : alltoall.blocks) {
+    for (const Alltoall::Block& block : alltoalls[i].blocks) {
+      // NCCL cannot discard what arrives.
+      if (!block.to && block.received > 0)
+        throw Error(HVDTF_ENDED, "out of memory for the output of alltoall");
+      if (block.sent || block.received) transfers.push_back({peer, block});
+      ++peer;
+    }
+  }
+  if (transfers.empty()) return;  // an empty group can crash NCCL 2.23 to 2.25
+  run_group([&](auto note) {
+    for (const auto& [peer, block] : transfers) {
+      const auto& [from, sent, to, received] = block;
       if (sent) note(api_.ncclSend(from, sent, nccl::kU8, peer, comm_, stream));
       if (received) note(api_.ncclRecv(to, received, nccl::kU8, peer, comm_, stream));
-      ++peer;
     }
   });
 }
 
-bool Communicator::is_ready() {
+bool Communicator::is_ready() try {
   fault_.check();
   std::lock_guard<std::mutex> lock(mutex_);
   int state = 0;
   if (nccl::Comm comm = comm_) check(api_.ncclCommGetAsyncError(comm, &state));
   check(state);
   return state == 0;
+} catch (const Error&) {
+  guard_.trip();
+  throw;
 }
 
 void Communicator::wait_until_ready() {
   poll_until([&] { return is_ready(); });
 }
 
+// An aborted kernel stops waiting, and may send its peers what it never received. So they get time
+// to trip their own guards first.
 void Communicator::abort() {
+  if (guard_.trip() && comm_) std::this_thread::sleep_for(kGrace);
   std::lock_guard<std::mutex> lock(mutex_);
   if (nccl::Comm comm = comm_.exchange(nullptr)) api_.ncclCommAbort(comm);
 }

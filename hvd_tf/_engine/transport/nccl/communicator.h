@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gpu/device.h"
+#include "gpu/guard.h"
 #include "gpu/nccl_api.h"
 #include "transport/transport.h"
 #include "util/fault.h"
@@ -28,7 +29,8 @@ class Communicator {
     size_t count;  // of one rank's part, in an allgather or a reducescatter
   };
 
-  Communicator(const nccl::Api& api, const Fault& fault) : api_(api), fault_(fault) {}
+  Communicator(const nccl::Api& api, const Fault& fault, Guard& guard)
+      : api_(api), fault_(fault), guard_(guard) {}
   Communicator(const Communicator&) = delete;
   ~Communicator();
 
@@ -39,11 +41,12 @@ class Communicator {
   bool is_connected() const { return setup_ != nullptr; }
   // Returns once the calls are queued on the stream, as one group.
   void run(const std::vector<Call>& calls, void* stream);
-  void run(const Alltoall& alltoall, void* stream);
+  void run(const Alltoall* alltoalls, size_t count, void* stream);
   // Throws if NCCL has failed. Any thread may call it.
   void check_health() { is_ready(); }
   void abort();
   bool can_send() const { return api_.can_send(); }
+  bool can_send_several() const { return api_.can_send_several(); }
 
  private:
   struct Setup;
@@ -58,6 +61,7 @@ class Communicator {
 
   const nccl::Api& api_;
   const Fault& fault_;
+  Guard& guard_;
   std::mutex mutex_;  // NCCL allows one thread at a time on a communicator
   // Whoever exchanges it for null ends the communicator.
   std::atomic<nccl::Comm> comm_{nullptr};

@@ -68,6 +68,13 @@ std::optional<nccl::Op> nccl_op(int reduction) {
   }
 }
 
+// NCCL sums in the wire's type, where float16 would overflow although the average does not.
+Reduction without_overflow(Reduction reduction) {
+  if (reduction.dtype == kFloat16 && reduction.formula.divisor > 1)
+    reduction.formula.dtype = kFloat32;
+  return reduction;
+}
+
 [[noreturn]] void throw_no_room() {
   throw Error(HVDTF_ENDED, "the GPU has no room for the output of a collective");
 }
@@ -88,6 +95,7 @@ NcclTransport::NcclTransport(const Device& device, Communicator& communicator, T
       fallback_(fallback),
       rank_(topology.rank),
       size_(topology.size),
+      largest_host_(topology.largest_host),
       has_bfloat16_(has_bfloat16),
       packer_(device, ptx) {
   device.driver.check(device.driver.cuMemAlloc(&buffer_, kBufferBytes),
@@ -111,7 +119,8 @@ void NcclTransport::allreduce(const Reductions& all, const JoinedRanks& joined,
   for (const Reduction& each : all) {
     // A rank that has joined gives zeros, which only a sum ignores.
     const bool suits_joined = joined.ranks.empty() || nccl_op(each.formula.reduction) == nccl::kSum;
-    (can_reduce(each.formula) && suits_joined ? reductions : others).push_back(each);
+    can_reduce(each.formula) && suits_joined ? reductions.push_back(without_overflow(each))
+                                             : others.push_back(each);
   }
   auto sort_key = [](const Reduction& r) {
     const Formula& f = r.formula;
@@ -161,8 +170,15 @@ void NcclTransport::allgather(const std::vector<Broadcasts>& tensors, const Join
 }
 
 void NcclTransport::alltoall(const Alltoall& alltoall) {
-  communicator_.can_send() ? communicator_.run(alltoall, device_.stream)
+  communicator_.can_send() ? communicator_.run(&alltoall, 1, device_.stream)
                            : fallback_.alltoall(alltoall);
+}
+
+void NcclTransport::alltoalls(const std::vector<Alltoall>& all) {
+  if (!communicator_.can_send_several()) return Transport::alltoalls(all);
+  const size_t most = std::max<size_t>(1, kMostCalls / (2 * largest_host_));
+  for (size_t at = 0; at < all.size(); at += most)
+    communicator_.run(&all[at], std::min(most, all.size() - at), device_.stream);
 }
 
 NcclTransport::TensorCall NcclTransport::make_call(Call::Kind kind, const Reduction& reduction) {
@@ -199,7 +215,7 @@ void NcclTransport::queue_broadcasts(Broadcasts broadcasts, const JoinedRanks& j
 // NCCL needs equal parts, and the input must not change. Otherwise the parts are packed, each
 // padded to the size of the first, which is the largest.
 void NcclTransport::queue_reducescatter(const Reduction* parts) {
-  TensorCall own = make_call(Call::kReducescatter, parts[rank_]);
+  TensorCall own = make_call(Call::kReducescatter, without_overflow(parts[rank_]));
   const size_t most = make_call(Call::kReducescatter, parts[0]).call.count;
   if (parts[0].count == parts[size_ - 1].count && own.before.is_copy() && most > 0) {
     if (!own.call.to) throw_no_room();

@@ -28,6 +28,7 @@ class NcclTransport : public Transport {
   void broadcast(const Broadcasts&) override;
   void allgather(const std::vector<Broadcasts>&, const JoinedRanks&) override;
   void alltoall(const Alltoall&) override;
+  void alltoalls(const std::vector<Alltoall>&) override;
   Reductions adasum(const Reductions&, const JoinedRanks&, Transport& host) override;
   void run_on_host(const Reduction& tensor,
                    const std::function<void(const Reduction&)>& algorithm) override {
@@ -69,6 +70,7 @@ class NcclTransport : public Transport {
   Transport& fallback_;
   const int rank_;
   const int size_;
+  const int largest_host_;
   const bool has_bfloat16_;
   Packer packer_;
   char* buffer_ = nullptr;
