@@ -1,14 +1,15 @@
 """``backward_passes_per_step`` for Keras, where one optimizer serves eager and traced steps."""
 
-import warnings
-from typing import Any, Callable, Dict, List, NamedTuple, Sequence, Set, Tuple
+from typing import Any, Dict, List, NamedTuple, Sequence, Set, Tuple
 
-from hvd_tf._core.training.options import ReductionOptions
+from hvd_tf._core import reductions
+from hvd_tf._core.process_sets import id_of
 from hvd_tf._keras import compat
-from hvd_tf._keras.compat import optimizers
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.training.accumulation import Accumulator, Reduce
+from hvd_tf._tensorflow.ops import allreduce, keys
+from hvd_tf._tensorflow.training.accumulation import Accumulator, Reduce, after
+from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 
 class Pass(NamedTuple):
@@ -16,8 +17,8 @@ class Pass(NamedTuple):
 
     accumulator: "KerasAccumulator"
     is_last: Any  # a tensor: whether it completes an update
-    # The ids of variables that this pass did not use. Their sums are zero if no earlier one did.
-    unused: Set[int]
+    uses: Any  # on a last pass, a vector: positive for each variable that any pass or rank used
+    unused: Set[int]  # the ids of the variables that this pass did not use, and has zeros for
 
 
 def id_of_variable(variable: Any) -> int:
@@ -28,12 +29,22 @@ def id_of_variable(variable: Any) -> int:
 class KerasAccumulator(Accumulator):
     """Counts the passes of one list of variables, of which each pass may use only some."""
 
-    def __init__(self, options: ReductionOptions, sources: Sequence[Any]) -> None:
-        super().__init__(options)
-        # Holding the variables also keeps their ids from being used again.
-        self._sources: Dict[int, Any] = {id_of_variable(each): each for each in sources}
-        self._with_sums: Set[int] = set()
-        self._left_out_of_graphs: Set[int] = set()
+    def __init__(
+        self, exchange: GradientExchange, sources: Sequence[Any], names: Sequence[keys.VariableKey]
+    ) -> None:
+        super().__init__(exchange.options)
+        self._exchange = exchange
+        # In one order on all ranks. Holding the variables keeps their ids from being used again.
+        order = sorted(range(len(sources)), key=names.__getitem__)
+        self._sources: Dict[int, Any] = {id_of_variable(sources[i]): sources[i] for i in order}
+        self.places = {key: place for place, key in enumerate(self._sources)}  # in ``Pass.uses``
+        # Variables have the same number here if each pass so far used all or none of them.
+        self.groups = dict.fromkeys(self._sources, 0)
+        self._ever_used: Set[int] = set()
+        self._ever_unused: Set[int] = set()
+        # Of the latest pass that ``compute_gradients`` has handed to the script.
+        self._latest_uses = self._zeros("uses", [len(self._sources)], tf.float32)
+        self._is_unapplied = self._zeros("is_unapplied", [], tf.bool)
 
     def add_pass(
         self, grads: Sequence[Any], sources: Sequence[Any], reduce: Reduce
@@ -41,30 +52,56 @@ class KerasAccumulator(Accumulator):
         ids = list(map(id_of_variable, sources))
         used = {key for key, grad in zip(ids, grads) if grad is not None}
         self._note_use(used)
-        # The sum of a variable that only earlier passes used belongs in this update too.
-        unused = self._with_sums - used
+        # The sum of a variable that only other passes use belongs in this update too. A graph may
+        # run after passes that have not been traced yet.
+        others = self._ever_used if tf.executing_eagerly() else self._sources.keys()
+        unused = {key for key in others - used if _has_fixed_shape(self._sources[key])}
+        self._ever_unused |= unused
         grads = [
             tf.zeros(source.shape, source.dtype) if key in unused else grad
             for grad, source, key in zip(grads, sources, ids)
         ]
-        results = self.add(grads, [self._sources[key] for key in ids], reduce)
-        return results, Pass(self, self.is_last_pass(results), unused)
+        # Which variables were used is summed over passes and ranks, as one more gradient.
+        *results, uses = self.add(
+            [*grads, tf.constant([float(key in used) for key in self._sources])],
+            [*(self._sources[key] for key in ids), self._latest_uses],
+            lambda sums, of: [*reduce(sums[:-1], of[:-1]), self._on_any_rank(sums[-1])],
+        )
+        return results, Pass(self, self.is_last_pass([uses]), uses, unused)
 
     def _note_use(self, used: Set[int]) -> None:
-        late = used & self._left_out_of_graphs
-        if late:
-            example = next(x for key, x in self._sources.items() if key in late)
-            warnings.warn(
-                f"{tf_compat.variable_path(example)!r} has a gradient in this step, but none in a "
-                "step that was traced earlier. An update that ends with that earlier step leaves "
-                "it for a later update. If one update mixes both steps, pass "
-                "unconnected_gradients=tf.UnconnectedGradients.ZERO to the tape.",
-                stacklevel=2,
-            )
-        self._with_sums |= used
-        self._left_out_of_graphs -= used
-        if not tf.executing_eagerly():
-            self._left_out_of_graphs |= self._sources.keys() - self._with_sums
+        self._ever_used |= used
+        numbers: Dict[Tuple[int, bool], int] = {}
+        for key, group in self.groups.items():
+            self.groups[key] = numbers.setdefault((group, key in used), len(numbers))
+
+    def _on_any_rank(self, uses: Any) -> Any:
+        is_local = list(map(self._exchange.is_local, self._sources.values()))
+        if not self._exchange.has_peers() or all(is_local):
+            return uses
+        shared = [place for place, local in enumerate(is_local) if not local]
+        base = f"{self._exchange.prefix()}uses of {len(shared)} variables"
+        set_id = id_of(self.options.process_set)
+        (sums,) = allreduce.by_key([tf.gather(uses, shared)], base, set_id, reductions.Sum)
+        return uses + tf.scatter_nd([[place] for place in shared], sums, [len(is_local)])
+
+    def hand_out(self, counted: Pass, grads: Sequence[Any]) -> List[Any]:
+        """Stores the pass, for a script that applies its gradients in another function."""
+        writes = [self._latest_uses.assign(counted.uses), self._is_unapplied.assign(True)]
+        with after(writes):
+            return [None if grad is None else tf.identity(grad) for grad in grads]
+
+    def latest(self, grads: Sequence[Any]) -> Tuple[Pass, Any]:
+        """The pass that was handed out last, and a tensor: whether it is still to be applied."""
+        with after(list(grads)):
+            uses, is_unapplied = self._latest_uses.read_value(), self._is_unapplied.read_value()
+        return Pass(self, self.is_last_pass(grads), uses, set(self._ever_unused)), is_unapplied
+
+    def note_applied(self, counted: Pass) -> Pass:
+        with after([counted.is_last]):
+            write = self._is_unapplied.assign(False)
+        with after([write]):
+            return counted._replace(is_last=tf.identity(counted.is_last))
 
     def _meanwhile(self, grad: Any) -> Any:
         return tf.zeros_like(grad)  # the same on all ranks, as reduced gradients are
@@ -73,43 +110,5 @@ class KerasAccumulator(Accumulator):
         return compat.zeros(f"accumulated_{name}", shape, dtype)
 
 
-def update_on_last_pass(
-    optimizer: Any,
-    passes: Sequence[Pass],
-    grads: List[Any],
-    sources: List[Any],
-    update: Callable[[List[Any]], Any],
-) -> Any:
-    """Other passes only advance ``iterations``, by which schedules and callbacks count batches."""
-    unused = set().union(*(each.unused for each in passes))
-    optional = {
-        i
-        for i, source in enumerate(sources)
-        if grads[i] is not None and id_of_variable(source) in unused
-    }
-
-    def update_without(skipped: Any) -> Any:
-        return _true_after(update([None if i in skipped else g for i, g in enumerate(grads)]))
-
-    def last_pass() -> Any:
-        # A variable that no pass used must not be stepped with zeros: momentum would move it.
-        is_empty = {i: tf.equal(tf.math.count_nonzero(grads[i]), 0) for i in sorted(optional)}
-        if tf.executing_eagerly() or not optional:
-            return update_without({i for i in optional if is_empty[i]})
-        are_all_empty = tf.reduce_all(list(is_empty.values()))
-        return tf_compat.cond(
-            are_all_empty, lambda: update_without(optional), lambda: update_without(())
-        )
-
-    optimizers.build(optimizer, sources)  # a branch of a cond cannot make variables
-    return tf_compat.cond(
-        tf.reduce_any([each.is_last for each in passes]),
-        last_pass,
-        lambda: _true_after(optimizers.count_step(optimizer)),
-    )
-
-
-def _true_after(action: Any) -> Any:
-    """Gives all branches of a cond the same type of result."""
-    with tf.control_dependencies([] if action is None else [action]):
-        return tf.identity(True)
+def _has_fixed_shape(variable: Any) -> bool:
+    return tf.TensorShape(variable.shape).is_fully_defined()

@@ -2,48 +2,54 @@
 
 A gradient can reach the optimizer in three states: local, from a plain tape; reduced, by a
 distributed tape or the script's own allreduce; or reduced and accumulated, by this optimizer's
-``compute_gradients``. `reduced_gradients` finds out which.
+``compute_gradients``. `reduced_gradients` says which. Where it is not certain, the ranks compare
+the gradient: one that differs between them has not been reduced.
 """
 
 import contextlib
 import functools
-import warnings
 from typing import Any, Dict, FrozenSet, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from hvd_tf._core import job, reductions
 from hvd_tf._core.process_sets import id_of
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import fingerprints
 from hvd_tf._keras.accumulation import KerasAccumulator, Pass, id_of_variable
 from hvd_tf._keras.compat import optimizers
+from hvd_tf._keras.updates import UpdateCounter
 from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import keys, raw
-from hvd_tf._tensorflow.reduced_gradients import Origin, Reduction, values_of
-from hvd_tf._tensorflow.training import variable_names
-from hvd_tf._tensorflow.training.accumulation import after
+from hvd_tf._tensorflow.reduced_gradients import Origin, values_of
+from hvd_tf._tensorflow.training import assertions, fingerprints, variable_names
 from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, densified
 from hvd_tf._tensorflow.training.sharding import Sharding, replaced
 
-_SUM_IN_DOUBT = (
-    "These gradients were changed after they were computed, so the optimizer cannot see whether "
-    "they have been reduced. It sums those that differ between the ranks, and applies those that "
-    "are the same on all ranks as they are. With op=Sum, that is wrong for a gradient that is the "
-    "same by chance. Use a DistributedGradientTape with a plain optimizer, or a plain tape with a "
-    "DistributedOptimizer."
+_REMEDY = (
+    "Apply reduced gradients with a plain optimizer, or let this DistributedOptimizer do all the "
+    "reducing. Its clipnorm, global_clipnorm and clipvalue act on the reduced gradients."
 )
+_MAY_BE_SUMMED = (
+    "With op=Sum, the optimizer cannot know whether these gradients have been summed already: some "
+    f"are the same on all ranks, but were changed or passed on since any reduction. {_REMEDY}"
+)
+_PARTLY_SUMMED = "With op=Sum, the gradient of {!r} would be counted twice in part: {}. " + _REMEDY
 _PARTLY_ACCUMULATED = (
     "With backward_passes_per_step, either all gradients that are applied together must come from "
     "this optimizer's compute_gradients, or none."
 )
+_UNKNOWN_PASS = (
+    "With backward_passes_per_step, the optimizer cannot know which pass these gradients belong "
+    "to: they were changed or passed on, and those of the latest compute_gradients have been "
+    "applied. Apply each call's gradients before the next call, or do all in one tf.function."
+)
 
 
-class _Reduced(NamedTuple):
-    """A gradient that has been reduced already, or may have been."""
+class _Findings(NamedTuple):
+    """What is known of one call's gradients, by their indices. The others are local."""
 
-    reduction: Reduction
-    is_same: Any = None  # while in doubt, a tensor: whether the gradient is the same on all ranks
-    counted_as: Optional[Pass] = None
+    reduced: Dict[int, Origin]
+    doubtful: Dict[int, Origin]  # reduced, if all of them are the same on all ranks
+    untraceable: List[int]  # the script may have summed them, but nothing shows that it has
 
 
 class GradientReducer:
@@ -56,7 +62,9 @@ class GradientReducer:
         self.defers_reducing = False  # true while a sharded optimizer takes a whole step
         self.is_applying = False  # true while a loss scaler calls the optimizer inside it
         self._accumulators: Dict[FrozenSet[int], KerasAccumulator] = {}
-        self._has_warned = False
+        self._update_counter: Optional[UpdateCounter] = None
+        self._made_at = reduced_gradients.next_event()
+        self._applied_at: Dict[int, int] = {}  # the last eager step, by the id of a variable
 
     def __deepcopy__(self, memo: Any) -> "GradientReducer":
         return GradientReducer(self.options, self.name)
@@ -64,20 +72,25 @@ class GradientReducer:
     def may_communicate(self) -> bool:
         return not job.is_initialized() or self.exchange.has_peers()
 
+    def update_counter(self, optimizer: Any) -> UpdateCounter:
+        if self._update_counter is None:
+            self._update_counter = UpdateCounter(optimizer, self.options.passes)
+        return self._update_counter
+
     def after_computing(self, grads: Sequence[Any], sources: Sequence[Any]) -> List[Any]:
         """Takes the result of ``compute_gradients``, whose tape may have been a distributed one."""
         if self.defers_reducing:
             return list(grads)
-        marks = {i: reduced_gradients.mark_of(grad) for i, grad in enumerate(grads)}
-        known = {i: _Reduced(mark) for i, mark in marks.items() if mark}
-        for each in known.values():
-            each.reduction.note_applied()
-        results, passes = self._reduce_or_accumulate(grads, sources, known, _names(sources))
-        for i, (grad, source) in enumerate(zip(results, sources)):
+        marked = [grad if reduced_gradients.mark_of(grad) else None for grad in grads]
+        found = self._find_reduced(marked, sources)
+        for origin in found.reduced.values():
+            _note_applied(origin)
+        results, passes = self._reduce_or_accumulate(grads, sources, found, None, _names(sources))
+        for each in passes:
+            results = each.accumulator.hand_out(each, results)
+        for grad, source in zip(results, sources):
             if grad is not None:
-                is_shared = self._is_shared(known.get(i), source)
-                set_id = id_of(self.options.process_set) if is_shared else None
-                reduced_gradients.mark(grad, source, set_id, *passes)
+                reduced_gradients.hand_out(grad, self.exchange.set_of(source), source, *passes)
         return results
 
     @contextlib.contextmanager
@@ -85,95 +98,131 @@ class GradientReducer:
         self, optimizer: Any, grads: Sequence[Any], sources: Sequence[Any]
     ) -> Iterator[Tuple[List[Any], List[Pass]]]:
         """Gives the gradients, and the passes as which they count. Without accumulation, none."""
-        known = self._find_reduced(grads, sources)
+        grads, found, is_same = self._compare(grads, sources, self._find_reduced(grads, sources))
+        if tf.executing_eagerly():
+            now = reduced_gradients.next_event()
+            self._applied_at.update(dict.fromkeys(map(id_of_variable, sources), now))
+        known = {**found.reduced, **found.doubtful}
         fresh = self.sharding.choose(grads, sources) - known.keys()
         names = _names(sources) if self.options.sharded else None
         split = Split()
         if fresh and optimizers.is_content_with_shares(optimizer):
             split = Split(fresh, self.sharding.is_first(sources))
-        grads, passes = self._before_applying(grads, sources, known, names, split)
+        passes = self._own_passes(grads, known, is_same)
+        if not passes:
+            with self.exchange.merging_rows(optimizers.sums_repeated_rows(optimizer)):
+                grads, passes = self._reduce_or_accumulate(
+                    grads, sources, found, is_same, names, split
+                )
         planned = self.sharding.applying(grads, sources, names, fresh)
         with planned, replaced(self, {"is_applying": True}):
             yield grads, passes
 
-    def _before_applying(
-        self,
-        grads: Sequence[Any],
-        sources: Sequence[Any],
-        known: Dict[int, _Reduced],
-        names: Any,
-        split: Split,
-    ) -> Tuple[List[Any], List[Pass]]:
-        passes = [each.counted_as for each in known.values() if each.counted_as]
-        own = [each for each in passes if each.accumulator in self._accumulators.values()]
-        if not own:
-            return self._reduce_or_accumulate(grads, sources, known, names, split)
-        if len(own) < sum(grad is not None for grad in grads):
-            raise ValueError(_PARTLY_ACCUMULATED)
-        doubts = [each.is_same for each in known.values() if each.is_same is not None]
-        if doubts:
-            with after([tf.Assert(tf.reduce_all(doubts), [_PARTLY_ACCUMULATED])]):
-                own = [each._replace(is_last=tf.identity(each.is_last)) for each in own]
-        return list(grads), own
+    def _find_reduced(self, grads: Sequence[Any], sources: Sequence[Any]) -> _Findings:
+        found = _Findings({}, {}, [])
+        for i, (grad, source) in enumerate(zip(grads, sources)):
+            if grad is None:
+                continue
+            origin = reduced_gradients.origin_of(grad, source)
+            self.exchange.adopt_local(source, origin)
+            usable = self._usable(origin, source)
+            if usable.reductions:
+                (found.reduced if usable.is_certain else found.doubtful)[i] = usable
+            elif not origin.is_certain and self._may_be_from_script(grad, source):
+                if self.options.op == reductions.Sum:
+                    found.untraceable.append(i)
+                elif isinstance(grad, tf.IndexedSlices):  # a second mean would repeat its rows
+                    found.doubtful[i] = usable
+        return found
 
-    def _find_reduced(self, grads: Sequence[Any], sources: Sequence[Any]) -> Dict[int, _Reduced]:
-        """By index. Only in a graph can an entry still be in doubt."""
-        origins = {
-            i: reduced_gradients.origin_of(grad, source)
-            for i, (grad, source) in enumerate(zip(grads, sources))
-            if grad is not None
-        }
-        origins = {i: origin for i, origin in origins.items() if origin.candidates}
-        is_blank = functools.lru_cache()(lambda: _are_all_zero([grads[i] for i in origins]))
-        known = {i: _likeliest(origin, grads[i], is_blank) for i, origin in origins.items()}
-        doubtful = [i for i, origin in origins.items() if not origin.is_certain]
-        for i, is_same in self._compare(doubtful, grads, sources, known).items():
-            if not tf.executing_eagerly():
-                known[i] = known[i]._replace(is_same=is_same)
-            elif not is_same:
-                del known[i]
-        for i, each in known.items():
-            # A function that only computes gradients may run again, so its reduction stays noted.
-            runs_again = each.reduction.is_traced or not tf.executing_eagerly()
-            if origins[i].is_certain or origins[i].is_in_same_graph or not runs_again:
-                each.reduction.note_applied()
-        return known
+    def _usable(self, origin: Origin, source: Any) -> Origin:
+        """The origin with only the reductions that make ours needless."""
+        if not origin.reductions or self.exchange.is_local(source):
+            return origin
+        ours = self.options.process_set
+        marks = origin.reductions if origin.is_in_graph else origin.reductions[-1:]
+        covering = [each for each in marks if each.covers(ours)]
+        if origin.has_backward_pass:  # then the script's own allreduce gave only a factor
+            covering = [each for each in covering if each.is_of(source)]
+        if self.options.op == reductions.Sum and self.exchange.has_peers():
+            name = compat.variable_path(source)
+            if covering and origin.has_backward_pass:
+                raise ValueError(_PARTLY_SUMMED.format(name, "it mixes reduced and local ones"))
+            for other in [] if covering or origin.has_backward_pass else marks:
+                if other.process_set and len(set(other.process_set.ranks) & set(ours.ranks)) > 1:
+                    reason = f"it has been reduced over ranks {other.process_set.ranks}"
+                    raise ValueError(_PARTLY_SUMMED.format(name, reason))
+        if not (covering or origin.is_in_graph or marks[0].is_traced):
+            marks[0].note_applied()
+        is_certain = origin.is_certain and len(covering) == len(marks)
+        return origin._replace(reductions=covering, is_certain=is_certain)
+
+    def _may_be_from_script(self, grad: Any, source: Any) -> bool:
+        if self.exchange.is_local(source) or not self.exchange.has_peers():
+            return False
+        since = self._applied_at.get(id_of_variable(source), self._made_at)
+        return reduced_gradients.may_be_from_script(
+            grad, source, self.options.process_set, since, self._made_at
+        )
 
     def _compare(
-        self,
-        doubtful: List[int],
-        grads: Sequence[Any],
-        sources: Sequence[Any],
-        known: Dict[int, _Reduced],
-    ) -> Dict[int, Any]:
-        """Whether each gradient in doubt looks reduced. Local ones go with the others."""
-        shared = [i for i in doubtful if self._is_shared(known[i], sources[i])]
-        if not (shared and self.exchange.has_peers()):
-            return {}
-        base = f"{self.name or 'optimizer'}/fingerprints of {len(shared)} gradients"
-        same = fingerprints.are_same_on_all_ranks(
-            [grads[i] for i in shared], base, id_of(self.options.process_set)
-        )
-        may_skip = not tf.executing_eagerly() or tf.reduce_any(same)
-        if self.options.op == reductions.Sum and not self._has_warned and may_skip:
-            self._has_warned = True
-            warnings.warn(_SUM_IN_DOUBT, stacklevel=2)
-        verdicts = dict.fromkeys(doubtful, tf.reduce_all(same))
-        return {**verdicts, **dict(zip(shared, tf.unstack(same, len(shared))))}
+        self, grads: Sequence[Any], sources: Sequence[Any], found: _Findings
+    ) -> Tuple[List[Any], _Findings, Any]:
+        """Settles eager doubts. For those of a graph, also gives a tensor that settles them."""
+        grads = list(grads)
+        is_same: Any = True
+        shared = [i for i in found.doubtful if not self.exchange.is_local(sources[i])]
+        compared = shared + found.untraceable
+        if compared and self.exchange.has_peers():
+            base = f"{self.name or 'optimizer'}/fingerprints of {len(compared)} gradients"
+            set_id, values = id_of(self.options.process_set), [grads[i] for i in compared]
+            same = fingerprints.are_same_on_all_ranks(values, base, set_id)
+            is_same = tf.reduce_all(same[: len(shared)])
+            if self.options.op == reductions.Sum:
+                # A further sum would multiply one that is the same on all ranks, unless it is zero.
+                matters = same & tf.stack([_has_nonzero(each) for each in values])
+                is_unknown = ~is_same & tf.reduce_any(matters[: len(shared)])
+                is_unknown |= tf.reduce_any(matters[len(shared) :])
+                values = assertions.passed_on(values, is_unknown, _MAY_BE_SUMMED)
+                for i, grad in zip(compared, values):
+                    grads[i] = grad
+        if tf.executing_eagerly() or is_same is True:
+            settled = {**found.reduced, **(found.doubtful if is_same else {})}
+            found, is_same = _Findings(settled, {}, []), None
+        for origin in [*found.reduced.values(), *found.doubtful.values()]:
+            _note_applied(origin)
+        return grads, found, is_same
 
-    def _is_shared(self, reduced: Optional[_Reduced], source: Any) -> bool:
-        """Whether the reduced gradient is the same on all of this optimizer's ranks."""
-        if self.exchange.is_local(source):
-            return False
-        if reduced is None or reduced.reduction.unapplied is None:  # by us, or by the script
-            return True
-        return reduced.reduction.set_id == id_of(self.options.process_set)
+    def _own_passes(self, grads: List[Any], known: Dict[int, Origin], is_same: Any) -> List[Pass]:
+        """The passes as which this optimizer's ``compute_gradients`` has counted the gradients."""
+        accumulators = list(self._accumulators.values())
+        counted = [
+            (origin.reductions[-1].counted_as, origin)
+            for origin in known.values()
+            if origin.reductions and isinstance(origin.reductions[-1].counted_as, Pass)
+            if origin.reductions[-1].counted_as.accumulator in accumulators
+        ]
+        if not counted:
+            return []
+        present = [values_of(grad) for grad in grads if grad is not None]
+        if len(counted) < len(present):
+            raise ValueError(_PARTLY_ACCUMULATED)
+        passes = {id(each): each for each, origin in counted if _is_traceable(origin)}
+        untraced = [each.accumulator for each, origin in counted if not _is_traceable(origin)]
+        for accumulator in dict.fromkeys(untraced):
+            latest, is_unapplied = accumulator.latest(present)
+            passes[id(accumulator)] = _checked(latest, ~is_unapplied, _UNKNOWN_PASS)
+        found = list(passes.values())
+        if is_same is not None:
+            found = [_checked(each, ~is_same, _PARTLY_ACCUMULATED) for each in found]
+        return [each.accumulator.note_applied(each) for each in found]
 
     def _reduce_or_accumulate(
         self,
         grads: Sequence[Any],
         sources: Sequence[Any],
-        known: Dict[int, _Reduced],
+        found: _Findings,
+        is_same: Any,
         names: Any,
         split: Optional[Split] = None,
     ) -> Tuple[List[Any], List[Pass]]:
@@ -186,52 +235,49 @@ class GradientReducer:
             reduced = self.exchange.reduce(rest, sources, names, split)
             return [grads[i] if i in skipped else grad for i, grad in enumerate(reduced)]
 
-        def shares(indices: Any) -> List[Any]:
-            return [self._share(g, known[i]) if i in indices else g for i, g in enumerate(grads)]
-
-        shared = {i for i, each in known.items() if self._is_shared(each, sources[i])}
+        known = found.reduced.keys() | found.doubtful.keys()
         with tf.name_scope("reduce_gradients"):
             if self.options.passes > 1:
                 # One sum may take both local and reduced gradients, so all of it is reduced.
-                reduce = functools.partial(reduce_except, known.keys() - shared)
-                results, counted = self._accumulator(sources).add_pass(
-                    shares(shared), sources, reduce
-                )
+                local = {i for i in known if self.exchange.is_local(sources[i])}
+                grads = list(grads)
+                for i in sorted(known - local):
+                    grads[i] = self._share(grads[i], True if i in found.reduced else is_same)
+                reduce = functools.partial(reduce_except, local)
+                results, counted = self._accumulator(sources).add_pass(grads, sources, reduce)
                 return results, [counted]
             results = reduce_except(known, grads, sources, split)
-            doubtful = [i for i, each in known.items() if each.is_same is not None]
-            if not doubtful:
+            if not found.doubtful:
                 return results, []
 
             def reduce_doubtful() -> List[Any]:
-                others = set(range(len(grads))).difference(doubtful)
-                reduced = reduce_except(others, shares(shared.intersection(doubtful)), sources)
-                return [reduced[i] for i in doubtful]
+                reduced = reduce_except(range(len(grads)) - found.doubtful.keys(), grads, sources)
+                return [reduced[i] for i in found.doubtful]
 
             settled = compat.cond(
-                tf.reduce_all([known[i].is_same for i in doubtful]),
-                lambda: [densified(grads[i], self.options) for i in doubtful],
+                is_same,
+                lambda: [densified(grads[i], self.options) for i in found.doubtful],
                 reduce_doubtful,
             )
-            by_index = dict(zip(doubtful, settled))
+            by_index = dict(zip(found.doubtful, settled))
             return [by_index.get(i, grad) for i, grad in enumerate(results)], []
 
-    def _share(self, grad: Any, reduced: _Reduced) -> Any:
-        """What each rank must contribute for a further reduction to leave the gradient as it is."""
+    def _share(self, grad: Any, is_reduced: Any) -> Any:
+        """What each rank must contribute for a further sum to leave a reduced gradient as it is."""
         if self.options.op != reductions.Sum or not self.exchange.has_peers():
             return grad
         if isinstance(grad, tf.IndexedSlices):
-            values = self._share(grad.values, reduced)
+            values = self._share(grad.values, is_reduced)
             return tf.IndexedSlices(values, grad.indices, grad.dense_shape)
         size = raw.query("size", id_of(self.options.process_set))
-        divisor = size if reduced.is_same is None else v1.where_v2(reduced.is_same, size, 1)
-        return grad / tf.cast(divisor, grad.dtype)
+        return grad / tf.cast(v1.where_v2(is_reduced, size, 1), grad.dtype)
 
     def _accumulator(self, sources: Sequence[Any]) -> KerasAccumulator:
         """Each list of variables counts its own passes, as when one optimizer serves two models."""
         key = frozenset(map(id_of_variable, sources))
         if key not in self._accumulators:
-            self._accumulators[key] = KerasAccumulator(self.options, sources)
+            names = _names(sources) or keys.of_variables(sources)
+            self._accumulators[key] = KerasAccumulator(self.exchange, sources, names)
         return self._accumulators[key]
 
 
@@ -239,20 +285,21 @@ def _names(sources: Sequence[Any]) -> Optional[List[keys.VariableKey]]:
     return None if keys.v1_graph() is None else variable_names.keys_without_numbers(sources)
 
 
-def _likeliest(origin: Origin, grad: Any, is_blank: Any) -> _Reduced:
-    """The newest candidate. Among eager passes, zeros come from one that was not the last."""
-    reduction = origin.candidates[-1]
-    counted_as = reduction.counted_as
-    if counted_as is None or origin.is_certain or origin.is_in_same_graph:
-        return _Reduced(reduction, counted_as=counted_as)
-    if reduction.is_traced or not tf.executing_eagerly():  # its tensors cannot be used here
-        is_last = counted_as.accumulator.is_last_pass([values_of(grad)])
-        return _Reduced(reduction, counted_as=counted_as._replace(is_last=is_last))
-    eager = [each for each in origin.candidates if each.counted_as and not each.is_traced]
-    if len(eager) > 1:
-        reduction = [reduction, *(x for x in eager if bool(x.counted_as.is_last) != is_blank())][-1]
-    return _Reduced(reduction, counted_as=reduction.counted_as)
+def _is_traceable(origin: Origin) -> bool:
+    return origin.is_certain or origin.is_in_graph
 
 
-def _are_all_zero(grads: Sequence[Any]) -> bool:
-    return not any(tf.math.count_nonzero(values_of(grad)) for grad in grads)
+def _note_applied(origin: Origin) -> None:
+    for each in origin.reductions if _is_traceable(origin) else origin.reductions[-1:]:
+        # A function that only computes gradients may run again, so its reduction stays noted.
+        if _is_traceable(origin) or (tf.executing_eagerly() and not each.is_traced):
+            each.note_applied()
+
+
+def _checked(counted: Pass, unless: Any, message: str) -> Pass:
+    return counted._replace(is_last=assertions.passed_on(counted.is_last, unless, message))
+
+
+def _has_nonzero(grad: Any) -> Any:
+    values = tf.convert_to_tensor(values_of(grad))
+    return tf.reduce_any(tf.not_equal(values, tf.zeros([], values.dtype)))

@@ -1,13 +1,13 @@
 """Makes a Keras optimizer data-parallel in place, by giving it a subclass of its own class."""
 
 import functools
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Sequence
 
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._keras import compat, replica_check, sharding
-from hvd_tf._keras.accumulation import update_on_last_pass
 from hvd_tf._keras.compat import optimizers
 from hvd_tf._keras.gradient_reducer import GradientReducer
+from hvd_tf._keras.updates import update_on_last_pass
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import xla_library
@@ -42,6 +42,7 @@ def _subclass(base: Any, is_inner: bool, options: ReductionOptions, name: Option
         "__module__": base.__module__,
         "__init__": __init__,
         "_hvd_tf_base": base,
+        "__repr__": _repr,
         "register_local_var": _register_local_var,
         "process_set": options.process_set,
         "scale_local_gradients": options.scale_local_gradients,
@@ -54,6 +55,8 @@ def _subclass(base: Any, is_inner: bool, options: ReductionOptions, name: Option
             members[optimizers.APPLYING_METHOD] = _applying(base)
         if options.sharded:
             members.update(sharding.members(base))
+    for each in optimizers.stepping_methods(base):
+        members[each] = _stepping(members.get(each) or getattr(base, each))
     return type(base)(base.__name__, (base,), members)
 
 
@@ -79,9 +82,26 @@ def cannot_compile(model: Any) -> bool:
     return _communicates(model) and (reducer.options.sharded or not xla_library.is_available())
 
 
+def _repr(self: Any) -> str:
+    """Libraries such as tensorflow-recommenders-addons look for "horovod._keras" in it."""
+    return f"<hvd_tf's horovod._keras.{type(self).__name__} object at {id(self):#x}>"
+
+
 def _register_local_var(self: Any, var: Any) -> None:
     """Leaves this variable's gradient unreduced, so that each rank trains its own copy."""
     optimizers.innermost(self)._hvd_tf_reducer.exchange.keep_local(var)
+
+
+def _stepping(method: Any) -> Any:
+    """The script never sees the gradients of a method that both computes and applies them."""
+
+    @tf_compat.entry_point
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        exchange = optimizers.innermost(self)._hvd_tf_reducer.exchange
+        with exchange.merging_rows(optimizers.sums_repeated_rows(self)):
+            return method(self, *args, **kwargs)
+
+    return step
 
 
 def _computing(method: Any) -> Any:
@@ -92,10 +112,24 @@ def _computing(method: Any) -> Any:
             result = list(method(self, loss, var_list, *args, **kwargs))
         are_pairs = bool(result) and isinstance(result[0], tuple)
         grads, sources = zip(*result) if are_pairs else (result, tf.nest.flatten(var_list))
+        if optimizers.APPLYING_METHOD in vars(self):
+            _refuse_tables(self._hvd_tf_reducer, sources)
         grads = list(map(clip, self._hvd_tf_reducer.after_computing(grads, sources)))
         return list(zip(grads, sources)) if are_pairs else grads
 
     return compute
+
+
+def _refuse_tables(reducer: GradientReducer, sources: Sequence[Any]) -> None:
+    """For an optimizer whose applying a library has taken over, without registering its tables."""
+    for source in sources if reducer.may_communicate() else []:
+        if not (source.shape.is_fully_defined() or reducer.exchange.is_local(source)):
+            raise ValueError(
+                f"{tf_compat.variable_path(source)!r} has no fixed shape, as a dynamic embedding, "
+                "so a row of its gradient may belong to another id on each rank. Give it to "
+                "register_local_var. DynamicEmbeddingOptimizer does so only for the optimizers of "
+                "keras.optimizers.legacy."
+            )
 
 
 def _applying(base: Any) -> Any:
@@ -128,9 +162,12 @@ def _apply(
     reducer = reducer_of(optimizer)
     if reducer is None or reducer.is_applying or all(grad is None for grad in grads):
         return update(grads)
-    update = replica_check.checked(optimizer, reducer.exchange, sources, update)
     with reducer.applying(optimizer, grads, sources) as (grads, passes):
         if not passes:
-            return update(grads)
+            return replica_check.checked(optimizer, reducer.exchange, sources, update)(grads)
         # A loss scaler, too, runs only on the last pass, so all passes of an update share a scale.
-        return update_on_last_pass(optimizer, passes, grads, sources, update)
+        optimizers.build(optimizer, sources)  # a branch of a cond cannot make variables
+        counter = reducer.update_counter(optimizer)
+        update = functools.partial(counter.run, optimizer, update)
+        update = replica_check.checked(optimizer, reducer.exchange, sources, update)
+        return update_on_last_pass(passes, grads, sources, update, counter.count_pass)

@@ -1,23 +1,25 @@
 """A Keras optimizer reduces each gradient exactly once, wherever it comes from."""
 
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import harness.graphs  # noqa: F401 (turns on TensorFlow 1.15's eager mode)
 import numpy as np
 import pytest
 import tensorflow as tf
 from harness.ranks import on
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import hvd_tf
 import hvd_tf.keras as hvd
+from hvd_tf._tensorflow.training import repeated_rows
 from test_keras.models import (
     FAMILIES,
     IMAGES,
     IS_1,
     IS_KERAS_3,
+    adam,
     assert_same_weights,
     build,
     fit,
@@ -26,6 +28,8 @@ from test_keras.models import (
     scalar,
     sgd,
 )
+
+REFUSALS = (ValueError, tf.errors.InvalidArgumentError)  # of an eager step, and of a graph
 
 
 def summing(family="optimizers", **options):
@@ -43,7 +47,7 @@ def traced(function):
 @pytest.mark.parametrize("parts_traced", ["", "compute", "apply", "compute apply", "step"])
 @pytest.mark.parametrize("passes", [1, 2])
 def test_a_custom_loop_that_scales_gradients(reducer, parts_traced, passes):
-    # Nothing connects the script's allreduce to a variable, so it is followed only in one graph.
+    # Only a graph leads from a changed gradient back to the script's allreduce.
     op = hvd.Average if reducer == "script" and parts_traced != "step" else hvd.Sum
     weight, optimizer = scalar(), summing(op=op, backward_passes_per_step=passes)
 
@@ -105,18 +109,131 @@ def test_fit_after_a_traced_tape():
 
 @on(2)
 @pytest.mark.parametrize("is_traced", [False, True])
-def test_gradients_that_are_equal_by_chance_are_summed_or_warned_of(is_traced):
+def test_gradients_that_are_equal_by_chance_are_summed(is_traced):
     weight, optimizer = scalar(), summing()
 
     def step(tape_op):
         optimizer.apply_gradients([(gradients([1.0], [weight], tape_op)[0] * 1, weight)])
 
     step = traced(step) if is_traced else step
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        step(hvd.Sum), step(None)
+    step(hvd.Sum), step(None)
     assert weight.numpy() == -4
-    assert sum("the same by chance" in str(each.message) for each in caught) == (not is_traced)
+
+
+@on(2)
+@pytest.mark.parametrize("parts_traced", ["", "apply", "step"])
+def test_a_gradient_that_the_script_summed_and_clipped_is_not_summed_again(parts_traced):
+    weight, optimizer = tf.Variable([0.0, 0.0]), summing()
+
+    def apply(grad):
+        optimizer.apply_gradients([(grad, weight)])
+
+    def step():
+        (grad,) = gradients([hvd.rank() + 1.0], [weight])
+        apply(tf.clip_by_value(hvd_tf.allreduce(grad, op=hvd.Sum), 0, 2.5))
+
+    if parts_traced == "step":
+        traced(step)()
+    else:  # only a graph leads from the gradient back to the allreduce
+        apply = traced(apply) if parts_traced else apply
+        with pytest.raises(REFUSALS, match="cannot know whether these gradients have been summed"):
+            step()
+    assert_array_equal(weight.numpy(), [-2.5 if parts_traced == "step" else 0] * 2)
+
+
+@on(2)
+def test_a_sum_for_the_log_does_not_stand_for_a_gradient():
+    weights, optimizer = [scalar("a"), scalar("b")], summing()
+    hvd_tf.allreduce(1.0, op=hvd.Sum)
+    optimizer.apply_gradients(zip(gradients([hvd.rank() + 1.0, 0.0], weights), weights))
+    assert [each.numpy() for each in weights] == [-3, 0]
+
+
+@on(2)
+@pytest.mark.parametrize("reducer", ["script", "tape"])
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_a_gradient_that_was_summed_over_another_set_is_reduced(reducer, op):
+    sets = [hvd.add_process_set([rank]) for rank in range(2)]
+    weight, optimizer, own = scalar(), summing(op=op), sets[hvd.rank()]
+
+    def step(factor):
+        with tf.GradientTape() as tape:
+            loss = weight * (hvd.rank() + 1.0)
+        if reducer == "tape":
+            tape = hvd_tf.DistributedGradientTape(tape, op=hvd.Sum, process_set=own)
+        grad = tape.gradient(loss, weight)
+        if reducer == "script":
+            grad = hvd_tf.allreduce(grad, op=hvd.Sum, process_set=own)
+        optimizer.apply_gradients([(grad * factor if factor else grad, weight)])
+
+    try:
+        step(None), step(2), traced(step)(4)
+    finally:
+        list(map(hvd.remove_process_set, sets))
+    assert weight.numpy() == 7 * (-3 if op == hvd.Sum else -1.5)
+
+
+@on(2)
+def test_a_sum_of_reduced_and_local_gradients_is_refused():
+    weight, optimizer = scalar(), summing()
+
+    def step():
+        both = gradients([2.0], [weight], hvd.Sum) + gradients([3.0], [weight])
+        optimizer.apply_gradients([(sum(both), weight)])
+
+    with pytest.raises(ValueError, match="mixes reduced and local ones"):
+        traced(step)()
+
+
+@on(2)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("rule", ["sgd", "adam", "clipping sgd"])
+def test_repeated_rows_are_merged_only_where_that_changes_nothing(family, rule):
+    def train(wrap, ids):
+        table = tf.Variable(tf.ones([3, 2]))
+        make = adam if rule == "adam" else sgd
+        optimizer = wrap(make(family, **({"clipnorm": 0.1} if "clipping" in rule else {})))
+
+        def loss():
+            return tf.reduce_mean(tf.gather(table, ids) ** 2)
+
+        if IS_KERAS_3:
+            with tf.GradientTape() as tape:
+                value = loss()
+            optimizer.apply_gradients([(tape.gradient(value, table), table)])
+        else:
+            optimizer.minimize(loss, [table])
+        return table.numpy()
+
+    ids = [[0, 0, 0, 1], [0, 0, 2, 2]]
+    with mock.patch.object(repeated_rows, "merged", wraps=repeated_rows.merged) as merged:
+        shared = train(hvd.DistributedOptimizer, ids[hvd.rank()])
+    assert_allclose(shared, train(lambda plain: plain, ids), 1e-6)
+    assert merged.called == (rule == "sgd" or (rule == "adam" and not IS_KERAS_3))
+
+
+@on(2)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_libraries_that_look_for_horovod_find_it(family):
+    """tensorflow-recommenders-addons then gives its tables to register_local_var."""
+    optimizer = summing(family)
+    assert "horovod._keras" in str(optimizer) and hasattr(optimizer, "register_local_var")
+    assert type(optimizer).__module__ == type(sgd(family)).__module__  # which saved files hold
+
+
+@pytest.mark.skipif(IS_1 or IS_KERAS_3, reason="the library supports only Keras 2")
+@on(2)
+def test_a_librarys_table_must_be_local():
+    table, optimizer = tf.Variable([1.0], shape=[None]), summing()
+    optimizer.apply_gradients = lambda pairs: None  # as DynamicEmbeddingOptimizer replaces it
+
+    def compute():
+        return optimizer.compute_gradients(lambda: table * (hvd.rank() + 1.0), [table])[0][0]
+
+    with pytest.raises(ValueError, match="has no fixed shape"):
+        compute()
+    optimizer.register_local_var(table)
+    assert_array_equal(compute(), [(hvd.rank() + 1) / 2])
 
 
 @on(2)

@@ -114,9 +114,11 @@ def test_a_tape_in_one_function_and_the_optimizer_in_another(is_reduced):
     assert_allclose(grads, [[3] * 3, [6] * 3])
     if not is_reduced:  # the same numbers, in other places
         grads = [tf.roll([1.0, 2.0, 3.0], hvd.rank(), 0), tf.fill([3], 1.0 - 2 * hvd.rank())]
-    with pytest.warns(UserWarning, match="cannot see whether"):
-        apply(grads)
+    apply(grads)
     assert_allclose(weights, [[-3] * 3, [-6] * 3] if is_reduced else [[-4, -3, -5], [0] * 3])
+    # XLA drops TensorFlow's own assertions.
+    with pytest.raises(tf.errors.InvalidArgumentError, match="cannot know whether"):
+        apply([tf.ones([3]), tf.fill([3], float(hvd.rank()))])
 
 
 @pytest.mark.skipif(not IS_KERAS_3, reason='only Keras 3 has "auto"')
@@ -159,7 +161,7 @@ def test_auto_does_without_xla_where_it_would_be_refused(is_refused):
 
 @on(2)
 def test_without_the_library_keras_trains_uncompiled_after_one_warning(tmp_path):
-    from hvd_tf._tensorflow.xla import library
+    from hvd_tf._tensorflow.ops import xla_library as library
 
     whole = build(sgd())
     fit(whole, False)

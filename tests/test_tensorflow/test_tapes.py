@@ -36,13 +36,13 @@ def test_nested_sources_are_averaged(traced, options):
 
 
 @on(2)
-def test_repeated_rows_are_merged_before_sending():
+def test_repeated_rows_stay_apart_as_in_one_process():
     table = tf.Variable(tf.zeros([100, 2]))
     with hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Sum) as tape:
-        loss = tf.gather(table, [7] * 1000 + [hvd.rank()])
+        loss = tf.gather(table, [7, 7, hvd.rank()])
     grad = tape.gradient(loss, table)
-    assert_array_equal(grad.indices, [7, 0, 7, 1])
-    assert_array_equal(grad.values[:, 0], [1000, 1, 1000, 1])
+    assert_array_equal(grad.indices, [7, 7, 0, 7, 7, 1])
+    assert_array_equal(grad.values, np.ones((6, 2)))
 
 
 @on(2)

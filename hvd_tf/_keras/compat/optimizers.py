@@ -1,8 +1,10 @@
 """One view of the optimizers of every Keras."""
 
 import contextlib
+import functools
+import inspect
 import re
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Set
 
 from hvd_tf._keras.compat import IS_KERAS_3, IS_TENSORFLOW_1, keras
 from hvd_tf._tensorflow import compat
@@ -12,6 +14,12 @@ from hvd_tf._tensorflow.compat import tf
 APPLYING_METHOD = "apply" if IS_KERAS_3 else "apply_gradients"
 # The attribute that gives the place of each of the model's variables in the lists of slots.
 _PLACES = "_trainable_variables_indices" if IS_KERAS_3 else "_index_dict"
+_DEFAULT_AGGREGATOR = "all_reduce_sum_gradients"
+# The options that act on weights or settings, or that only scale each element of a gradient.
+_HARMLESS_OPTIONS = {
+    *("name", "learning_rate", "weight_decay", "jit_compile", "loss_scale_factor"),
+    *("use_ema", "ema_momentum", "ema_overwrite_frequency"),
+}
 
 
 def is_optimizer(value: Any) -> bool:
@@ -114,9 +122,38 @@ def build_for(optimizer: Any, model: Any) -> None:
         inner._create_slots(model.trainable_weights)
 
 
-def count_step(optimizer: Any) -> Any:
+def iterations_of(optimizer: Any) -> Any:
+    """TensorFlow's variable that counts the steps. A legacy optimizer makes it on first use."""
     inner = innermost(optimizer)
-    return (inner._iterations if IS_KERAS_3 else inner.iterations).assign_add(1)
+    if not _is_legacy(inner):
+        return compat.backing(inner._iterations)
+    with tf.init_scope(), tf.name_scope(inner._name):
+        return inner.iterations
+
+
+@contextlib.contextmanager
+def counting_by(optimizer: Any, counter: Any) -> Iterator[None]:
+    """Has the rule read and advance this variable. The learning rate still gets ``iterations``."""
+    inner = innermost(optimizer)
+    own = vars(inner)
+    iterations = own["_iterations"]
+    name = "_get_current_learning_rate" if IS_KERAS_3 else "_compute_current_learning_rate"
+    name = "_decayed_lr" if _is_legacy(inner) else name
+    method = getattr(inner, name)
+
+    def rate(*args: Any) -> Any:
+        before, own["_iterations"] = own["_iterations"], iterations
+        try:
+            return method(*args)
+        finally:
+            own["_iterations"] = before
+
+    own.update({"_iterations": counter, name: compat.entry_point(rate)})
+    try:
+        yield
+    finally:
+        own["_iterations"] = iterations
+        del own[name]
 
 
 def loss_scale_state(optimizer: Any) -> Any:
@@ -191,16 +228,42 @@ def stepping_methods(optimizer_class: Any) -> List[str]:
 
 def is_content_with_shares(optimizer: Any) -> bool:
     """Whether nothing but the rule looks at the gradients that the optimizer is to apply."""
-    settings = (
-        "clipnorm global_clipnorm clipvalue gradient_accumulation_steps gradient_transformers"
-    )
-    aggregator = getattr(optimizer, "gradient_aggregator", None)
+    return optimizer is innermost(optimizer) and _has_only_harmless_options(optimizer)
+
+
+def _has_only_harmless_options(optimizer: Any) -> bool:
+    """An option that a later Keras adds is taken to look at gradients, unless it is unset."""
+    if not _is_legacy(optimizer):
+        # An option that is stored under another name counts as set.
+        return not any(getattr(optimizer, name, True) for name in _doubtful_options())
+    if IS_TENSORFLOW_1:  # it has these attributes only if they are set
+        return not {"clipnorm", "clipvalue"} & vars(optimizer).keys()
+    # Legacy optimizers get no new options.
+    clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
+    is_default = getattr(optimizer.gradient_aggregator, "__name__", "") == _DEFAULT_AGGREGATOR
+    return is_default and not (clips or optimizer.gradient_transformers)
+
+
+@functools.lru_cache(maxsize=None)
+def _doubtful_options() -> Set[str]:
+    """The options that all of this Keras' optimizers take, less the harmless ones."""
+    return {
+        name
+        for base in keras.optimizers.Optimizer.__mro__
+        for name, parameter in inspect.signature(base.__init__).parameters.items()
+        if parameter.default is not parameter.empty and name not in _HARMLESS_OPTIONS
+    }
+
+
+def sums_repeated_rows(optimizer: Any) -> bool:
+    """Whether the update is the same if a sparse gradient's repeated rows are merged first."""
+    inner = innermost(optimizer)
+    # Keras 2 sums them after it has clipped them. Keras 3 does not, and only its SGD is linear.
+    known = [keras.optimizers.SGD] if IS_KERAS_3 else elementwise_classes()
     return (
-        optimizer is innermost(optimizer)
-        and not any(getattr(optimizer, name, None) for name in settings.split())
-        and (
-            aggregator is None or getattr(aggregator, "__name__", "") == "all_reduce_sum_gradients"
-        )
+        inner._hvd_tf_base in known
+        and APPLYING_METHOD not in vars(inner)
+        and _has_only_harmless_options(inner)
     )
 
 

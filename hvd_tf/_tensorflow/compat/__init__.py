@@ -25,12 +25,8 @@ from tensorflow.python.ops import (
     variables,
 )
 from tensorflow.python.ops import control_flow_v2_func_graphs as flow_graphs
+from tensorflow.python.training import monitored_session
 from tensorflow.python.util import tf_stack
-
-try:
-    from tensorflow.python.eager.polymorphic_function import atomic_function
-except ImportError:
-    atomic_function = None
 
 v1 = tf.compat.v1
 SavedModel = saved_model_pb2.SavedModel
@@ -43,9 +39,10 @@ PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(ops.__file__)))
 MUST_COMPILE = "_XlaMustCompile"  # the attribute of a function with jit_compile=True
 
 _VERSION = tuple(map(int, tf.version.VERSION.split(".")[:2]))
-CAN_REDEFINE_FUNCTIONS = _VERSION >= (2, 15) and all(
-    hasattr(atomic_function, name) for name in ("from_func_graph", "make_call_op_in_graph")
-)
+CAN_REDEFINE_FUNCTIONS = _VERSION >= (2, 15)
+if CAN_REDEFINE_FUNCTIONS:
+    from tensorflow.python.eager.polymorphic_function import atomic_function
+_CAN_EXEMPT_FROM_PROGRAM_ORDER = _VERSION >= (2, 15)
 _LOOP_GRAPHS = (flow_graphs.WhileBodyFuncGraph, flow_graphs.WhileCondFuncGraph)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -86,22 +83,56 @@ def function_name(graph: Any) -> Optional[str]:
     return graph.name if isinstance(graph, func_graph.FuncGraph) else None
 
 
-def data_inputs(op: Any) -> List[Any]:
-    """The ops whose outputs this one reads, also where a function captures them from outside."""
-    if op.type != "Placeholder" or not isinstance(op.graph, func_graph.FuncGraph):
-        return [tensor.op for tensor in op.inputs]
-    captured = [outer for outer, inner in op.graph.captures if inner.op is op]
-    return [outer.op for outer in captured if not isinstance(outer, ops.EagerTensor)]
+def captured_by(placeholder: Any) -> Any:
+    """The outer tensor that this tensor of a function stands for, or None."""
+    if not isinstance(placeholder.graph, func_graph.FuncGraph):
+        return None
+    return next((x for x, inner in placeholder.graph.captures if inner is placeholder), None)
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether it is a tensor of a graph."""
+    return tf.is_tensor(value) and not isinstance(value, (ops.EagerTensor, tf.Variable))
 
 
 def dynamic_loss_scale(loss: Any) -> Any:
     """The factor that a v1 ``MixedPrecisionLossScaleOptimizer`` put on this loss, or None."""
+    scale, source = _factor_of(loss)
+    return scale if source and _name_of_loss_scales() in source.name else None
+
+
+def _factor_of(loss: Any) -> Tuple[Any, Any]:
+    """The second factor of a product, and the op that it is read from."""
     if not tf.is_tensor(loss) or loss.op.type != "Mul":
-        return None
+        return None, None
     scale = source = loss.op.inputs[1]
     while source.op.type in ("Cast", "Identity", "ReadVariableOp"):
         source = source.op.inputs[0]
-    return scale if "current_loss_scale" in source.op.name else None
+    return scale, source.op
+
+
+@functools.lru_cache(maxsize=None)
+def _name_of_loss_scales() -> str:
+    """Has TensorFlow scale a loss, and sees whether ``_factor_of`` finds the scale's variable."""
+    with tf.Graph().as_default():
+        plain = v1.train.GradientDescentOptimizer(1.0)
+        scaler = v1.train.experimental.MixedPrecisionLossScaleOptimizer(plain, "dynamic")
+        _, source = _factor_of(scaler._scale_loss(tf.constant(1.0)))
+    if source is None or source.type != "VarHandleOp":
+        raise RuntimeError(
+            f"hvd_tf does not know how TensorFlow {tf.__version__} scales a loss, so a v1 "
+            "optimizer cannot take backward_passes_per_step there."
+        )
+    return source.name
+
+
+def takes_sparse_gradients_as(optimizer: Any, known_class: Any) -> bool:
+    """Whether a v1 optimizer has that class's methods, up to where repeated rows are summed."""
+    summing = ["_apply_sparse_duplicate_indices", "_resource_apply_sparse_duplicate_indices"]
+    return all(
+        name not in vars(optimizer) and getattr(type(optimizer), name) is getattr(known_class, name)
+        for name in ["apply_gradients", *summing]
+    )
 
 
 def loop_counters(graph: Any, iteration_op: Callable[[], Any]) -> List[Any]:
@@ -136,13 +167,33 @@ def _inside(graph: Any, control_flow_context: Any) -> Iterator[None]:
 
 
 def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """The old ``tf.cond``, outside functions: the new one cannot update reference variables."""
-    was_v2 = control_flow_util.ENABLE_CONTROL_FLOW_V2
-    control_flow_util.ENABLE_CONTROL_FLOW_V2 = False
-    try:
+    """``tf.cond``. Outside functions it is of the old kind, which can update reference variables.
+
+    TensorFlow chooses the kind by a switch that all threads share, so that kind is built here.
+    """
+    if tf.executing_eagerly() or v1.get_default_graph().building_function:
         return v1.cond(predicate, if_true, if_false, strict=True)
+    with v1.name_scope("cond"):
+        _, on_false = _branch(predicate, False, if_false)
+        structure, on_true = _branch(predicate, True, if_true)
+        merged = [control_flow_ops.merge(pair)[0] for pair in zip(on_false, on_true)]
+    return tf.nest.pack_sequence_as(structure, merged, expand_composites=True)
+
+
+def _branch(predicate: Any, side: bool, build: Callable[[], Any]) -> Tuple[Any, List[Any]]:
+    """What ``build`` returns, and its tensors, which have values only when the branch is taken."""
+    predicate = tf.identity(predicate)
+    pivot = tf.identity(control_flow_ops.switch(predicate, predicate)[side])
+    context = control_flow_ops.CondContext(predicate, pivot, branch=int(side))
+    context.Enter()
+    try:
+        structure, results = context.BuildCondBranch(build)
+        context.ExitResult(results)
     finally:
-        control_flow_util.ENABLE_CONTROL_FLOW_V2 = was_v2
+        context.Exit()
+    if context.outer_context is None:  # a saved graph lists the outermost contexts
+        v1.add_to_collection(v1.GraphKeys.COND_CONTEXT, context)
+    return structure, tf.nest.flatten(results, expand_composites=True)
 
 
 def is_compiled_by_xla(graph: Any) -> bool:
@@ -175,7 +226,8 @@ def watch_functions(
     def from_func_graph(name: Any, graph: Any, attrs: Any, *args: Any, **kwargs: Any) -> Any:
         function = define(name, graph, attrs, *args, **kwargs)
         must_compile = (attrs or {}).get(MUST_COMPILE, False)
-        on_definition(function, bool(getattr(must_compile, "b", must_compile)))
+        is_wrapped = isinstance(must_compile, v1.AttrValue)
+        on_definition(function, bool(must_compile.b if is_wrapped else must_compile))
         return function
 
     @functools.wraps(call)
@@ -224,9 +276,8 @@ def wrap_runs(decorator: Callable[[Any], Any]) -> None:
 
 def run_independently(op: Any) -> None:
     """Exempts an op from the program order that ``tf.function`` gives to stateful ops."""
-    manager = getattr(op.graph, "experimental_acd_manager", None)
-    if manager is not None:
-        manager.run_independently(op)
+    if _CAN_EXEMPT_FROM_PROGRAM_ORDER and op.graph.experimental_acd_manager is not None:
+        op.graph.experimental_acd_manager.run_independently(op)
 
 
 def collectives_run_in_turn() -> bool:
@@ -234,24 +285,33 @@ def collectives_run_in_turn() -> bool:
     if tf.executing_eagerly():
         return True
     graph = v1.get_default_graph()
-    is_ordered = getattr(graph, "_add_control_dependencies", False)
-    return is_ordered and getattr(graph, "experimental_acd_manager", None) is None
+    can_exempt = _CAN_EXEMPT_FROM_PROGRAM_ORDER and graph.experimental_acd_manager is not None
+    return graph._add_control_dependencies and not can_exempt
 
 
 def variable_path(variable: Any) -> str:
     """Keras 3 keeps the layer's name in ``path``, and only ``kernel`` in ``name``."""
     agreed = getattr(backing(variable), "_hvd_tf_path", None)  # set by training/variable_names.py
-    name = agreed or getattr(variable, "path", None) or getattr(variable, "name", "tensor")
+    if agreed or _is_keras_3_variable(variable):
+        name = agreed or variable.path
+    else:  # a tape's source may also be a tensor, and an eager one has no name
+        name = variable.name if is_variable(variable) or is_symbolic(variable) else "tensor"
     return name[:-2] if name.endswith(":0") else name
 
 
 def backing(variable: Any) -> Any:
     """TensorFlow's variable behind one of Keras 3's."""
-    return variable if isinstance(variable, tf.Variable) else getattr(variable, "_value", variable)
+    return variable._value if _is_keras_3_variable(variable) else variable
 
 
 def is_variable(value: Any) -> bool:
-    return isinstance(value, tf.Variable) or hasattr(value, "path") and hasattr(value, "assign")
+    return isinstance(value, tf.Variable) or _is_keras_3_variable(value)
+
+
+def _is_keras_3_variable(value: Any) -> bool:
+    """By its public members, since this package does not import Keras."""
+    is_own = isinstance(value, tf.Variable)
+    return not is_own and hasattr(value, "path") and hasattr(value, "assign")
 
 
 def estimator_module() -> Any:
@@ -276,9 +336,11 @@ class Supervisor(v1.train.Supervisor):  # type: ignore[name-defined]
 
 def graph_of(variable: Any) -> Any:
     """None for an eager variable."""
-    return variable.graph if getattr(variable, "_in_graph_mode", True) else None
+    variable = backing(variable)
+    return variable.graph if variable._in_graph_mode else None
 
 
 def raw_session(session: Any) -> Any:
     """The session inside a monitored one, whose own ``run`` would run the hooks too."""
-    return session._tf_sess() if hasattr(session, "_tf_sess") else session
+    is_monitored = isinstance(session, monitored_session._MonitoredSession)
+    return session._tf_sess() if is_monitored else session

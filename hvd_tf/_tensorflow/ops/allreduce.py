@@ -99,7 +99,7 @@ def _reduce(
     base = keys.base("allreduce", name, tensors, unscoped)
     results = reducer.reduce(tensors, base, id_of(process_set))
     for result in results:
-        reduced_gradients.mark(result)
+        reduced_gradients.mark_for_script(result, process_set)
     return results
 
 

@@ -26,8 +26,6 @@ class Reducer(NamedTuple):
     def reduce(
         self, tensors: Sequence[Any], base: str, set_id: int, labels: Sequence[str] = ()
     ) -> List[Any]:
-        global has_been_used
-        has_been_used = True
         is_sparse = [isinstance(tensor, tf.IndexedSlices) for tensor in tensors]
         dense = [tensor for tensor, sparse in zip(tensors, is_sparse) if not sparse]
         slices = [tensor for tensor, sparse in zip(tensors, is_sparse) if sparse]

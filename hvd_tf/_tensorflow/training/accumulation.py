@@ -15,10 +15,10 @@ class Accumulator:
     """One count of passes, and a sum for each variable."""
 
     def __init__(self, options: ReductionOptions) -> None:
-        self._options = options
+        self.options = options
         self._counter = self._zeros("pass", [], tf.int64)
         self._sums: Dict[int, Any] = {}  # by the id of a variable
-        _accumulators.add(self)
+        track(self)
 
     def add(
         self, grads: Sequence[Any], sources: Sequence[Any], reduce: Reduce, loss_scale: Any = None
@@ -29,8 +29,8 @@ class Accumulator:
         before then, as at the end of the data, is no pass. ``loss_scale`` is a factor in the
         gradients that may change between passes; the sums are stored without it.
         """
-        passes, is_mean = self._options.passes, self._options.average_aggregated_gradients
-        dense = {i: densified(g, self._options) for i, g in enumerate(grads) if g is not None}
+        passes, is_mean = self.options.passes, self.options.average_aggregated_gradients
+        dense = {i: densified(g, self.options) for i, g in enumerate(grads) if g is not None}
         if not dense:
             return list(grads)
         stores = {i: self._store(sources[i], grad) for i, grad in dense.items()}
@@ -65,6 +65,9 @@ class Accumulator:
         with after([grad for grad in grads if grad is not None]):
             return tf.equal(self._counter.read_value(), 0)
 
+    def variables(self) -> List[Any]:
+        return [self._counter, *self._sums.values()]
+
     def _meanwhile(self, grad: Any) -> Any:
         """What ``add`` gives on the other passes: this rank's gradient, without any overflow.
 
@@ -79,7 +82,7 @@ class Accumulator:
         if isinstance(grad, tf.IndexedSlices):
             raise ValueError(
                 f"The gradient of {compat.variable_path(source)!r} is sparse, so "
-                f"backward_passes_per_step={self._options.passes} needs sparse_as_dense=True."
+                f"backward_passes_per_step={self.options.passes} needs sparse_as_dense=True."
             )
         if id(source) not in self._sums:
             self._sums[id(source)] = self._zeros("sum", source.shape, grad.dtype)
@@ -96,12 +99,17 @@ class Accumulator:
             )
 
 
-_accumulators: "weakref.WeakSet[Accumulator]" = weakref.WeakSet()
+_holders: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def track(holder: Any) -> None:
+    """Notes an object whose ``variables()`` describe an unfinished update."""
+    _holders.add(holder)
 
 
 def variables_of_unfinished_updates() -> List[Any]:
     """Every accumulator's count and sums. Setting them to zero drops the passes so far."""
-    return [x for each in list(_accumulators) for x in [each._counter, *each._sums.values()]]
+    return [x for each in list(_holders) for x in each.variables()]
 
 
 def _times(tensor: Any, factor: Any) -> Any:

@@ -1,17 +1,18 @@
 """Reduces a model's gradients. The optimizers and tapes share it."""
 
+import contextlib
 import copy
 import functools
-from typing import Any, Collection, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
-from hvd_tf._core.process_sets import has_peers, id_of
+from hvd_tf._core.process_sets import ProcessSet, has_peers, id_of
 from hvd_tf._core.training import grouping
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import keys, raw, shares, xla_library
 from hvd_tf._tensorflow.ops.reducer import Reducer
-from hvd_tf._tensorflow.training import variables
+from hvd_tf._tensorflow.training import repeated_rows, variables
 
 
 class Split(NamedTuple):
@@ -41,7 +42,9 @@ class GradientExchange:
         self._groups = options.groups
         if isinstance(self._groups, (list, tuple)):
             self._groups = [variables.flatten(listed) for listed in self._groups]
+        self.has_reduced = False
         self._is_active = True
+        self._merges_rows = False
         self._local: Dict[int, Any] = {}
 
     def inactive(self) -> "GradientExchange":
@@ -60,6 +63,24 @@ class GradientExchange:
     def is_local(self, source: Any) -> bool:
         return id(compat.backing(source)) in self._local
 
+    def adopt_local(self, source: Any, origin: reduced_gradients.Origin) -> None:
+        """A variable that was registered as local with the tape of its gradient is so here too."""
+        if any(each.process_set is None for each in origin.reductions if each.is_of(source)):
+            self.keep_local(source)
+
+    def set_of(self, source: Any) -> Optional[ProcessSet]:
+        """The ranks that share this variable, or None for a local one."""
+        return None if self.is_local(source) else self.options.process_set
+
+    @contextlib.contextmanager
+    def merging_rows(self, is_safe: bool) -> Iterator[None]:
+        """For a step whose gradients only the rule sees. ``repeated_rows`` says when it is safe."""
+        before, self._merges_rows = self._merges_rows, is_safe
+        try:
+            yield
+        finally:
+            self._merges_rows = before
+
     def prefix(self) -> str:
         return keys.name_model(self._name, id_of(self.options.process_set))
 
@@ -73,6 +94,7 @@ class GradientExchange:
         """``names`` replaces the keys that the variables' own names would give."""
         if not self.has_peers():
             return list(grads)
+        self.has_reduced = True
         set_id, prefix = id_of(self.options.process_set), self.prefix()
         grads = [densified(grad, self.options) for grad in grads]
         names = names or keys.of_variables(sources)
@@ -87,13 +109,14 @@ class GradientExchange:
         for group in _parted(grouping.cut(shared, sources, groups), split.indices):
             group.sort(key=names.__getitem__)
             reduced = (reduce_shares if group[0] in split.indices else self._reducer.reduce)(
-                [_with_distinct_rows(grads[i]) for i in group],
+                [repeated_rows.merged(grads[i]) if self._merges_rows else grads[i] for i in group],
                 f"{prefix}gradient of {names[group[0]].base}",
                 set_id,
                 [names[i].path for i in group],
             )
             for i, grad in zip(group, reduced):
                 grads[i] = grad
+                reduced_gradients.mark(grad, self.options.process_set, sources[i])
         for i in present:
             if self.options.scale_local_gradients and self.is_local(sources[i]):
                 grads[i] = _divided(grads[i], raw.query("size", set_id))
@@ -121,14 +144,6 @@ def densified(grad: Any, options: ReductionOptions) -> Any:
     is_sparse = isinstance(grad, tf.IndexedSlices)
     is_converted = is_sparse and (options.sparse_as_dense or xla_library.is_compiling())
     return tf.convert_to_tensor(grad) if is_converted else grad
-
-
-def _with_distinct_rows(grad: Any) -> Any:
-    if not isinstance(grad, tf.IndexedSlices):
-        return grad
-    rows, places = tf.unique(grad.indices)
-    sums = tf.math.unsorted_segment_sum(grad.values, places, tf.size(rows))
-    return tf.IndexedSlices(sums, rows, grad.dense_shape)
 
 
 def _divided(grad: Any, size: Any) -> Any:

@@ -1,19 +1,22 @@
-"""Finds which accumulator counts the passes of the gradients that an optimizer is to apply.
+"""What a v1 optimizer asks about the gradients that it is to apply.
 
 Each ``compute_gradients`` has an accumulator of its own, and several may serve one variable.
-Scripts clip and scale gradients before applying them, so the way back leads through the graph.
 """
 
 import warnings
 from typing import Any, List, NamedTuple, Sequence, Set, Tuple
 
 from hvd_tf._core import job
-from hvd_tf._tensorflow import compat
-from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.ops import call_site, dependencies, reducer
+from hvd_tf._core.process_sets import id_of
+from hvd_tf._tensorflow import compat, reduced_gradients
+from hvd_tf._tensorflow.compat import tf
+from hvd_tf._tensorflow.ops import call_site
 from hvd_tf._tensorflow.reduced_gradients import values_of
-from hvd_tf._tensorflow.training.accumulation import Accumulator, after
+from hvd_tf._tensorflow.training import assertions, fingerprints
+from hvd_tf._tensorflow.training.accumulation import Accumulator
 from hvd_tf._tensorflow.training.exchange import GradientExchange
+
+Pairs = List[Tuple[Any, Any]]
 
 _OUT_OF_STEP = (
     "apply_gradients got gradients from several calls of compute_gradients that have run a "
@@ -25,6 +28,12 @@ _SHARED_COUNT = (
     "earlier apply_gradients. Always run the two ops together, or updates are lost. To run them "
     "apart, call compute_gradients once for each."
 )
+_UNREDUCED = (
+    "The gradients given to apply_gradients at {}, such as that of {!r}, were never reduced over "
+    "this optimizer's ranks, so each rank would train a model of its own. Get them from this "
+    "optimizer's compute_gradients, not from tf.gradients or a plain tape. If each rank has its "
+    "own copy of a variable, give it to register_local_var."
+)
 
 
 class _Call(NamedTuple):
@@ -32,81 +41,89 @@ class _Call(NamedTuple):
 
     accumulator: Accumulator
     optimizer: Any
-    output_ops: Set[Any]
-    variable_ids: Set[int]
     applied: List[Set[int]]  # the ids of the variables of each ``apply_gradients`` so far
 
 
 def record(
     accumulator: Accumulator, optimizer: Any, grads: Sequence[Any], sources: Sequence[Any]
 ) -> None:
-    pairs = [(grad, source) for grad, source in zip(grads, sources) if grad is not None]
-    ops, ids = {grad.op for grad, _ in pairs}, {id(source) for _, source in pairs}
-    _calls().append(_Call(accumulator, optimizer, ops, ids, []))
+    call = _Call(accumulator, optimizer, [])
+    for grad, source in zip(grads, sources):
+        if grad is not None:
+            reduced_gradients.hand_out(grad, accumulator.options.process_set, source, call)
 
 
 def is_last_pass(optimizer: Any, pairs: Sequence[Tuple[Any, Any]]) -> Any:
     """A tensor that says whether to apply these gradients, or None if they are not accumulated."""
-    if tf.executing_eagerly() or not _calls():
+    if tf.executing_eagerly():
         return None
     pairs = [(grad, source) for grad, source in pairs if grad is not None]
-    grads = [tf.convert_to_tensor(getattr(grad, "values", grad)) for grad, _ in pairs]
+    found = {id(call): call for pair in pairs for call in _calls_behind(optimizer, *pair)}
+    if not found:
+        return None
     ids = {id(source) for _, source in pairs}
-    origins, is_computed_here = _trace(grads)
-    if not (origins or is_computed_here):  # fed, so computed in an earlier run
-        origins = [c for c in _calls() if c.optimizer is optimizer and c.variable_ids & ids]
-    for call in origins:
+    for call in found.values():
         if any(ids.isdisjoint(earlier) for earlier in call.applied):
             warnings.warn(_SHARED_COUNT.format(call_site.here()), stacklevel=3)
         call.applied.append(ids)
-    flags = [call.accumulator.is_last_pass(grads) for call in origins]
-    if len(flags) < 2:
-        return flags[0] if flags else None
-    with after([tf.Assert(tf.reduce_all(tf.equal(flags, flags[0])), [_OUT_OF_STEP])]):
-        return tf.identity(flags[0])
+    grads = [tf.convert_to_tensor(values_of(grad)) for grad, _ in pairs]
+    first, *others = (call.accumulator.is_last_pass(grads) for call in found.values())
+    if not others:
+        return first
+    return assertions.passed_on(first, tf.reduce_any(tf.not_equal(others, first)), _OUT_OF_STEP)
 
 
-def _trace(grads: Sequence[Any]) -> Tuple[List[_Call], bool]:
-    """The calls that the gradients come from, and whether any other backward pass feeds them."""
-    ends = {op for call in _calls() for op in call.output_ops}
-    seen = {grad.op for grad in grads}
-    stack = list(seen - ends)
-    while stack:
-        earlier = set(compat.data_inputs(stack.pop())) - seen
-        seen |= earlier
-        stack += earlier - ends
-    origins = [call for call in _calls() if call.output_ops & seen]
-    return origins, any(dependencies.GRADIENT_SCOPE.search(op.name) for op in seen)
-
-
-def _calls() -> List[_Call]:
-    """Kept on the graph: a weak table would never let go of a graph that its values refer to."""
-    graph = compat.outermost_graph(v1.get_default_graph())
-    if not hasattr(graph, "_hvd_tf_accumulating_calls"):
-        graph._hvd_tf_accumulating_calls = []
-    return graph._hvd_tf_accumulating_calls
+def _calls_behind(optimizer: Any, grad: Any, source: Any) -> List[_Call]:
+    origin = reduced_gradients.origin_of(grad, source)
+    calls = [each.counted_as for each in origin.reductions if isinstance(each.counted_as, _Call)]
+    if origin.is_certain or origin.is_in_graph:
+        return calls
+    return [call for call in calls if call.optimizer is optimizer]  # fed, from an earlier run
 
 
 class UnreducedGradients:
-    """Warns once if an optimizer is to apply gradients that no rank has reduced."""
+    """Refuses gradients that would make the replicas differ."""
 
     def __init__(self, exchange: GradientExchange) -> None:
-        self._exchange, self._has_warned = exchange, False
+        self._exchange, self._made_at = exchange, reduced_gradients.next_event()
 
-    def check(self, pairs: List[Tuple[Any, Any]]) -> None:
+    def check(self, pairs: Pairs) -> None:
+        """Warns once of what ``checked`` refuses."""
+        try:
+            if not hasattr(self, "_has_warned"):
+                self.checked(pairs)
+        except ValueError as error:
+            self._has_warned = True
+            warnings.warn(str(error), stacklevel=3)
+
+    def checked(self, pairs: Pairs) -> Pairs:
+        """Raises ValueError, or returns the pairs to apply, which may check as the step runs."""
         exchange = self._exchange
-        grads = [values_of(g) for g, var in pairs if g is not None and not exchange.is_local(var)]
-        if self._has_warned or not (grads and job.is_initialized() and exchange.has_peers()):
-            return
-        # Only a v1 graph shows the whole way that a gradient has come.
-        if tf.executing_eagerly() or compat.function_name(v1.get_default_graph()):
-            self._has_warned = not reducer.has_been_used
-        else:
-            self._has_warned = dependencies.are_unreduced(list(map(tf.convert_to_tensor, grads)))
-        if self._has_warned:
-            warnings.warn(
-                f"The gradients given to apply_gradients at {call_site.here()} were never reduced, "
-                "so each rank trains a model of its own. Get them from this optimizer's "
-                "compute_gradients, not from tf.gradients or a plain tape.",
-                stacklevel=3,
-            )
+        if not (job.is_initialized() and exchange.has_peers()):
+            return pairs
+        unknown = [i for i, pair in enumerate(pairs) if self._is_unknown(*pair)]
+        if not unknown:
+            return pairs
+        # The script may have reduced these outside TensorFlow.
+        grads, name = [pairs[i][0] for i in unknown], compat.variable_path(pairs[unknown[0]][1])
+        base = f"{exchange.prefix()}fingerprints of {len(grads)} gradients"
+        same = fingerprints.are_same_on_all_ranks(grads, base, id_of(exchange.options.process_set))
+        message = _UNREDUCED.format(call_site.here(), name)
+        checked = dict(zip(unknown, assertions.passed_on(grads, ~tf.reduce_all(same), message)))
+        return [(checked.get(i, grad), source) for i, (grad, source) in enumerate(pairs)]
+
+    def _is_unknown(self, grad: Any, source: Any) -> bool:
+        """Whether only a comparison between the ranks can tell. Raises if it is known to be bad."""
+        exchange, process_set = self._exchange, self._exchange.options.process_set
+        if grad is None:
+            return False
+        origin = reduced_gradients.origin_of(grad, source)
+        exchange.adopt_local(source, origin)
+        if exchange.is_local(source) or any(x.covers(process_set) for x in origin.reductions):
+            return False
+        if origin.has_backward_pass or (origin.is_certain and origin.reductions):
+            raise ValueError(_UNREDUCED.format(call_site.here(), compat.variable_path(source)))
+        if origin.is_certain or exchange.has_reduced:  # a constant, or one that is fed back
+            return False
+        since = self._made_at
+        return not reduced_gradients.may_be_from_script(grad, source, process_set, since, since)

@@ -4,7 +4,7 @@ import functools
 from typing import Any, List, Optional, Tuple
 
 from hvd_tf._core import reductions
-from hvd_tf._core.process_sets import global_process_set, id_of
+from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf
@@ -134,11 +134,9 @@ class _Reducing:
         grads = super().gradient(target, flat, output_gradients, **kwargs)  # type: ignore[misc]
         names = keys.of_positions(len(flat)) if use_generic_names else None
         reduced = self._exchange.reduce(grads, flat, names)
-        set_id = id_of(self._exchange.options.process_set)
         for grad, source in zip(reduced, flat):
             if grad is not None:
-                is_local = self._exchange.is_local(source)
-                reduced_gradients.mark(grad, source, None if is_local else set_id)
+                reduced_gradients.hand_out(grad, self._exchange.set_of(source), source)
         return tf.nest.pack_sequence_as(sources, reduced)
 
     @compat.entry_point

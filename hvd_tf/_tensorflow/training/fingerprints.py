@@ -19,6 +19,7 @@ def are_same_on_all_ranks(grads: Sequence[Any], base: str, set_id: int) -> Any:
 def _fingerprint(grad: Any) -> Any:
     if isinstance(grad, tf.IndexedSlices):
         return tf.bitwise.bitwise_xor(_fingerprint(grad.values), _fingerprint(grad.indices))
+    grad = tf.convert_to_tensor(grad)
     if xla_library.is_compiling():
         return _arithmetic_fingerprint(tf.reshape(grad, [-1]))
     row = tf.pad(tf.reshape(grad, [1, -1]), [[0, 0], [0, 1]])  # tf.fingerprint refuses an empty one
