@@ -211,6 +211,28 @@ def test_a_model_that_rank_0_saves_goes_on_plain_and_sharded(tmp_path):
     assert_same_models(again, expected)
 
 
+@on(2)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_broadcasts_that_follow_several_updates(family):
+    """The ranks' models differ until each broadcast, so the unsharded optimizer is the answer."""
+
+    def train(wrap):
+        middle = keras.layers.Dense(131, "tanh", name="wide")
+        model = models.build(wrap(adam(family)), seed=hvd.rank(), middle=middle)
+        restored, rows = model.get_weights(), slice(hvd.rank(), 24, 2)
+        for _ in range(2):
+            for _ in range(2):
+                model.train_on_batch(models.IMAGES[rows], models.LABELS[rows])
+            broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+            model.fit(models.IMAGES[rows], models.LABELS[rows], callbacks=[broadcast], verbose=0)
+            state = state_of(model.weights, model.optimizer)
+            if hvd.rank() == 0:
+                model.set_weights(restored)
+        return state
+
+    assert_same_state(train(sharded), train(hvd.DistributedOptimizer))
+
+
 class Normalized(keras.optimizers.SGD):
     def apply_gradients(self, pairs, **options):
         return super().apply_gradients([(g / tf.norm(g), x) for g, x in pairs], **options)

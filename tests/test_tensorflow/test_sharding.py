@@ -428,26 +428,6 @@ def test_eager_programs(how):
 
 
 @on(2)
-@pytest.mark.parametrize("root", [0, 1])
-@pytest.mark.legs("tf1.15", "latest")
-def test_a_broadcast_after_the_first_step_keeps_what_the_root_loaded(root):
-    weight = tf.Variable(np.full(2000, 100 * (hvd.rank() == root), "f"))
-    optimizer = sharded(v1.train.MomentumOptimizer(1.0, 0.5))
-
-    def step():
-        optimizer.minimize(lambda: tf.reduce_sum(weight) * (2 * hvd.rank() + 1), var_list=[weight])
-
-    step = tf.function(step, autograph=False) if root else step
-    step()
-    hvd.broadcast_variables([weight, *optimizer.variables()], root)
-    assert_array_equal(weight.numpy(), 98)
-    if hvd.rank() == 1:  # from now on, only its own share of this counts
-        weight.assign_add(np.ones(2000, "f"))
-    step()
-    assert_array_equal(weight.numpy(), [95] * 1024 + [96] * 976)
-
-
-@on(2)
 @pytest.mark.legs("tf1.15", "latest")
 def test_the_host_keeps_one_copy_of_the_state_until_the_session_ends():
     count = 37 * 2**13

@@ -49,7 +49,7 @@ def test_a_rule_without_slots_runs_on_the_gpu():
             assert_array_equal(session.run(weight), RAMP + i)
     nodes = [node for graph in metadata.partition_graphs for node in graph.node]
     ours = {(node.op[5:], node.device.split(":")[-2]) for node in nodes if "HvdTf" in node.op}
-    kinds = ["ReduceShares", "OpenShares", "CloseShares", "GatherShares"]
+    kinds = ["ReduceShares", "ShareMemory", "OpenShares", "CloseShares", "GatherShares"]
     assert ours == {(kind, "GPU") for kind in kinds}
 
 

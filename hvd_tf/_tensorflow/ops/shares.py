@@ -1,4 +1,4 @@
-"""The ops of the sharded optimizer. ``shim/shares.h`` and ``share_variables.h`` describe them."""
+"""The ops of the sharded optimizer. The headers ``shim/share*.h`` describe them."""
 
 import uuid
 from typing import Any, Callable, List, Sequence
@@ -58,11 +58,21 @@ class Demand:
 
 
 def share_memory(
-    store: Any, slots: Sequence[Any], key: keys.VariableKey, set_id: int, waits: bool
+    store: Any, weight: Any, slots: Sequence[Any], key: keys.VariableKey, set_id: int, token: str
 ) -> Any:
-    size = dict(dtype=store.dtype, rows=len(slots), elements=slots[0].shape.num_elements())
+    """Returns an int64 that is 1 if the ranks cannot split this update, and otherwise 0."""
     return raw.run(
-        "share_memory", key.base, set_id, [key.path], store=store.handle, waits=waits, **size
+        "share_memory",
+        key.base,
+        set_id,
+        [key.path],
+        store=store.handle,
+        values=[] if hasattr(weight, "handle") else [weight.read_value()],
+        variables=_handles([weight, *slots]),
+        dtype=store.dtype,
+        rows=len(slots),
+        elements=weight.shape.num_elements(),
+        token=token,
     )
 
 
@@ -96,10 +106,10 @@ def update(
 
 
 def gather(
-    memory: Any, variables: Sequence[Any], key: keys.VariableKey, set_id: int, whole: Any
+    memory: Any, variables: Sequence[Any], key: keys.VariableKey, set_id: int, skip: Any
 ) -> Any:
-    """In place. Later uses of the ``variables`` in a function wait for it."""
-    arguments = dict(weights=[memory], whole=whole, variables=_handles(variables))
+    """In place, unless the int32 ``skip`` is set. A function's later uses of ``variables`` wait."""
+    arguments = dict(weights=[memory], whole=skip, variables=_handles(variables))
     return raw.run("gather_shares", key.base, set_id, [key.path], **arguments)[0]
 
 

@@ -8,13 +8,10 @@
 #include <vector>
 
 #include "collective.h"
+#include "shared_slots.h"
 #include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/framework/resource_var.h"
-#include "views.h"
 
 namespace hvdtf_shim {
-
-using VariablePointer = tf::core::RefCountPtr<tf::Var>;
 
 // Helper variables have no initializer, so the first op that uses one creates it.
 inline Status variable_at(tf::OpKernelContext* context, int input, tf::DataType dtype,
@@ -31,6 +28,17 @@ inline tf::Tensor own_share(const tf::Tensor& whole, int process_set, Access acc
   int64_t range[2];
   hvdtf_own_share(process_set, whole.NumElements(), range);
   return View::of(whole, range[0], tf::TensorShape({range[1] - range[0]}), access);
+}
+
+inline Status copy_own_share(tf::OpKernelContext* context, const tf::Tensor& from,
+                             const tf::Tensor& to, int process_set) {
+  return copy_elements(context, own_share(from, process_set, Access::kReadOnly),
+                       own_share(to, process_set, Access::kReadOnly));
+}
+
+// A slot's place in the tensor of the store.
+inline tf::Tensor row_of(const tf::Tensor& rows, int row, const tf::TensorShape& shape) {
+  return View::of(rows, row * rows.dim_size(1), shape, Access::kReadOnly);
 }
 
 // The input that several ops have, to act as if this rank were alone.
@@ -171,16 +179,15 @@ class OpenSharesKernel : public SharesKernel {
     tf::mutex_lock store_lock(*store->mu()), slot_lock(*slot->mu());
     TF_RETURN_IF_ERROR(check("a slot", *slot->tensor(), shape));
     const tf::Tensor& rows = *store->tensor();
-    if (rows.dtype() != dtype_ || rows.dims() != 2 || rows.dim_size(0) <= index ||
+    const std::shared_ptr<SharedSlots> shared = SharedSlots::of(*store);
+    if (!shared || rows.dtype() != dtype_ || rows.dims() != 2 || rows.dim_size(0) <= index ||
         rows.dim_size(1) < shape.num_elements()) {
       return to_status(HVDTF_INVALID, name() + ": the slots have no shared memory of their size");
     }
-    memory = View::of(rows, index * rows.dim_size(1), shape, Access::kReadOnly);
-    TF_RETURN_IF_ERROR(copy_elements(context,
-                                     own_share(*slot->tensor(), process_set_, Access::kReadOnly),
-                                     own_share(memory, process_set_, Access::kReadOnly)));
-    *slot->tensor() = memory;
-    slot->copy_on_read_mode = true;  // or a value that was read would change with the next step
+    memory = row_of(rows, index, shape);
+    if (shared->holds(index, *slot)) return Status();
+    TF_RETURN_IF_ERROR(copy_own_share(context, *slot->tensor(), memory, process_set_));
+    shared->publish(index, std::move(slot), memory);
     return Status();
   }
 };

@@ -55,9 +55,7 @@ class ShardedOptimizer(DistributedOptimizer):
         if self._inner is not self._optimizer or not (chosen and (self._is_minimizing or is_lazy)):
             return super()._reduced(loss, grads, sources)
         if self._is_minimizing:
-            return super()._reduced(
-                loss, grads, sources, Split(chosen, self._sharding.is_first(sources))
-            )
+            return super()._reduced(loss, grads, sources, Split(chosen))
         demand = shares.Demand()
         grads = super()._reduced(loss, grads, sources, Split(chosen, demand=demand))
         for i, whole in zip(chosen, demand.watched([grads[i] for i in chosen])):

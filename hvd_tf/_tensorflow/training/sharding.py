@@ -1,21 +1,25 @@
-"""Updates this rank's share of a variable with an optimizer's own rule, and gathers the rest."""
+"""Updates this rank's share of a variable with an optimizer's own rule, and gathers the rest.
+
+The gather would mix the ranks' values if they differed, as they do until a script's first
+broadcast. So the ranks compare them before each update, and otherwise each updates all of its own.
+"""
 
 import contextlib
+import uuid
 from typing import (
     Any,
     Callable,
     Collection,
     Dict,
-    FrozenSet,
     Iterator,
     List,
     NamedTuple,
     Optional,
     Sequence,
     Set,
+    Tuple,
 )
 
-from hvd_tf._core.bootstrap.driver_link import is_elastic
 from hvd_tf._core.process_sets import id_of
 from hvd_tf._core.training import sharding
 from hvd_tf._tensorflow import compat
@@ -68,8 +72,6 @@ class _Helpers(NamedTuple):
 class _Planned(NamedTuple):
     key: keys.VariableKey
     is_fresh: bool
-    whole: Any  # from ``is_first``
-    first_flag: Any
 
 
 class Sharding:
@@ -81,7 +83,6 @@ class Sharding:
         self._helpers: Dict[int, _Helpers] = {}
         self._kept_whole: Dict[int, Any] = {}
         self._plan: Dict[int, _Planned] = {}
-        self._first_flags: Dict[FrozenSet[int], Any] = {}
 
     def keep_whole(self, source: Any) -> None:
         self._kept_whole[id(compat.backing(source))] = source
@@ -114,21 +115,8 @@ class Sharding:
         }
 
     def is_first(self, sources: Sequence[Any]) -> Any:
-        """An int32 that is 1 until an eager program has updated these variables once.
-
-        That update is not split. Such programs broadcast only after it, once the state exists, and
-        a gather would by then have mixed the peers' weights into those that the root has loaded.
-        """
-        flag = self._first_flag(sources)
-        return 0 if flag is None else flag.read_value()
-
-    def _first_flag(self, sources: Sequence[Any]) -> Any:
-        key = frozenset(id(compat.backing(each)) for each in sources)
-        # An elastic job has synced by then, and only its new workers would take a step for first.
-        if key not in self._first_flags and keys.v1_graph() is None and not is_elastic():
-            with tf.init_scope(), tf.device("/cpu:0"):
-                self._first_flags[key] = compat.ResourceVariable(1, False, name="hvd_is_first")
-        return self._first_flags.get(key)
+        """The first update needs no whole gradients: ``update`` gathers them if it must."""
+        return 0
 
     def _may_split(self, source: Any) -> bool:
         weight = compat.backing(source)
@@ -148,17 +136,15 @@ class Sharding:
         names: Optional[Sequence[keys.VariableKey]],
         fresh: Collection[int],
     ) -> Iterator[None]:
-        """Plans one ``apply_gradients``. ``fresh`` indexes the gradients reduced in this step."""
+        """Plans one ``apply_gradients``. Of the ``fresh`` gradients, only shares may be valid."""
         # One that is still sparse was reduced by something that ignores sparse_as_dense.
         split = [
             i for i in self.choose(grads, sources) if not self._is_sparse(grads[i], sources[i])
         ]
         if split:
-            names, flag = names or keys.of_variables(sources), self._first_flag(sources)
-            whole = self.is_first(sources)
+            names = names or keys.of_variables(sources)
             self._plan = {
-                id(compat.backing(sources[i])): _Planned(names[i], i in fresh, whole, flag)
-                for i in split
+                id(compat.backing(sources[i])): _Planned(names[i], i in fresh) for i in split
             }
         try:
             yield
@@ -171,7 +157,7 @@ class Sharding:
     def update(self, grad: Any, weight: Any, slots: Sequence[Any], rule: Rule) -> Any:
         """Returns the op after which every rank has the whole new weight."""
         weight, slots = compat.backing(weight), list(map(compat.backing, slots))
-        key, is_fresh, whole, first_flag = self._plan[id(weight)]
+        key, is_fresh = self._plan[id(weight)]
         set_id = id_of(self._exchange.options.process_set)
 
         def named(what: str) -> keys.VariableKey:
@@ -181,31 +167,29 @@ class Sharding:
             slot_shares = [_helper(weight, "slot_share") for _ in slots]
             self._helpers[id(weight)] = _Helpers(weight, _helper(weight, "store"), slot_shares)
         _, store, slot_shares = self._helpers[id(weight)]
-        share = _share_of(weight)
+        share, token = _share_of(weight)
         with compat.colocate_with(weight):
             grad = tf.cast(grad, store.dtype)
-            # No rank may write to the slots while another is still saving them. A fresh gradient
-            # shows that all have begun this step; after any other, the ranks wait for each other.
             with tf.control_dependencies([grad]):
-                ready = slots and [
-                    shares.share_memory(store, slots, named("slots"), set_id, not is_fresh)
-                ]
-            with tf.control_dependencies(ready):
-                memory = shares.update(
-                    grad,
-                    weight,
-                    slots,
-                    store,
-                    [share, *slot_shares],
-                    set_id,
-                    whole,
-                    lambda grad_share: rule(grad_share, share, slot_shares),
-                )
+                receipt = shares.share_memory(store, weight, slots, named("state"), set_id, token)
+        with compat.colocate_with(None, ignore_existing=True), tf.device("/cpu:0"):
+            whole = tf.cast(receipt, tf.int32)
+            is_split = 1 - whole
+        with compat.colocate_with(weight):
+            if is_fresh:
+                grad = shares.gather(grad, [weight], named("whole gradient"), set_id, is_split)
+            memory = shares.update(
+                grad,
+                weight,
+                slots,
+                store,
+                [share, *slot_shares],
+                set_id,
+                whole,
+                lambda grad_share: rule(grad_share, share, slot_shares),
+            )
             gathered = shares.gather(memory, [weight, *slots], named("shares"), set_id, whole)
-        if first_flag is None:
-            return gathered.op
-        with tf.control_dependencies([gathered]):
-            return first_flag.assign(0, read_value=False)
+        return None if tf.executing_eagerly() else gathered.op
 
     def update_by_get_slot(
         self, optimizer: Any, grad: Any, weight: Any, slots: Dict[str, Any], apply: Any
@@ -220,10 +204,14 @@ class Sharding:
         return self.update(grad, weight, list(slots.values()), rule)
 
 
-def _share_of(weight: Any) -> Any:
-    """All of a weight's optimizers use one helper, whose lock then keeps their updates apart."""
+def _share_of(weight: Any) -> Tuple[Any, str]:
+    """The helper and the token that all of a weight's optimizers use.
+
+    The helper's lock keeps their updates apart. Only in a v1 graph can these overlap at all.
+    """
     if "_hvd_tf_share" not in vars(weight):
-        vars(weight)["_hvd_tf_share"] = _helper(weight, "share")
+        token = "" if keys.v1_graph() is None else uuid.uuid4().hex
+        vars(weight)["_hvd_tf_share"] = (_helper(weight, "share"), token)
     return vars(weight)["_hvd_tf_share"]
 
 
