@@ -105,7 +105,7 @@ class Checks:
             assert expected in job.output, job.output
 
     def fail_after_the_launch(self):
-        with self.launch([PROGRAMS / "gpu_guard.py", "torch"], 2, AS_TWO_HOSTS) as job:
+        with self.launch([PROGRAMS / "gpu_guard.py", "torch", "fails"], 2, AS_TWO_HOSTS) as job:
             job.wait_for("nothing was saved", min(30, self.seconds_left()))
 
     def milliseconds(self, program, ranks):

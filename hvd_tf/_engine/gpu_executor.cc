@@ -85,7 +85,8 @@ void GpuExecutor::run(const Requests& requests, const JoinedRanks& joined) {
     bytes += request->bytes();
   }
   // First, so that a failure trips the guard however soon the callers go on.
-  completion_->add(finished, std::move(unfinished), bytes);
+  completion_->add({finished, std::move(unfinished), bytes,
+                    early.empty() ? nullptr : pending_.keep_visible(*early[0])});
   for (Request* request : early) {
     request->finished ? device_->record(request->finished)
                       : device_->follow(finished, request->stream);

@@ -170,9 +170,16 @@ def test_a_launch_grows_with_the_backlog(printed):
 
 @pytest.mark.parametrize("caller", ["xla", "torch"])
 def test_nothing_can_be_saved_after_a_call_that_ended_early_has_failed(caller):
-    with Launch(2, [TESTS / "programs" / "gpu_guard.py", caller], with_doubles()) as job:
+    with Launch(2, [TESTS / "programs" / "gpu_guard.py", caller, "fails"], with_doubles()) as job:
         job.wait_for("nothing was saved: cuStreamSynchronize gave error 719", 30)
         assert "so that no wrong value can be saved" in job.output
+
+
+def test_a_stall_on_the_gpu_is_reported_after_the_call_has_returned():
+    env = with_doubles(HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="3")
+    with Launch(2, [TESTS / "programs" / "gpu_guard.py", "torch", "freezes"], env) as job:
+        assert job.wait(60) != 0 and "saved" not in job.output
+        assert "is not responding" in job.output and "waits for allreduce 'sum'" in job.output
 
 
 def test_ranks_that_disagree_on_the_device():

@@ -22,12 +22,12 @@ CompletionThread::~CompletionThread() {
   thread_.join();
 }
 
-void CompletionThread::add(Device::Event finished, Requests requests, size_t bytes) {
+void CompletionThread::add(Batch batch) {
   ++unfinished_;
-  unfinished_bytes_ += bytes;
+  unfinished_bytes_ += batch.bytes;
   {
     std::lock_guard<std::mutex> lock(mutex_);
-    batches_.push_back({std::move(finished), std::move(requests), bytes});
+    batches_.push_back(std::move(batch));
   }
   changed_.notify_one();
 }

@@ -14,24 +14,25 @@ namespace hvdtf {
 // its requests that did not end at their launch.
 class CompletionThread {
  public:
+  struct Batch {
+    Device::Event finished;
+    Requests requests;
+    size_t bytes;
+    std::shared_ptr<void> visible;  // see PendingRequests::keep_visible
+  };
+
   // check() throws when the work will never finish; fail() is then told why.
   CompletionThread(const Device& device, PendingRequests& pending, std::function<void()> check,
                    std::function<void(const std::exception&)> fail);
   // Waits until every batch has finished, or until check() throws.
   ~CompletionThread();
 
-  void add(Device::Event finished, Requests requests, size_t bytes);
+  void add(Batch batch);
   // The batches that the device has yet to finish.
   size_t unfinished() const { return unfinished_; }
   size_t unfinished_bytes() const { return unfinished_bytes_; }
 
  private:
-  struct Batch {
-    Device::Event finished;
-    Requests requests;
-    size_t bytes;
-  };
-
   void run();
 
   const Device& device_;

@@ -41,9 +41,9 @@ class ProcessSetTable {
   template <class Visit>
   void for_each_request(Visit visit) {
     for_each([&](int id, SharedSegment&, PendingRequests& pending) {
-      pending.for_each([&](const Request& request) { visit(id, request); });
+      pending.for_each_wait([&](const Request& request) { visit(id, request); });
     });
-    messages.for_each([&](const Request& request) { visit(request.set, request); });
+    messages.for_each_wait([&](const Request& request) { visit(request.set, request); });
   }
 
   // Seconds for which this process has run, kept by the watchdog. It orders nothing.

@@ -127,6 +127,7 @@ void GpuMessages::run_transfer(Transfer transfer) {
   device_->follow(request.ready);
   communicator.run(&both, 1, device_->stream);
   const bool ends_early = libraries_.may_finish_early && request.finished;
+  const auto visible = ends_early ? pending_.keep_visible(request) : nullptr;
   if (ends_early) {
     libraries_.guard->launch(*device_);
     device_->record(request.finished);

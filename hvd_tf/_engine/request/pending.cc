@@ -72,6 +72,21 @@ void PendingRequests::finish(Request& request) {
   done(context, HVDTF_OK, "");
 }
 
+std::shared_ptr<void> PendingRequests::keep_visible(const Request& request) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  const auto copy = on_device_.emplace(on_device_.end());
+  copy->name = request.name;
+  copy->origin = request.origin;
+  copy->kind = request.kind;
+  copy->set = request.set;
+  copy->root = request.root;
+  copy->submitted = request.submitted;
+  return {nullptr, [this, copy](void*) {
+            std::lock_guard<std::mutex> lock(mutex_);
+            on_device_.erase(copy);
+          }};
+}
+
 void PendingRequests::fail(Request& request, hvdtf_status status, const std::string& reason) {
   std::string message = request.title() + ": " + reason;
   std::unique_ptr<Request> owned = remove(request.key);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -36,6 +37,17 @@ class PendingRequests {
     for (auto& [key, request] : requests_) visit(*request);
   }
 
+  // For a request that is about to end at its launch on a GPU, where it can still stall. The
+  // watchdog sees it for as long as the result lasts.
+  std::shared_ptr<void> keep_visible(const Request& request);
+  // As for_each, with those requests too. They have no tensors.
+  template <class Visit>
+  void for_each_wait(Visit visit) {
+    for_each(visit);
+    std::lock_guard<std::mutex> lock(mutex_);
+    for (const Request& request : on_device_) visit(request);
+  }
+
   bool empty() const { return count_ == 0; }
   bool calls_python() const { return python_count_ > 0; }
 
@@ -51,6 +63,7 @@ class PendingRequests {
   std::mutex mutex_;
   std::unordered_map<Key, std::unique_ptr<Request>, KeyHash> requests_;
   std::vector<std::unique_ptr<Request>> spares_;
+  std::list<Request> on_device_;
 };
 
 }  // namespace hvdtf
