@@ -18,7 +18,7 @@ import hvd_tf as hvd
 
 COUNT = 3000
 RAMP = np.linspace(0, 1, COUNT, dtype="f")
-MODES = ["reference", on_leg("resource", "tf2.15"), "eager", on_leg("function", "latest")]
+MODES = ["reference", on_leg("resource", "tf1.15"), "eager", on_leg("function", "latest")]
 
 
 class Trainer:
