@@ -36,7 +36,7 @@ if _typing.TYPE_CHECKING:
     )
     from hvd_tf._tensorflow.ops.send_receive import send as send, recv as recv
     from hvd_tf._tensorflow.ops.barrier import barrier as barrier
-    from hvd_tf._tensorflow.ops.join import join as join
+    from hvd_tf._tensorflow.training.join import join as join
     from hvd_tf._tensorflow.compression import Compression as Compression
     from hvd_tf._tensorflow.ops.queries import (
         rank_op as rank_op,

@@ -28,6 +28,7 @@ def DistributedOptimizer(
     process_set: Any = global_process_set,
     scale_local_gradients: bool = True,
     sharded: bool = False,
+    check_replicas: bool = True,
 ) -> Any:
     """Wraps an optimizer so that ``compute_gradients`` reduces.
 
@@ -50,6 +51,8 @@ def DistributedOptimizer(
             number of ranks.
         sharded: Each rank of a host updates only its share of the weights, and the host keeps one
             copy of the optimizer's state. Checkpoints stay ordinary.
+        check_replicas: Compares the ranks' variables after the 8th update and then rarely. Those
+            that differ get the root's values, with a warning.
 
     Raises:
         TypeError: ``optimizer`` is no optimizer.

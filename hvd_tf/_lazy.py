@@ -19,7 +19,7 @@ _NAMES_BY_MODULE = {
     "_tensorflow.ops.reducescatter": "reducescatter grouped_reducescatter",
     "_tensorflow.ops.send_receive": "send recv",
     "_tensorflow.ops.barrier": "barrier",
-    "_tensorflow.ops.join": "join",
+    "_tensorflow.training.join": "join",
     "_tensorflow.compression": "Compression",
     "_tensorflow.ops.queries": "rank_op size_op local_rank_op local_size_op "
     "process_set_included_op",

@@ -11,8 +11,13 @@ from hvd_tf._core.binding import call_site, calls, library
 from hvd_tf._core.process_sets import global_process_set, id_of
 
 
-def gather_bytes(mine: bytes, name: str, set_id: int = 0, label: str = "") -> List[memoryview]:
-    """Every member's bytes. The members must agree on the label."""
+def gather_bytes(
+    mine: bytes, name: str, set_id: int = 0, label: str = "", needs_everyone: bool = True
+) -> List[memoryview]:
+    """Every member's bytes, or else those of the ranks that have not joined.
+
+    The members must agree on the label.
+    """
     inputs: List[Any] = [np.array([len(mine)], np.int64), np.frombuffer(mine, np.uint8)]
     outputs = list(inputs)
 
@@ -30,7 +35,7 @@ def gather_bytes(mine: bytes, name: str, set_id: int = 0, label: str = "") -> Li
         process_set=set_id,
         labels=(library.c_char_p * 1)(label.encode()),
         label_count=1,
-        needs_everyone=True,
+        needs_everyone=needs_everyone,
         inline_progress=True,
     ).wait()
     sizes, everything = outputs

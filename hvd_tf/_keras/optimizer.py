@@ -5,9 +5,10 @@ from typing import Any, Optional
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import compat, subclassing
+from hvd_tf._keras import compat, replica_check, subclassing
 from hvd_tf._keras.batch_norm import SyncBatchNormalization
 from hvd_tf._keras.compat import copying, optimizers
+from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.training import variables
 
@@ -28,6 +29,7 @@ def DistributedOptimizer(
     process_set: Any = global_process_set,
     scale_local_gradients: bool = True,
     sharded: bool = False,
+    check_replicas: bool = True,
 ) -> Any:
     """A copy of a Keras optimizer that reduces gradients over all ranks before it uses them.
 
@@ -52,6 +54,8 @@ def DistributedOptimizer(
             are divided by the number of ranks.
         sharded: Each rank of a host updates only its share of the weights, and the host keeps one
             copy of the optimizer's state. Saved models stay ordinary.
+        check_replicas: Compares the ranks' variables after the 8th update and then rarely. Those
+            that differ get the root's values, with a warning.
 
     Raises:
         TypeError: ``optimizer`` is not a Keras optimizer.
@@ -72,8 +76,14 @@ def DistributedOptimizer(
     options = ReductionOptions.from_arguments(locals(), drops_unused_factor=True)
     result = copying.copy_optimizer(optimizer)
     optimizers.rename(result, name)
-    subclassing.distribute(result, options, name or optimizers.given_name(result))
+    _distribute(result, options, name)
     return result
+
+
+def _distribute(optimizer: Any, options: ReductionOptions, name: Optional[str]) -> None:
+    reducer = subclassing.distribute(optimizer, options, name or optimizers.given_name(optimizer))
+    if tf.executing_eagerly():  # a join must find it even if it never takes a step
+        replica_check.replicas_of(optimizer, reducer.exchange)
 
 
 def PartialDistributedOptimizer(
@@ -92,6 +102,7 @@ def PartialDistributedOptimizer(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
     sharded: bool = False,
+    check_replicas: bool = True,
 ) -> Any:
     """``DistributedOptimizer``, which leaves the gradients of some layers unreduced.
 
@@ -125,6 +136,7 @@ def standalone_optimizer(
     num_groups: int = 0,
     groups: Any = None,
     sharded: bool = False,
+    check_replicas: bool = True,
 ) -> Any:
     """``horovod.keras.DistributedOptimizer``, whose arguments come in another order."""
     return DistributedOptimizer(**locals())
@@ -162,7 +174,7 @@ def load_model(
     model = compat.keras.models.load_model(filepath, {**classes, **(custom_objects or {})})
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None:
-        subclassing.distribute(optimizer, options, optimizers.given_name(optimizer))
+        _distribute(optimizer, options, None)
         # Loading may have built a train function that does not reduce.
         compat.forget_train_function(model, subclassing.cannot_compile)
     return model

@@ -6,12 +6,12 @@ from typing import Any, Dict, List, Sequence
 
 from hvd_tf._core import job, objects, reductions
 from hvd_tf._core.process_sets import global_process_set
-from hvd_tf._keras import compat
+from hvd_tf._keras import compat, replica_check
 from hvd_tf._keras.compat import optimizers
 from hvd_tf._keras.subclassing import reducer_of
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.training import variable_names, variables
+from hvd_tf._tensorflow.training import replica_set, variable_marks, variable_names, variables
 
 
 def key(model: Any, what: str) -> str:
@@ -81,11 +81,18 @@ def broadcast(model: Any, root_rank: int, local: Sequence[Any]) -> None:
     # Keras 2 lists a lookup table among the weights.
     own = [*filter(tf_compat.is_variable, model.weights), *optimizers.variables_of(model.optimizer)]
     shared, name = variables.flatten(without_local(own, model, local)), key(model, "model")
+    for variable in local:
+        variable_marks.note_sharing(variable, 0, False)
+    reducer = reducer_of(model.optimizer)
+    if reducer:
+        replicas = replica_check.replicas_of(model.optimizer, reducer.exchange)
+        replicas.non_trainable = list(filter(tf_compat.is_variable, model.non_trainable_weights))
     if tf.executing_eagerly():
         variables.broadcast_named(shared, root_rank, global_process_set, name)
         return
     variable_names.agree(shared, root_rank, global_process_set, f"{name}/names of variables")
     compat.run(variables.broadcast_named(shared, root_rank, global_process_set, name))
+    replica_set.restart_after_broadcast(shared, global_process_set)
     others = _other_global_variables(model, {*map(id, [*own, *local])})
     compat.run(
         variables.broadcast_named(others, root_rank, global_process_set, key(model, "graph"))

@@ -70,12 +70,7 @@ def test_uneven_data_with_an_embedding():
         for i in range(batches[hvd.rank()]):
             s.run(step, {ids: rows(hvd.rank(), i)})
         assert s.run(join) == 1
-        seen = [
-            row
-            for r in range(2)
-            for i in range(min(batches[r], batches[hvd.rank()]))
-            for row in rows(r, i)
-        ]
+        seen = [row for r in range(2) for i in range(batches[r]) for row in rows(r, i)]
         assert_allclose(s.run(table)[:, 0], -np.bincount(seen, minlength=6) / 2)
         assert_allclose(s.run(bias), -len(seen) / 2)
 

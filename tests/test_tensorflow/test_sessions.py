@@ -194,3 +194,49 @@ def test_the_users_settings_stay_and_their_config_is_not_changed():
     assert mine.SerializeToString() == before
     mine.inter_op_parallelism_threads = 4
     assert result == mine
+
+
+@on(2)
+def test_supervisor_saves_between_steps(tmp_path):
+    folder = str(tmp_path / str(hvd.rank()))
+    with tf.Graph().as_default():
+        weights = [v1.get_variable(f"w{i}", initializer=tf.zeros([20_000])) for i in range(8)]
+        queue = v1.FIFOQueue(1, tf.float32)  # its runner is always blocked, after reading a weight
+        v1.train.add_queue_runner(v1.train.QueueRunner(queue, [queue.enqueue(weights[0][0] * 0)]))
+        loss = -tf.reduce_sum(weights) * (1 + queue.dequeue())
+        optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0))
+        train = optimizer.minimize(loss, v1.train.get_or_create_global_step())
+        saver = v1.train.Saver(max_to_keep=100)
+        supervisor = hvd.Supervisor(logdir=folder, saver=saver, save_model_secs=0.02)
+        with supervisor.managed_session() as s:
+            step = s.make_callable(train)
+            while not hvd.broadcast_object(len(saver.last_checkpoints) >= 8):
+                s.run(train)
+                step()
+    steps = [int(path.rpartition("-")[2]) for path in saver.last_checkpoints]
+    assert len(set(steps)) >= 8 * supervisor.is_chief
+    for path, step in zip(saver.last_checkpoints, steps):
+        reader = v1.train.load_checkpoint(path)
+        names = reader.get_variable_to_shape_map()
+        assert {x for name in names for x in reader.get_tensor(name).ravel().tolist()} == {step}
+
+
+@on(2)
+@pytest.mark.parametrize("helper", ["hook", "monitored", "supervisor"])
+def test_a_local_variable_and_its_slots_are_not_broadcast(helper):
+    with tf.Graph().as_default():
+        shared, own = (v1.get_variable(x, initializer=1.0 + hvd.rank()) for x in ("shared", "own"))
+        inner = v1.train.AdagradOptimizer(0.1, initial_accumulator_value=1.0 + hvd.rank())
+        optimizer = hvd.DistributedOptimizer(inner)
+        optimizer.register_local_var(own)
+        optimizer.minimize(shared * own)
+        del optimizer
+        slots = [inner.get_slot(each, "accumulator") for each in (shared, own)]
+        hooks = [hvd.BroadcastGlobalVariablesHook(0)]
+        start = {
+            "hook": lambda: v1.train.MonitoredTrainingSession(hooks=hooks),
+            "monitored": hvd.MonitoredTrainingSession,
+            "supervisor": lambda: hvd.Supervisor().managed_session(),
+        }
+        with start[helper]() as s:
+            assert s.run([shared, own, *slots]) == [1, 1 + hvd.rank()] * 2

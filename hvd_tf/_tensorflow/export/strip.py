@@ -84,7 +84,7 @@ class _Body:
             kind = _LIKE.get(kind, kind)
             if kind in ("Allreduce", "Reducescatter", "Broadcast", "Allgather", "Alltoall"):
                 self._to_identity(kind)
-            elif kind in ("Barrier", "Join", "Query", "Iteration", "ShareMemory"):
+            elif kind in ("Barrier", "Countdown", "Join", "Query", "Iteration", "ShareMemory"):
                 self._to_constant(kind)
             elif kind in ("OpenShares", "OpenRefShares"):
                 self._open_shares()
@@ -106,7 +106,7 @@ class _Body:
     def _to_constant(self, kind: str) -> None:
         node = self._node
         waits = [_after(name) for name in node.input if not name.startswith("^")]
-        if kind == "Barrier":
+        if kind in ("Barrier", "Countdown"):
             return replace_op(node, "NoOp", waits)
         is_one = kind == "Query" and node.attr["what"].s in (b"size", b"local_size", b"included")
         dtype = tf.int64 if kind in ("Iteration", "ShareMemory") else tf.int32

@@ -8,6 +8,7 @@ from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import v1
 from hvd_tf._tensorflow.ops import dependencies
 from hvd_tf._tensorflow.session.config import session_config
+from hvd_tf._tensorflow.session.steps import Steps
 from hvd_tf._tensorflow.training.variables import broadcast_global_variables
 
 
@@ -15,7 +16,7 @@ class Supervisor(compat.Supervisor):
     """TensorFlow's ``Supervisor``, for a job of several ranks.
 
     The root is the chief: it restores, saves and writes summaries. The others initialize afresh and
-    then take its variables.
+    then take its variables. A checkpoint is saved between two steps.
 
     Args:
         *args, **kwargs: Those of TensorFlow's class, the same on every rank.
@@ -40,7 +41,8 @@ class Supervisor(compat.Supervisor):
             broadcast = broadcast_global_variables(root_rank)
             # A script that only ever restores has no init_op, but the other ranks need one.
             fallback_init = v1.global_variables_initializer() if given["init_op"] is None else None
-        super().__init__(**given)
+        self._secs_between_saves = given["save_model_secs"] if given["is_chief"] else None
+        super().__init__(**{**given, "save_model_secs": 0})  # its thread would save during a step
 
         has_writer = given["summary_writer"] is not None
         if job.size() > 1 and given["logdir"] and given["save_summaries_secs"] and has_writer:
@@ -52,8 +54,27 @@ class Supervisor(compat.Supervisor):
         )
         self._wrap_session_manager(lambda inner: _SessionManager(inner, broadcast, fresh_start))
 
+    @property
+    def save_model_secs(self) -> Any:
+        return self._secs_between_saves
+
     def start_standard_services(self, sess: Any) -> Any:
-        return super().start_standard_services(sess) if self.is_chief else []
+        if not self.is_chief:
+            return []
+        threads = super().start_standard_services(sess)
+        if self.save_path and self.saver and self.save_model_secs:
+            threads.append(self.loop(None, self._save_and_wait, (sess, Steps(sess))))
+        return threads
+
+    def _save_and_wait(self, sess: Any, steps: Steps) -> None:
+        """The period starts when a save ends, so that slow saves leave time for training."""
+        with steps.paused():
+            step = None if self.global_step is None else int(sess.run(self.global_step))
+            self.saver.save(sess, self.save_path, step)
+        if self.summary_writer and step is not None:
+            log = v1.SessionLog(status=v1.SessionLog.CHECKPOINT, checkpoint_path=self.save_path)
+            self.summary_writer.add_session_log(log, step)
+        self.coord.wait_for_stop(self.save_model_secs)
 
     def summary_computed(self, sess: Any, summary: Any, global_step: Any = None) -> None:
         if self.is_chief:

@@ -7,7 +7,7 @@ import numpy as np
 from hvd_tf._core.elastic.state import ObjectState
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.training import accumulation
+from hvd_tf._tensorflow.training import accumulation, replica_set, variable_values
 from hvd_tf._tensorflow.training.variables import flatten
 
 
@@ -39,12 +39,7 @@ class VariableState(ObjectState):
         for variable in accumulation.variables_of_unfinished_updates():
             if compat.graph_of(variable) is (session and session.graph):
                 pairs.append((variable, np.zeros(variable.shape, variable.dtype.as_numpy_dtype)))
-        if session is None:
-            for variable, value in pairs:
-                variable.assign(value)
-        else:
-            feeds = {variable.initializer.inputs[1]: value.copy() for variable, value in pairs}
-            session.run([variable.initializer for variable, _ in pairs], feeds)
+        variable_values.write(pairs, session)
 
     def save(self) -> None:
         self._saved_values = self._read()
@@ -67,6 +62,7 @@ class VariableState(ObjectState):
                     "must build the same model."
                 )
         self._write(values)
+        replica_set.restart_all()
         super().sync()
 
 

@@ -1,15 +1,44 @@
 """The wrapper that makes a v1 optimizer data-parallel."""
 
 import functools
-from typing import Any, Iterable, List, Optional, Tuple
+from typing import Any, Dict, Iterable, List, Optional, Tuple
 
+from hvd_tf._core.process_sets import id_of
 from hvd_tf._core.training import adasum
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf, v1, v1_optimizer
-from hvd_tf._tensorflow.training import pass_tracking
+from hvd_tf._tensorflow.training import pass_tracking, variable_marks, variables
 from hvd_tf._tensorflow.training.accumulation import Accumulator, after
 from hvd_tf._tensorflow.training.exchange import GradientExchange, Split
+from hvd_tf._tensorflow.training.replica_set import Replicas
+
+
+class _Replicas(Replicas):
+    def __init__(self, optimizer: Any, exchange: GradientExchange) -> None:
+        super().__init__(optimizer, exchange)
+        self.accumulators: List[Accumulator] = []
+        self.global_steps: Dict[str, Any] = {}
+
+    def is_shared(self, variable: Any) -> bool:
+        """``apply_gradients`` also takes gradients that the script has kept to each rank."""
+        is_reduced = id_of(self.options.process_set) in variable_marks.sharing(variable)
+        return is_reduced and super().is_shared(variable)
+
+    def slots_of(self, variable: Any) -> Dict[str, Any]:
+        return v1_optimizer.slots_of(self.optimizer, variable)
+
+    def other_state(self) -> Dict[str, Any]:
+        return {**v1_optimizer.non_slot_variables(self.optimizer, self.graph), **self.global_steps}
+
+    def pass_counters(self) -> List[Any]:
+        return [each._counter for each in self.accumulators]
+
+    def build(self, variables: List[Any]) -> None:
+        for variable in variables:
+            is_local = self.exchange.is_local(variable)
+            variable_marks.note_sharing(variable, id_of(self.options.process_set), not is_local)
+        v1_optimizer.create_slots(self.optimizer, variables)
 
 
 class DistributedOptimizer(v1_optimizer.Wrapper):
@@ -22,20 +51,29 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         super().__init__(optimizer, use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._options = options
         self._unreduced = pass_tracking.UnreducedGradients(self._exchange)
+        self._replicas = functools.partial(_Replicas.of, optimizer, self._exchange)
+        if tf.executing_eagerly():  # a join must find it even if it never takes a step
+            self._replicas()
 
     def __repr__(self) -> str:
         # Libraries such as tensorflow-recommenders-addons look for "horovod" in it.
         return f"<hvd_tf's horovod.tensorflow.DistributedOptimizer of {self._optimizer!r}>"
 
     def register_local_var(self, var: Any) -> None:
-        """Leaves this variable's gradient out of the exchange."""
+        """Leaves this variable's gradient out of the exchange, and its value out of broadcasts."""
         self._exchange.keep_local(var)
+        self._note_sharing(variables.flatten([var]), False)
+
+    def _note_sharing(self, sources: Iterable[Any], is_shared: bool) -> None:
+        for source in sources:
+            variable_marks.note_sharing(source, id_of(self._options.process_set), is_shared)
 
     @compat.entry_point
     def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> List[Tuple[Any, Any]]:
         """The wrapped optimizer's, with the gradients reduced. Each call counts its own passes."""
         pairs = self._optimizer.compute_gradients(loss, *args, **kwargs)
         grads, sources = [grad for grad, _ in pairs], [source for _, source in pairs]
+        self._note_sharing([source for grad, source in pairs if grad is not None], True)
         with v1.name_scope(self.get_name()):
             return list(zip(self._reduced(loss, grads, sources), sources))
 
@@ -46,6 +84,7 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         if self._options.passes == 1:
             return reduce(grads, sources)
         accumulator = Accumulator(self._options)
+        self._replicas().accumulators.append(accumulator)
         grads = accumulator.add(grads, sources, reduce, compat.dynamic_loss_scale(loss))
         pass_tracking.record(accumulator, self, grads, sources)
         return grads
@@ -59,14 +98,18 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         **kwargs: Any,
     ) -> Any:
         """The wrapped optimizer's. Accumulated gradients are applied on their last pass only."""
-        pairs = list(grads_and_vars)
+        pairs, replicas = list(grads_and_vars), self._replicas()
+        if global_step is not None:
+            replicas.global_steps[compat.variable_path(global_step)] = global_step
         is_last = pass_tracking.is_last_pass(self, pairs)
         if is_last is None:
             self._unreduced.check(pairs)
-            return self._apply(pairs, global_step, name, **kwargs)
+            step = self._apply(self._counted(pairs), global_step, name, **kwargs)
+            replicas.after_update()
+            return step
 
         def apply() -> Any:
-            return tf.group(self._apply(pairs, global_step, **kwargs))
+            return tf.group(self._apply(self._counted(pairs), global_step, **kwargs))
 
         def skip() -> Any:
             return tf.no_op() if global_step is None else tf.group(v1.assign_add(global_step, 1))
@@ -74,6 +117,16 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         step = tf.group(compat.cond(is_last, apply, skip), name=name or self.get_name())
         v1.add_to_collection(v1.GraphKeys.TRAIN_OP, step)
         return step
+
+    def _counted(self, pairs: List[Tuple[Any, Any]]) -> List[Tuple[Any, Any]]:
+        grads, sources = [grad for grad, _ in pairs], [source for _, source in pairs]
+        for grad, source in pairs:  # which a tape or the script may have reduced
+            is_new = id_of(self._options.process_set) not in variable_marks.sharing(source)
+            if is_new and grad is not None:
+                reductions = reduced_gradients.origin_of(grad, source).reductions
+                if any(each.covers(self._options.process_set) for each in reductions):
+                    self._note_sharing([source], True)
+        return list(zip(self._replicas().counted(grads, sources), sources))
 
     def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.apply_gradients(pairs, *args, **kwargs)
@@ -104,10 +157,12 @@ class AdasumOptimizer(DistributedOptimizer):
         self._unreduced = pass_tracking.UnreducedGradients(self._exchange)
 
     def register_local_var(self, var: Any) -> None:
+        super().register_local_var(var)
         self._merge.keep_local(var)
 
     def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
         shared = [var for grad, var in pairs if grad is not None and not self._merge.is_local(var)]
+        self._note_sharing(shared, True)
         with after([_values(grad) for grad, _ in pairs if grad is not None]):
             step, assignments = adasum.step(
                 shared,

@@ -6,7 +6,6 @@ loading). So a rank that resumes from a file has other names than one that start
 """
 
 import re
-import types
 from typing import Any, List, NamedTuple, Optional, Sequence
 
 from hvd_tf._core import objects
@@ -85,4 +84,6 @@ def keys_without_numbers(variables: Sequence[Any]) -> List[keys.VariableKey]:
 
 
 def _keys(paths: Sequence[str]) -> List[keys.VariableKey]:
-    return keys.of_variables([types.SimpleNamespace(path=path) for path in paths])
+    """As ``keys.of_variables``."""
+    are_unique = len(set(paths)) == len(paths)
+    return [keys.VariableKey(x if are_unique else f"variable {i}", x) for i, x in enumerate(paths)]

@@ -7,7 +7,7 @@ from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import broadcast, call_site, keys
-from hvd_tf._tensorflow.training import variable_names
+from hvd_tf._tensorflow.training import replica_set, variable_marks, variable_names
 
 _VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 
@@ -131,6 +131,9 @@ def _assign(variables: List[Any], root_rank: int, process_set: Any, name: Option
         values[id(variable)] = value
         if not tf.executing_eagerly():
             assignments.append(assigned)
+    variable_marks.note_broadcast(variables, names, root_rank, set_id)
+    if tf.executing_eagerly():
+        replica_set.restart_after_broadcast(variables, process_set)
     return agreed, [values[id(variable)] for variable in variables], assignments
 
 
@@ -143,7 +146,8 @@ def broadcast_global_variables(root_rank: int) -> Any:
     """Builds an op that gives the graph's global variables the values that they have on one rank.
 
     It covers the variables that exist now, so call it after building the model and the optimizer.
-    A trainable variable that is made later causes a warning.
+    A trainable variable that is made later causes a warning. Variables that were given to
+    ``register_local_var`` keep their values, and so do their slots.
 
     Args:
         root_rank: The rank whose values all ranks get.
@@ -162,7 +166,9 @@ def broadcast_global_variables(root_rank: int) -> Any:
             "Eager programs have no global variables. Use hvd.broadcast_variables(variables, "
             f"{root_rank})."
         )
-    op = broadcast_variables(v1.global_variables(), root_rank)
+    variables = v1.global_variables()
+    local = replica_set.local_state(keys.v1_graph(), variables)
+    op = broadcast_variables([each for each in variables if id(each) not in local], root_rank)
     _warn_of_next_trainable_variable(v1.get_default_graph(), call_site.here())
     return op
 

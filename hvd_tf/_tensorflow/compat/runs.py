@@ -1,0 +1,96 @@
+"""Where TensorFlow returns to Python: after a session's run, and after a function's call."""
+
+import contextlib
+import functools
+from typing import Any, Callable, Dict, Iterator, List
+
+from tensorflow.python.client import session as sessions
+from tensorflow.python.eager.function import ConcreteFunction
+from tensorflow.python.ops import control_flow_ops
+
+from hvd_tf._tensorflow.compat import CAN_REDEFINE_FUNCTIONS, MUST_COMPILE, tf, v1
+
+# Takes the session, and a function that lists the ops that the run asked for.
+AfterRun = Callable[[Any, Callable[[], List[Any]]], None]
+
+
+def fetched_ops(graph: Any, fetches: Any) -> List[Any]:
+    """The ops behind anything that ``Session.run`` takes."""
+    handler = sessions._FetchHandler(graph, fetches, {})
+    return _ops([*handler.fetches(), *handler.targets()])
+
+
+def _ops(elements: List[Any]) -> List[Any]:
+    return [each if isinstance(each, tf.Operation) else each.op for each in elements]
+
+
+def watch_sessions(after_run: AfterRun) -> None:
+    """Reports each run that succeeds, also those of callables, through which Keras 1.15 runs."""
+    base = sessions.BaseSession
+    run, make, make_from_options = (
+        base._do_run,
+        base.make_callable,
+        base._make_callable_from_options,
+    )
+
+    def watched(session: Any, function: Any, fetches: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            after_run(session, lambda: fetched_ops(session.graph, fetches))
+            return result
+
+        return call
+
+    @functools.wraps(run)
+    def _do_run(self: Any, handle: Any, targets: Any, fetches: Any, *args: Any) -> Any:
+        result = run(self, handle, targets, fetches, *args)
+        after_run(self, lambda: _ops([*targets, *fetches]))
+        return result
+
+    @functools.wraps(make)
+    def make_callable(self: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
+        return watched(self, make(self, fetches, *args, **kwargs), fetches)
+
+    @functools.wraps(make_from_options)
+    def _make_callable_from_options(self: Any, callable_options: Any) -> Any:
+        names = [*callable_options.fetch, *callable_options.target]
+        return watched(self, make_from_options(self, callable_options), names)
+
+    base._do_run, base.make_callable = _do_run, make_callable
+    base._make_callable_from_options = _make_callable_from_options
+
+
+def wrap_calls(decorator: Callable[[Any], Any]) -> None:
+    """Decorates the method by which every traced function is called, eagerly or in a graph."""
+    ConcreteFunction._call_flat = decorator(ConcreteFunction._call_flat)
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether a traced function has ``jit_compile=True``, where that allows collectives."""
+    if not CAN_REDEFINE_FUNCTIONS:
+        return False
+    return MUST_COMPILE in function._attrs and function._attrs[MUST_COMPILE].b
+
+
+@contextlib.contextmanager
+def outside_compiled_call() -> Iterator[None]:
+    """``tf.function`` marks the calling graph as XLA's while it builds a compiled call."""
+    context = v1.get_default_graph()._get_control_flow_context()
+    with contextlib.ExitStack() as stack:
+        if isinstance(context, control_flow_ops.XLAControlFlowContext):
+            context.Exit()
+            stack.callback(context.Enter)
+        yield
+
+
+def function_bodies(graph: Any) -> Dict[str, Any]:
+    """The nodes of each function that a v1 graph holds, by its name."""
+    definitions = [each.definition for each in list(graph._functions.values())]
+    return {each.signature.name: each.node_def for each in definitions}
+
+
+def attachments(owner: Any) -> Dict[Any, Any]:
+    """Ours, for as long as the owner lives. A graph's collections would be exported with it."""
+    if not hasattr(owner, "_hvd_tf_attachments"):  # newer graphs refuse vars()
+        owner._hvd_tf_attachments = {}
+    return owner._hvd_tf_attachments
