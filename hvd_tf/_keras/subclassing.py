@@ -123,9 +123,10 @@ def _computing(method: Any) -> Any:
 def _refuse_tables(reducer: GradientReducer, sources: Sequence[Any]) -> None:
     """For an optimizer whose applying a library has taken over, without registering its tables."""
     for source in sources if reducer.may_communicate() else []:
-        if not (source.shape.is_fully_defined() or reducer.exchange.is_local(source)):
+        # Such a variable declares no rows, and holds those that a step has looked up.
+        if not (source.shape.num_elements() or reducer.exchange.is_local(source)):
             raise ValueError(
-                f"{tf_compat.variable_path(source)!r} has no fixed shape, as a dynamic embedding, "
+                f"{tf_compat.variable_path(source)!r} has no fixed rows, as a dynamic embedding, "
                 "so a row of its gradient may belong to another id on each rank. Give it to "
                 "register_local_var. DynamicEmbeddingOptimizer does so only for the optimizers of "
                 "keras.optimizers.legacy."

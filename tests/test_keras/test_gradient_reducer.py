@@ -230,7 +230,7 @@ def test_a_librarys_table_must_be_local():
     def compute():
         return optimizer.compute_gradients(lambda: table * (hvd.rank() + 1.0), [table])[0][0]
 
-    with pytest.raises(ValueError, match="has no fixed shape"):
+    with pytest.raises(ValueError, match="has no fixed rows"):
         compute()
     optimizer.register_local_var(table)
     assert_array_equal(compute(), [(hvd.rank() + 1) / 2])
