@@ -60,7 +60,7 @@ from hvd_tf._torch.ops.allreduce import (
 from hvd_tf._torch.ops.alltoall import alltoall, alltoall_async
 from hvd_tf._torch.ops.barrier import barrier
 from hvd_tf._torch.ops.broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
-from hvd_tf._torch.ops.join import join
+from hvd_tf._torch.training.join import join
 from hvd_tf._torch.ops.operation import poll, synchronize
 from hvd_tf._torch.ops.reducescatter import (
     grouped_reducescatter,

@@ -22,17 +22,16 @@ from typing import Any, Counter, Dict, List, NamedTuple, Optional, Sequence, Set
 
 import torch
 
-from hvd_tf._core import job, reductions
+from hvd_tf._core import reductions
 from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.training import grouping
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._torch import compression
-from hvd_tf._torch.ops import allreduce, join, memory, shares
+from hvd_tf._torch.ops import allreduce, memory, shares
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
 from hvd_tf._torch.training import flattening, layouts, parameters
-from hvd_tf._torch.training.identity import Identity
-from hvd_tf._torch.training.replica_check import ReplicaCheck
+from hvd_tf._torch.training.replica import Replica
 
 Parameters = Sequence[torch.Tensor]
 ParamGroups = Sequence[Dict[str, Any]]
@@ -50,11 +49,15 @@ class _Early(NamedTuple):
 
 class GradientExchange:
     def __init__(
-        self, options: ReductionOptions, names: Dict[int, str], param_groups: ParamGroups
+        self,
+        options: ReductionOptions,
+        names: Dict[int, str],
+        param_groups: ParamGroups,
+        replica: Replica,
     ) -> None:
         self.options = options
         self._given_names = names
-        self._job = job.current()
+        self._replica, self.identity = replica, replica.identity
         self._parameters: List[torch.Tensor] = []
         self._trainable: List[Tuple[int, bool, bool]] = []  # as of the last regrouping
         # These go by the id of a parameter.
@@ -66,15 +69,8 @@ class GradientExchange:
         self._new: Set[int] = set()  # accumulated since the last vote or zero_grad
         self._early: Dict[int, _Early] = {}  # by the first of the group
         self._shares: Dict[int, torch.Tensor] = {}  # of the last vote's gradients
-        self._reduces_shares = False
-        self.replica_check = ReplicaCheck(options, names)
+        self._reduces_shares = self._may_coalesce = False
         self._catch_up(param_groups)
-        first = self._parameters[0] if self._parameters else torch.empty(0)
-        self.identity = Identity(
-            self._names.get(id(first), "parameter 0"),
-            parameters.state_of(first),
-            options.process_set,
-        )
         self._regroup()
         _exchanges.add(self)
         weakref.finalize(self, _orphans.append, self._early)
@@ -84,15 +80,13 @@ class GradientExchange:
         return bool(self._new)
 
     @property
-    def _summed_over(self) -> int:
-        return self.options.process_set.size() if self.options.op == reductions.Sum else 1
+    def _sums(self) -> bool:
+        return self.options.op == reductions.Sum
 
     def _follow_job(self) -> None:
-        """After another ``init``, what was started or agreed on with the old peers is void."""
-        if job.is_initialized() and job.current() is not self._job:
-            self._job, self._trainable = job.current(), []
+        if self._replica.follow_job():
+            self._trainable = []
             self.abandon()
-            self.identity.forget()
 
     def name_of(self, parameter: torch.Tensor) -> str:
         return self._names[id(parameter)]
@@ -124,7 +118,7 @@ class GradientExchange:
                 self._group_of.update((id(p), group) for p in group)
         for parameter in trainable:
             self._states[id(parameter)].listen(parameter, self._on_gradient)
-            if self._summed_over > 1:
+            if self._sums:
                 self._states[id(parameter)].expect_sums(parameter)
 
     def _is_split(self, parameter: torch.Tensor) -> bool:
@@ -189,19 +183,29 @@ class GradientExchange:
         _cancel_orphans()
 
     def finish(
-        self, param_groups: ParamGroups, only_new: bool = False, needs_whole: bool = True
+        self,
+        param_groups: ParamGroups,
+        only_new: bool = False,
+        needs_whole: bool = True,
+        may_coalesce: bool = False,
     ) -> None:
         """Makes every ``grad`` the reduced one. What no rank has a gradient for stays ``None``.
 
         If no rank ``needs_whole`` gradients, some may be left for ``take_shares`` instead.
+        ``may_coalesce`` says that nothing reads a sparse gradient's repeated rows one by one.
         """
         self._follow_job()
         self._catch_up(param_groups)
         self._shares = {}
+        self._may_coalesce = may_coalesce or not needs_whole
         try:
             if self._parameters:
                 with torch.no_grad():
-                    self._reduce(*self._vote(only_new, needs_whole))
+                    layout_of, state_of, shares_suffice, absent = self._vote(only_new, needs_whole)
+                    self._reduce(layout_of, state_of, shares_suffice)
+                self._replica.note_update(
+                    absent, (p for p in self._parameters if p.grad is not None)
+                )
         finally:
             self.abandon()
             self._last_counts.update(self._counts)
@@ -211,57 +215,68 @@ class GradientExchange:
 
     def mark_stepped(self) -> None:
         """Clipping has changed a sum alike on all ranks, so it is still one that they share."""
-        if self._summed_over > 1:
+        if self._sums:
             self._mark_reduced([p for p in self._parameters if p.grad is not None])
+
+    def keep_edited_sums(self) -> None:
+        """Before a second reduction, since what the script made of a sum is a sum still."""
+        for parameter in self._parameters if self._sums else ():
+            state = self._states[id(parameter)]
+            if parameter.grad is None or not state.was_reduced:
+                continue
+            if state.was_replaced(parameter):
+                raise RuntimeError(
+                    f"The gradient of {self.name_of(parameter)!r} was replaced after "
+                    "synchronize(), so with op=Sum it is unknown whether it is still to be summed. "
+                    "Step inside skip_synchronize(), after another synchronize() if it is."
+                )
+            self._mark_reduced([parameter])
 
     def _mark_reduced(self, group: Parameters) -> None:
         for parameter in group:
-            self._states[id(parameter)].mark_reduced(parameter, self._summed_over)
+            self._states[id(parameter)].mark_reduced(
+                parameter, self.options.process_set.ranks, self._sums
+            )
 
     def _vote(
         self, only_new: bool, needs_whole: bool
-    ) -> Tuple[Dict[int, int], Dict[int, int], bool]:
-        """Over all ranks: each parameter's layout, the state of its early allreduce, and whether
-        shares are enough."""
-        process_set, ids = self.options.process_set, list(map(id, self._parameters))
+    ) -> Tuple[Dict[int, int], Dict[int, int], bool, List[int]]:
+        """Over all ranks: each parameter's layout, the state of its early allreduce, whether
+        shares are enough, and who has joined."""
+        ids = list(map(id, self._parameters))
         my_states: Dict[int, int] = {}
         for early in self._early.values():
             my_states.update(dict.fromkeys(map(id, early.group), self._state_of(early)))
-        parts: List[List[int]] = [
-            self.identity.ballot(),
+        ((whole,), agreed_layouts, states), absent, is_renumbered = self._replica.vote(
             [needs_whole],
-            self.replica_check.ballot(),
-            [rank == process_set.rank() for rank in range(process_set.size())],
             [self._layout_to_send(p, only_new) for p in self._parameters],
             [my_states.get(key, _NOT_STARTED) for key in ids],
-        ]
-        mine = torch.tensor(sum(parts, []), dtype=torch.int64, device="cpu")
-        how = Reduction(self.identity.key("gradients"), reductions.Max, process_set)
-        votes = allreduce.start([mine], how, inline_progress=True).result()[0].tolist()
-        remaining = iter(votes)
-        ballot, (needs_whole,), check, present, agreed_layouts, states = (
-            [next(remaining) for _ in x] for x in parts
         )
-        if self.options.sharded and not all(present):
+        needs_whole = bool(whole)
+        if self.options.sharded and absent:
             raise HorovodInternalError(
-                f"Rank {process_set.ranks[present.index(False)]} has called join(), but with "
-                "sharded=True every rank updates a share in every step. Drop one of the two."
+                f"Rank {absent[0]} has called join(), but with sharded=True every rank updates a "
+                "share in every step. Drop one of the two."
             )
-        self.replica_check.accept(check, all(present))
-        if self.identity.accept(ballot):
+        if is_renumbered:
             self._reduces_shares = not needs_whole
             self.abandon()
             self._regroup()
             states = [_NOT_STARTED] * len(ids)
         # A rank that has joined cannot say that its part is stale.
-        elif not all(present) or (needs_whole and self._reduces_shares):
+        elif absent or (needs_whole and self._reduces_shares):
             states = [state and _STALE for state in states]
-        return dict(zip(ids, agreed_layouts)), dict(zip(ids, states)), not needs_whole
+        return dict(zip(ids, agreed_layouts)), dict(zip(ids, states)), not needs_whole, absent
 
     def _layout_to_send(self, parameter: torch.Tensor, only_new: bool) -> int:
         if id(parameter) not in self._new and (
             only_new
-            or (not parameter.requires_grad and self._states[id(parameter)].is_reduced(parameter))
+            or (
+                not parameter.requires_grad
+                and self._states[id(parameter)].is_reduced_over(
+                    parameter, self.options.process_set.ranks
+                )
+            )
         ):
             return layouts.MISSING
         return layouts.of(parameter.grad)
@@ -314,10 +329,21 @@ class GradientExchange:
                     self._keep_shares(group, operation.result())
                     continue
                 for parameter, reduced in zip(group, operation.result()):
-                    reduced = layouts.convert(reduced, layout_of[id(parameter)])
+                    reduced = self._restore_layout(parameter, reduced, layout_of[id(parameter)])
                     self._store(parameter, reduced, watch_of.get(id(parameter)))
                 self._mark_reduced(group)
         self._reduces_shares = shares_suffice
+
+    def _restore_layout(self, parameter: Any, reduced: torch.Tensor, layout: int) -> torch.Tensor:
+        """A used row stays in a sparse gradient even if it is zero, since SparseAdam steps it."""
+        if layouts.of(reduced) == layout:
+            return reduced
+        is_used = parameter.new_zeros(parameter.shape[: layout - 1], dtype=torch.uint8)
+        is_used[tuple(layouts.convert(parameter.grad, layout)._indices())] = 1
+        how = Reduction(f"rows of {self._key(parameter)}", reductions.Max, self.options.process_set)
+        indices = allreduce.start([is_used], how).result()[0].nonzero().t()
+        values = reduced[tuple(indices)]
+        return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
 
     def _travels_dense(self, layout: int) -> bool:
         return layout == layouts.DENSE or self.options.sparse_as_dense
@@ -332,14 +358,16 @@ class GradientExchange:
             layout = layout_of[id(parameter)]
             if parameter.grad is None:
                 parameter.grad = layouts.zeros(parameter, layout)
-            self._states[id(parameter)].divide_sum(parameter)
+            state = self._states[id(parameter)]
+            # Rows that every rank holds would multiply by the number of ranks in each reduction.
+            coalesces = self._may_coalesce or state.includes_reduced(parameter)
+            state.divide_sum(parameter, self.options.process_set.ranks)
             if self._travels_dense(layout):
                 dense.append(parameter)
                 continue
             how = Reduction(self._key(parameter), self.options.op, self.options.process_set)
-            operation = allreduce.start_sparse(
-                layouts.convert(parameter.grad, layout).coalesce(), how
-            )
+            grad = layouts.convert(parameter.grad, layout)
+            operation = allreduce.start_sparse(grad.coalesce() if coalesces else grad, how)
             started.append(([parameter], operation.then(lambda grad: [grad])))
         for members in self._by_request(dense):
             started.append((members, self._start(members, [p.grad for p in members], True)))
@@ -378,7 +406,8 @@ def _cancel_orphans() -> None:
             _cancel(_orphans.pop())
 
 
-def _abandon_all() -> None:
+def abandon_all() -> None:
+    """A rank that joins takes no part in the votes, which would end its early allreduces."""
     for exchange in list(_exchanges):
         exchange.abandon()
     _cancel_orphans()
@@ -387,5 +416,3 @@ def _abandon_all() -> None:
 _exchanges: "weakref.WeakSet[GradientExchange]" = weakref.WeakSet()
 # Left by optimizers that are gone. A finalizer must not wait: it may run on the engine's thread.
 _orphans: List[Dict[int, _Early]] = []
-# A rank that has joined takes no part in the votes, which would otherwise end these allreduces.
-join.before_joining.append(_abandon_all)

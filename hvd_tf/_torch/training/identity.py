@@ -50,6 +50,15 @@ class Identity:
     def is_agreed(self) -> bool:
         return self._number > 0
 
+    @property
+    def number(self) -> int:
+        return self._number
+
+    @property
+    def place(self) -> Tuple[str, int, int]:
+        """The first parameter's name, and which of how many optimizers with that name this is."""
+        return self._name, self._ordinal, self._namesakes.count
+
     def forget(self) -> None:
         self._number = 0
 

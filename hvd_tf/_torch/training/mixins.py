@@ -15,8 +15,12 @@ from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._torch import compat
 from hvd_tf._torch.ops import allreduce
 from hvd_tf._torch.ops.reduction import Reduction
+from hvd_tf._torch.training import parameters, scaler
 from hvd_tf._torch.training.exchange import GradientExchange
-from hvd_tf._torch.training.replica_check import ReplicaCheck
+from hvd_tf._torch.training.replica import Replica
+
+# These add up a sparse gradient's repeated rows before anything that is not linear.
+_ADD_UP_ROWS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
 
 
 class DistributedMixin:
@@ -25,6 +29,7 @@ class DistributedMixin:
     _hvd_base: Any
     _hvd_options: ReductionOptions
     _hvd_original: Any = None
+    _hvd_replica: Optional[Replica] = None  # None where this rank trains alone
     _hvd_exchange: Optional[GradientExchange] = None  # None where no gradients are exchanged
     _hvd_skips = False
     _hvd_synchronized_by: Optional[str] = None  # since the last step: "script" or "scaler"
@@ -34,12 +39,13 @@ class DistributedMixin:
         self._hvd_start(self._hvd_options, {})
 
     def _hvd_start(self, options: ReductionOptions, names: Dict[int, str]) -> None:
-        self._hvd_options, self._hvd_exchange = options, None
+        self._hvd_options, self._hvd_replica, self._hvd_exchange = options, None, None
         self.process_set, self.backward_passes_per_step = options.process_set, options.passes
         if has_peers(options.process_set):
-            compat.make_grad_scaler_synchronize()
+            scaler.wrap_methods()
+            self._hvd_replica = replica = Replica(self, options, names)
             if options.op != reductions.Adasum:
-                self._hvd_exchange = GradientExchange(options, names, self.param_groups)
+                self._hvd_exchange = GradientExchange(options, names, self.param_groups, replica)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Changes how many passes add up before anything is sent. It must be 1 or more."""
@@ -102,6 +108,8 @@ class DistributedMixin:
                     "optimizer.synchronize(), so the gradients are reduced twice.",
                     stacklevel=2,
                 )
+                if self._hvd_exchange:
+                    self._hvd_exchange.keep_edited_sums()
             self._hvd_reduce()
         if self._hvd_original:  # a scheduler that was made before wrapping looks there
             self._hvd_original._opt_called = True
@@ -109,18 +117,25 @@ class DistributedMixin:
             loss = self._hvd_update(*([closure] if closure else []), **kwargs)
         finally:
             self._hvd_end_step()
-        if self._hvd_exchange:
-            self._hvd_exchange.replica_check.after_update(self, self._hvd_exchange.identity.key)
+        if self._hvd_exchange:  # Adasum's update is not complete yet
+            self._hvd_after_update()
         return loss
 
     step.hooked = True  # type: ignore[attr-defined]  # the base's step runs PyTorch's hooks
+
+    def _hvd_after_update(self) -> None:
+        if self._hvd_replica:
+            self._hvd_replica.check.after_update(self, self._hvd_replica.identity)
 
     def _hvd_needs_whole(self) -> bool:
         """Whether anything in ``step`` reads more of a gradient than this rank's share."""
         return True
 
     def _hvd_reduce(self) -> None:
-        self.synchronize()
+        if self._hvd_exchange:
+            may_coalesce = self._hvd_base in _ADD_UP_ROWS and not compat.has_step_hooks(self)
+            self._hvd_exchange.finish(self.param_groups, may_coalesce=may_coalesce)
+        self._hvd_synchronized_by = "script"
 
     def _hvd_update(self, *args: Any, **kwargs: Any) -> Any:
         return super().step(*args, **kwargs)  # type: ignore[misc]
@@ -155,15 +170,20 @@ class DistributedMixin:
 class AdasumMixin(DistributedMixin):
     """Each rank takes its own step, and the ranks combine the changes of their weights."""
 
-    def _hvd_start(self, options: ReductionOptions, names: Dict[int, str]) -> None:
-        super()._hvd_start(options, names)
-        self._hvd_check = ReplicaCheck(options, names)
+    _hvd_replica: Replica
 
     def skip_synchronize(self) -> Any:
         raise AssertionError("skip_synchronize() makes no sense with op=Adasum.")
 
     def _hvd_weights(self) -> Any:
-        return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+        return [p for p in parameters.of(self) if p.requires_grad]
+
+    def _hvd_vote(self, overflows: bool = False) -> bool:
+        """Returns whether any rank overflows."""
+        self._hvd_replica.follow_job()
+        outcome = self._hvd_replica.vote([overflows])
+        self._hvd_replica.note_update(outcome.absent, self._hvd_weights())
+        return bool(outcome.results[0][0])
 
     def _hvd_before_scaler(self) -> None:
         """The gradients stay local, so an overflow on one rank is planted on the others."""
@@ -173,13 +193,13 @@ class AdasumMixin(DistributedMixin):
         grads = [
             p.grad._values() if p.grad.is_sparse else p.grad for p in weights if p.grad is not None
         ]
-        overflows = torch.tensor(int(not all(x.isfinite().all() for x in grads)), device="cpu")
-        if allreduce.run([overflows], Reduction(None, reductions.Max, self.process_set))[0]:
+        if self._hvd_vote(overflows=not all(x.isfinite().all() for x in grads)):
             weights[0].grad = torch.full_like(weights[0], torch.inf)
         self._hvd_synchronized_by = "scaler"
 
     def step(self, closure: Optional[Callable[[], Any]] = None, **kwargs: Any) -> Any:
         self._hvd_synchronized_by = None
+        self._hvd_vote()
         loss, _ = adasum.step(
             [p.detach() for p in self._hvd_weights()],
             functools.partial(super().step, closure, **kwargs),
@@ -187,8 +207,7 @@ class AdasumMixin(DistributedMixin):
             copy=torch.clone,
             assign=torch.Tensor.copy_,
         )
-        self._hvd_check.vote_alone()
-        self._hvd_check.after_update(self, lambda what: f"{what} after Adasum")
+        self._hvd_after_update()
         return loss
 
     step.hooked = True  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ A parameter has one set of hooks, however many optimizers are built on it.
 """
 
 import weakref
-from typing import Any, Callable, Dict, Optional, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import torch
 from torch.utils.hooks import unserializable_hook
@@ -26,9 +26,14 @@ class GradientVersion:
     def __init__(self, parameter: Any) -> None:
         self._grad, self._version = weakref.ref(parameter.grad), _version(parameter.grad)
 
-    def is_current(self, parameter: torch.Tensor) -> bool:
-        grad = parameter.grad
-        return grad is not None and grad is self._grad() and _version(grad) == self._version
+    def is_same_tensor(self, parameter: torch.Tensor) -> bool:
+        return parameter.grad is not None and parameter.grad is self._grad()
+
+    def changes(self, parameter: Any) -> int:
+        return compat.version_of(parameter.grad) - self._version[0]
+
+    def is_current(self, parameter: Any) -> bool:
+        return self.is_same_tensor(parameter) and _version(parameter.grad) == self._version
 
 
 def _entries(grad: torch.Tensor) -> torch.Tensor:
@@ -78,7 +83,10 @@ class ParameterState:
         # malloc would return their pages, and faulting those in costs more than the reduction.
         self.held: Any = None
         self._reduced: Optional[GradientVersion] = None
-        self._summed_over = 1
+        self._reduced_over: Sequence[int] = ()
+        self._is_sum = False
+        self._last_reduced: Optional[GradientVersion] = None  # kept when backward adds to it
+        self._accumulations_then = 0
         self._earlier_sum: Optional[torch.Tensor] = None
         self._has_hook = self._has_sum_hook = False
 
@@ -96,13 +104,27 @@ class ParameterState:
         """Whether any optimizer has reduced the gradient since backward last added to it."""
         return self._reduced is not None
 
-    def is_reduced(self, parameter: torch.Tensor) -> bool:
+    def was_replaced(self, parameter: torch.Tensor) -> bool:
+        """Whether another tensor has taken the place of the reduced gradient."""
+        return self._reduced is not None and not self._reduced.is_same_tensor(parameter)
+
+    def is_reduced_over(self, parameter: torch.Tensor, ranks: Sequence[int]) -> bool:
+        return self._is_reduced(parameter) and set(ranks) <= set(self._reduced_over)
+
+    def _is_reduced(self, parameter: torch.Tensor) -> bool:
         """Whether the gradient is the result of a reduction, and has not changed since."""
         return self._reduced is not None and self._reduced.is_current(parameter)
 
-    def mark_reduced(self, parameter: torch.Tensor, summed_over: int) -> None:
-        """``summed_over`` is the number of ranks for op=Sum, and 1 for the other ops."""
-        self._reduced, self._summed_over = GradientVersion(parameter), summed_over
+    def mark_reduced(self, parameter: torch.Tensor, ranks: Sequence[int], is_sum: bool) -> None:
+        self._reduced, self._reduced_over, self._is_sum = GradientVersion(parameter), ranks, is_sum
+        self._last_reduced, self._accumulations_then = self._reduced, self.accumulations
+
+    def includes_reduced(self, parameter: torch.Tensor) -> bool:
+        """Whether the gradient is a reduced one, or only backward has changed it since."""
+        last, added = self._last_reduced, self.accumulations - self._accumulations_then
+        if last is None or not last.is_same_tensor(parameter):
+            return False
+        return not added or last.changes(parameter) == added
 
     def expect_sums(self, parameter: torch.Tensor) -> None:
         """Makes it right for backward to add to a gradient that op=Sum has already reduced."""
@@ -113,14 +135,14 @@ class ParameterState:
                 unserializable_hook(lambda _: self._before_accumulating(reference()))
             )
 
-    def divide_sum(self, parameter: Any) -> None:
-        """Every rank holds the whole of a sum. Before it is summed again, each keeps its share."""
-        if self._summed_over > 1 and self.is_reduced(parameter):
-            parameter.grad.div_(self._summed_over)
+    def divide_sum(self, parameter: Any, ranks: Sequence[int]) -> None:
+        """Before a reduction over these ranks, those that hold the same sum each keep a share."""
+        if self._is_sum and self._is_reduced(parameter):
+            parameter.grad.div_(len(set(ranks) & set(self._reduced_over)))
 
     def _before_accumulating(self, parameter: Any) -> None:
         # torch.autograd.grad runs this hook too, so the gradient must stay as it is for now.
-        is_sum = self._summed_over > 1 and self.is_reduced(parameter)
+        is_sum = self._is_sum and self._is_reduced(parameter)
         self._earlier_sum = parameter.grad.detach().clone() if is_sum else None
 
     def _after_accumulating(self, parameter: Any) -> None:
@@ -128,11 +150,15 @@ class ParameterState:
         self.held = self._reduced = None
         if self._earlier_sum is not None:  # as in divide_sum
             with torch.no_grad():
-                parameter.grad.sub_(self._earlier_sum, alpha=1 - 1 / self._summed_over)
+                parameter.grad.sub_(self._earlier_sum, alpha=1 - 1 / len(self._reduced_over))
             self._earlier_sum = None
         method = self.listener()
         if method and parameter.grad is not None:
             method(parameter)
+
+
+def of(optimizer: Any) -> List[torch.Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def state_of(parameter: torch.Tensor) -> ParameterState:

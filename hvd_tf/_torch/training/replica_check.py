@@ -4,90 +4,91 @@ The ranks' counts of updates may differ, as when one has built its optimizer aga
 elastic job. So a rank only asks for a check, in the vote before an update, and all follow the vote.
 """
 
+import math
 import warnings
-from typing import Any, Callable, Dict, List, Sequence
+from typing import Any, Dict, List, Sequence
 
 import torch
 
-from hvd_tf._core import reductions
 from hvd_tf._core.training import replicas
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._torch.ops import allreduce, broadcast
-from hvd_tf._torch.ops.reduction import Reduction
-from hvd_tf._torch.training import checksums, state
+from hvd_tf._torch.ops import broadcast
+from hvd_tf._torch.training import checksums, parameters, state, vote
+from hvd_tf._torch.training.identity import Identity
+
+# An update by a sparse gradient takes far less time than reading the table. So after the first
+# check, which reads everything, the checks take turns on parts with about this many elements.
+_PART_OF_A_TABLE = 1 << 20
 
 
 class ReplicaCheck:
     def __init__(self, options: ReductionOptions, names: Dict[int, str]) -> None:
-        self._options, self._names = options, names
-        self._process_set = options.process_set
-        self._updates = 0
+        # The options are not kept, since their groups would keep the parameters alive.
+        self._is_on, self._is_sharded = options.check_replicas, options.sharded
+        self._process_set, self._names = options.process_set, names
+        self._updates = self._checks = 0
+        self._turn = 0  # the fewest checks that any rank has made
         self._is_wanted = False  # by this rank, until a check has run
         self._is_agreed = False
 
     def ballot(self) -> List[int]:
-        """This rank's part of an allreduce with op=Max."""
-        self._is_wanted |= self._options.check_replicas and replicas.is_due(self._updates + 1)
-        return [self._is_wanted]
+        """This rank's part of an allreduce with op=Max. A negated value yields the minimum."""
+        self._is_wanted |= replicas.is_due(self._updates + 1)
+        return [self._is_wanted and self._is_on, -self._checks]
 
     def accept(self, result: Sequence[int], all_are_present: bool) -> None:
         """While a rank has joined, its weights are stale for good reason, so the check waits."""
-        self._is_agreed = bool(result[0]) and all_are_present
+        self._is_agreed, self._turn = bool(result[0]) and all_are_present, -result[1]
+        self._is_wanted |= not all_are_present
 
-    def vote_alone(self) -> None:
-        """For an optimizer that has no vote on gradients to carry the ballot."""
-        if self._options.check_replicas:
-            *result, present = self._highest(self.ballot(), "vote on the replicas")
-            self.accept(result, bool(present))
-
-    def after_update(self, optimizer: Any, key: Callable[[str], str]) -> None:
+    def after_update(self, optimizer: Any, identity: Identity) -> None:
         self._updates += 1
         if self._is_agreed:
             self._is_agreed = False
             with torch.no_grad():
-                self._check(optimizer, key("replicas"))
-
-    def _highest(self, values: List[int], name: str) -> List[int]:
-        """The maximum of each value over the ranks, and then whether no rank has joined."""
-        size, rank = self._process_set.size(), self._process_set.rank()
-        present = [each == rank for each in range(size)]
-        mine = torch.tensor(values + present, dtype=torch.int64, device="cpu")
-        how = Reduction(name, reductions.Max, self._process_set)
-        highest = allreduce.start([mine], how, inline_progress=True).result()[0].tolist()
-        return [*highest[:-size], all(highest[-size:])]
+                self._check(optimizer, identity.key("replicas"))
 
     def _check(self, optimizer: Any, name: str) -> None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        differing = self._differing(parameters, name)
+        weights = parameters.of(optimizer)
+        differing = self._differing(weights, name)
         if not differing:
             return
         root = self._process_set.ranks[0]
-        is_far = [self._take_from(root, parameters[i], name) for i in differing]
-        if not self._options.sharded:  # whose state is cut into shares, not replicated
+        mine = [self._take_from(root, weights[i], name) for i in differing]
+        (are_far,), _ = vote.highest([mine], name, self._process_set)
+        if not self._is_sharded:  # whose state is cut into shares, not replicated
             # LBFGS keeps the state of all parameters with the first.
             owners = [0] if isinstance(optimizer, torch.optim.LBFGS) else differing
-            repaired = [parameters[i] for i in owners]
+            repaired = [weights[i] for i in owners]
             state.send_state(optimizer, [], repaired, root, name, self._process_set)
         names = [
-            self._names.get(id(parameters[i]), f"parameter {i}")
-            for i, far in zip(differing, self._highest(is_far, name))
-            if far
+            self._names.get(id(weights[i]), f"parameter {i}")
+            for i, is_far in zip(differing, are_far)
+            if is_far
         ]
         if names and self._process_set.rank() == 0:
             listed = ", ".join(names[: replicas.SHOWN])
-            warnings.warn(replicas.REPAIRED.format(len(names), root, listed), stacklevel=4)
+            warnings.warn(replicas.REPAIRED.format(len(names), root, listed), stacklevel=5)
 
-    def _differing(self, parameters: Sequence[torch.Tensor], name: str) -> List[int]:
+    def _differing(self, weights: Sequence[torch.Tensor], name: str) -> List[int]:
         """Their places. A parameter that is frozen on any rank may be that rank's own."""
-        is_skipped = [not _is_trained(p) for p in parameters]
-        taken = iter(checksums.of(list(filter(_is_trained, parameters))).tolist())
+        is_skipped = [not _is_trained(p) for p in weights]
+        taken = iter(checksums.of([self._part_of(p) for p in weights if _is_trained(p)]).tolist())
         sums = [0 if skipped else next(taken) for skipped in is_skipped]
         # The highest complement is that of the lowest checksum.
-        *highest, all_are_present = self._highest([*is_skipped, *sums, *(~x for x in sums)], name)
-        if not all_are_present:
+        columns, absent = vote.highest(
+            [is_skipped, sums, [~x for x in sums]], name, self._process_set
+        )
+        if absent:
             return []
-        self._is_wanted, n = False, len(parameters)
-        return [i for i in range(n) if not highest[i] and highest[n + i] != ~highest[2 * n + i]]
+        self._is_wanted, self._checks = False, self._turn + 1
+        return [i for i, (skip, high, low) in enumerate(zip(*columns)) if not skip and high != ~low]
+
+    def _part_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        parts = math.ceil(parameter.numel() / _PART_OF_A_TABLE)
+        if parts > 1 and self._turn and parameter.grad is not None and parameter.grad.is_sparse:
+            return parameter[self._turn % parts :: parts]
+        return parameter
 
     def _take_from(self, root: int, parameter: torch.Tensor, name: str) -> int:
         """Returns whether it differed from the root's by more than rounding explains."""

@@ -95,18 +95,28 @@ def send_state(
     """Gives every rank the root's options of these groups, and its state of these parameters."""
     nests: List[Any] = []
     if job.rank() == root_rank:
-        nests = [{key: x for key, x in group.items() if key != "params"} for group in groups]
-        nests += map(optimizer.state.get, parameters)
+        nests = [*options_of(groups), *map(optimizer.state.get, parameters)]
     owners = [*(next(iter(group["params"]), None) for group in groups), *parameters]
-    received = _broadcast_nests(nests, owners, root_rank, name, process_set)
-    if job.rank() == root_rank:
-        return
-    for group, new in zip(groups, received):
+    received = broadcast_nests(nests, owners, root_rank, name, process_set)
+    if job.rank() != root_rank:
+        set_options(groups, received)
+        for parameter, state in zip(parameters, received[len(groups) :]):
+            set_state(optimizer, parameter, state)
+
+
+def options_of(groups: Sequence[Dict[str, Any]]) -> List[Dict[str, Any]]:
+    return [{key: x for key, x in group.items() if key != "params"} for group in groups]
+
+
+def set_options(groups: Sequence[Dict[str, Any]], options: Sequence[Dict[str, Any]]) -> None:
+    for group, new in zip(groups, options):
         group.update(_into(group, new))
-    for parameter, state in zip(parameters, received[len(groups) :]):
-        old = optimizer.state.pop(parameter, {})
-        if state is not None:
-            optimizer.state[parameter] = _into(old, state)
+
+
+def set_state(optimizer: Any, parameter: torch.Tensor, state: Optional[Dict[str, Any]]) -> None:
+    old = optimizer.state.pop(parameter, {})
+    if state is not None:
+        optimizer.state[parameter] = _into(old, state)
 
 
 def _into(old: Dict[Any, Any], new: Dict[Any, Any]) -> Dict[Any, Any]:
@@ -123,7 +133,7 @@ def _into(old: Dict[Any, Any], new: Dict[Any, Any]) -> Dict[Any, Any]:
     return new
 
 
-def _broadcast_nests(
+def broadcast_nests(
     nests: List[Any], owners: Sequence[Any], root_rank: int, name: str, process_set: ProcessSet
 ) -> List[Any]:
     """As ``broadcast_object``, but dense tensors go through the engine.

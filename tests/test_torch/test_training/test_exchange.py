@@ -1,5 +1,6 @@
 """Loops that drop, repeat or never make a gradient, against one process on the whole batch."""
 
+import functools
 import warnings
 
 import pytest
@@ -173,8 +174,6 @@ def test_a_dropped_batch_does_not_outlive_a_join():
         else:
             train(model, optimizer, loss, [2])
         hvd.join()
-        hvd.broadcast_parameters(model.parameters(), 1)
-        hvd.broadcast_optimizer_state(optimizer, 1)
         train(twin, plain, whole_loss, range(2))
         train(twin, plain, lambda m, step: loss(m, step, [1]) / 2, [2])
     assert_same_weights(model, twin)
@@ -188,3 +187,101 @@ def test_optimizers_that_are_gone_do_not_hold_up_a_join():
     model[2 * hvd.rank()].weight.sum().backward()  # each rank starts what the other never will
     del optimizer
     assert hvd.join() in (0, 1)
+
+
+def embedded(rank, step):
+    """Repeated ids, of which the last has no weight in every other step."""
+    return torch.tensor([1, 1, 2 + rank, 1, 5]), torch.tensor([1.0, 2, 3, 4 + rank, 1 - step % 2])
+
+
+def train_table(optimizer_class, wrap, ranks, clips):
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(6, 2, sparse=True)
+    optimizer = wrap(optimizer_class(table.parameters(), 0.1))
+    for step in range(3):
+        optimizer.zero_grad()
+        ids, weights = map(torch.cat, zip(*(embedded(rank, step) for rank in ranks)))
+        (table(ids).square().sum(1) @ weights / len(ranks)).backward()
+        if clips:
+            getattr(optimizer, "synchronize", list)()
+            clip_rows(optimizer)
+        skips = clips and len(ranks) == 1
+        with optimizer.skip_synchronize() if skips else torch.enable_grad():
+            optimizer.step()
+    return table
+
+
+def clip_rows(optimizer, *_):
+    optimizer.param_groups[0]["params"][0].grad._values().clamp_(-1, 1)
+
+
+class ClippingSGD(torch.optim.SGD):
+    def step(self):
+        clip_rows(self)
+        super().step()
+
+
+@on(2)
+@pytest.mark.parametrize(
+    "kind, sparse_as_dense, clips",
+    [
+        ("SGD", False, True),
+        ("ClippingSGD", False, False),
+        ("SparseAdam", False, False),
+        ("SparseAdam", True, False),
+    ],
+)
+def test_sparse_gradients_have_the_rows_of_one_process(kind, sparse_as_dense, clips):
+    kind = getattr(torch.optim, kind, ClippingSGD)
+    wrap = functools.partial(hvd.DistributedOptimizer, sparse_as_dense=sparse_as_dense)
+    ours = train_table(kind, wrap, [hvd.rank()], clips)
+    assert_same_weights(ours, train_table(kind, lambda x: x, range(2), clips))
+
+
+@on(2)
+def test_a_clipped_sum_is_not_summed_again():
+    model, twin = twins()
+    optimizer, plain = wrapped(model, op=hvd.Sum), sgd(twin)
+    loss(model, 0).backward()
+    optimizer.synchronize()
+    (2 * whole_loss(twin, 0)).backward()
+    for each, stepper in [(model, optimizer), (twin, plain)]:
+        torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+        stepper.step()
+    assert_same_weights(model, twin)
+    optimizer.synchronize()
+    model[2].bias.grad = model[2].bias.grad / 2
+    with pytest.raises(RuntimeError, match="'2.bias' was replaced after synchronize"):
+        optimizer.step()
+
+
+@on(3)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_sum_over_one_set_is_summed_on_over_another(is_frozen):
+    pair = hvd.add_process_set([0, 1])
+    for sets in [(pair, hvd.global_process_set), (hvd.global_process_set, pair)]:
+        weight = torch.zeros(1, requires_grad=True)
+        optimizers = [
+            hvd.DistributedOptimizer(torch.optim.SGD([weight]), op=hvd.Sum, process_set=each)
+            for each in sets
+        ]
+        (weight * 10 ** hvd.rank()).backward()
+        weight.requires_grad_(not is_frozen)
+        for optimizer in optimizers:
+            optimizer.synchronize()
+        assert weight.grad == 111
+    hvd.remove_process_set(pair)
+
+
+@on(2)
+def test_a_sparse_gradient_does_not_grow_with_each_reduction():
+    table = torch.nn.Embedding(6, 1, sparse=True)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(table.parameters()))
+    for _ in range(5):
+        table(torch.tensor([1, 1])).sum().backward()
+        optimizer.synchronize()
+    assert table.weight.grad._values().tolist() == [[5], [5]]
+    table.zero_grad(set_to_none=False)
+    table(torch.tensor([1, 1])).sum().backward()
+    optimizer.synchronize()
+    assert table.weight.grad._values().tolist() == [[0.5]] * 4

@@ -144,7 +144,6 @@ def test_uneven_data():
     model, twin = twins()
     train(model, wrapped(model), loss, range(hvd.rank() + 1))
     hvd.join()
-    hvd.broadcast_parameters(model.parameters(), 2)
     train(twin, sgd(twin), lambda m, s: loss(m, s, range(s, 3)) * (3 - s) / 3, range(3))
     assert_same_weights(model, twin)
 

@@ -10,7 +10,7 @@ from harness.ranks import on
 
 import hvd_tf.torch as hvd
 from hvd_tf._core.training import replicas
-from hvd_tf._torch.training import checksums
+from hvd_tf._torch.training import checksums, replica_check
 from test_torch.models import assert_same_weights, loss, sgd, train, twins, whole_loss, wrapped
 
 UNTIL_CHECKED = range(replicas.FIRST_CHECK)
@@ -133,8 +133,7 @@ def test_a_check_waits_while_a_rank_has_joined(options):
     optimizer = wrapped(model, **options)
     with warned():
         train(model, optimizer, loss, range(2 + replicas.FIRST_CHECK * hvd.rank()))
-        hvd.broadcast_parameters(model.state_dict(), hvd.join())
-        hvd.broadcast_optimizer_state(optimizer, 1)
+        hvd.join()
     model[2].bias.data += hvd.rank()
     with warned("2.bias"):
         train(model, optimizer, loss, [0])
@@ -153,3 +152,23 @@ def test_checks_recur():
     with warned("2.bias"):
         train(model, optimizer, loss, [0])
     assert are_equal(model)
+
+
+@on(2)
+@mock.patch.object(replicas, "PERIOD", 10)
+@mock.patch.object(replica_check, "_PART_OF_A_TABLE", 8)
+def test_later_checks_take_turns_on_a_table_with_sparse_gradients():
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(6, 4, sparse=True)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(table.parameters(), 0.1))
+
+    def run(steps):
+        train(table, optimizer, lambda m, _: m(torch.tensor([hvd.rank()])).sum(), range(steps))
+
+    run(replicas.FIRST_CHECK)
+    table.weight.data[3] += hvd.rank()
+    run(20)
+    assert not are_equal(table)
+    with warned("parameter 0"):
+        run(10)
+    assert are_equal(table)

@@ -1,0 +1,60 @@
+"""What changes in step with an optimizer: its model's buffers, its schedulers and its scaler.
+
+They refer to the optimizer or its parameters, but nothing refers back. So they are looked up among
+the live objects, which is slow, and is done only when a rank has missed updates.
+"""
+
+import collections
+import gc
+from typing import Any, Dict, List, Sequence, Tuple
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+
+class Companions:
+    def __init__(self) -> None:
+        gc.collect()  # what the script has dropped must not be taken for what it uses
+        kinds = (nn.Module, LRScheduler, torch.amp.GradScaler)
+        # isinstance would ask proxies for their __class__, which runs their code.
+        self._objects = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+
+    def _instances(self, kind: type) -> List[Any]:
+        return [each for each in self._objects if issubclass(type(each), kind)]
+
+    def buffers(self, parameters: Sequence[torch.Tensor]) -> Dict[Tuple[int, str], torch.Tensor]:
+        """The saved buffers of the modules whose trainable parameters are all among these.
+
+        A key is the place of a module's first such parameter, and the name within the smallest
+        such module, so that it does not depend on wrappers that only some ranks have.
+        """
+        places = {id(p): i for i, p in enumerate(parameters)}
+        owners = []
+        for module in self._instances(nn.Module):
+            if not hasattr(module, "training"):  # its constructor has failed, or is still running
+                continue
+            own = [
+                places.get(id(p)) for p in module.parameters() if p.requires_grad or id(p) in places
+            ]
+            if own and None not in own and next(module.buffers(), None) is not None:
+                owners.append((len(list(module.modules())), own[0], module))
+        found: Dict[int, Any] = {}
+        for _, place, module in sorted(owners, key=lambda owner: owner[:2]):
+            saved = set(map(id, module.state_dict(keep_vars=True).values()))
+            for name, buffer in module.named_buffers():
+                if id(buffer) in saved:
+                    found.setdefault(id(buffer), ((place, name), buffer))
+        return dict(found.values())
+
+    def schedulers(self, optimizer: Any) -> Dict[str, LRScheduler]:
+        """By class. Several of one class are left to what holds them, as ``SequentialLR`` does."""
+        by_class = collections.defaultdict(list)
+        for each in self._instances(LRScheduler):
+            # Wrappers of an optimizer share its groups.
+            if "optimizer" in vars(each) and each.optimizer.param_groups is optimizer.param_groups:
+                by_class[type(each).__qualname__].append(each)
+        return {name: found[0] for name, found in by_class.items() if len(found) == 1}
+
+    def scalers(self) -> List[Any]:
+        return [each for each in self._instances(torch.amp.GradScaler) if each.is_enabled()]

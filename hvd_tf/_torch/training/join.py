@@ -1,0 +1,203 @@
+"""``join``, and the catching up of the ranks that have missed updates meanwhile.
+
+An optimizer's votes show who has joined. So afterwards each rank offers the replicas that it has
+updated without some peers, and of each replica, the offer that the most ranks missed is sent.
+"""
+
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+import torch
+
+from hvd_tf._core import job, objects
+from hvd_tf._core.errors import HorovodInternalError
+from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._torch.ops import join as join_op
+from hvd_tf._torch.training import exchange, replica, state
+from hvd_tf._torch.training.companions import Companions
+from hvd_tf._torch.training.replica import Replica
+
+_NAME = "catching up after join"
+
+
+def join(device: int = -1) -> int:
+    """Says that this rank has no more data, and waits until all have. Returns the last to join.
+
+    Meanwhile it adds nothing to the others' allreduces. An average still divides by all ranks.
+
+    If this rank has missed steps of a ``DistributedOptimizer``, it then gets the weights of a rank
+    that took them all, with the model's buffers and the state of the optimizer, of its schedulers
+    and of its ``GradScaler``.
+
+    Args:
+        device: Changes nothing, since a rank that has joined needs no memory.
+
+    Raises:
+        HorovodInternalError: A rank has left, or cannot tell where what it missed belongs.
+
+    Example:
+        >>> for batch in my_batches:
+        ...     train_on(batch)
+        >>> hvd.join()
+    """
+    exchange.abandon_all()
+    last = join_op.run()
+    # No rank can miss a step of a smaller process set, whose collectives wait for joined ranks.
+    replicas = [each for each in replica.existing() if each.process_set.process_set_id == 0]
+    offered = {each.last_vote: each for each in replicas if each.is_ahead}
+    by_rank = objects.allgather_object(list(map(_offer, offered.values())), name=_NAME)
+    for each in offered.values():
+        each.mark_caught_up()
+    offers = _newest([offer for offers in by_rank for offer in offers], last)
+    if offers:
+        # New state must be trainable later, also if the script joins while it evaluates.
+        with torch.inference_mode(False), torch.no_grad():
+            _catch_up(offers, offered, replicas)
+    return last
+
+
+class _Offer(NamedTuple):
+    source: int
+    last_vote: int  # tells the source's offers apart
+    behind: List[int]
+    number: int
+    place: Tuple[str, int, int]
+    forms: List[Any]
+    changed: List[bool]
+
+
+def _offer(own: Replica) -> _Offer:
+    weights, identity = own.parameters(), own.identity
+    changed = [id(p) in own.changed for p in weights]
+    return _Offer(
+        job.rank(),
+        own.last_vote,
+        own.behind,
+        identity.number,
+        identity.place,
+        _forms(own),
+        changed,
+    )
+
+
+def _forms(own: Replica) -> List[Any]:
+    return [None if torch.nn.parameter.is_lazy(p) else list(p.shape) for p in own.parameters()]
+
+
+def _newest(offers: List[_Offer], last: int) -> List[_Offer]:
+    """One for each optimizer, in the order of their last steps, since they may share weights."""
+
+    def age(offer: _Offer) -> Tuple[int, bool, int, int]:
+        return len(offer.behind), offer.source == last, -offer.source, offer.last_vote
+
+    newest = {offer.number: offer for offer in sorted(offers, key=age)}
+    return sorted(newest.values(), key=age)
+
+
+def _catch_up(offers: List[_Offer], offered: Dict[int, Replica], replicas: List[Replica]) -> None:
+    companions, problems = Companions(), []
+    for offer in offers:
+        source = offered[offer.last_vote] if offer.source == job.rank() else None
+        target = None
+        try:
+            target = _counterpart(offer, replicas) if job.rank() in offer.behind else None
+        except LookupError as error:  # the peers still send
+            problems.append(str(error))
+        rest = _transfer(offer, source, target, companions)
+        if target and rest["scaler"]:
+            claimed = [each.scaler() for each in replicas]
+            unclaimed = [each for each in companions.scalers() if each not in claimed]
+            # A rank that has taken no step has not shown which scaler goes with the optimizer.
+            scalers = [target.scaler()] if target.scaler() else unclaimed
+            if len(scalers) > 1:
+                problems.append(
+                    _problem(offer, "has several GradScalers, and has used none with it")
+                )
+            for scaler in scalers if len(scalers) == 1 else []:
+                scaler.load_state_dict(rest["scaler"])
+    problems = sum(objects.allgather_object(problems, name=_NAME), [])
+    if problems:
+        raise HorovodInternalError(problems[0])
+
+
+def _problem(offer: _Offer, cause: str) -> str:
+    return (
+        f"join cannot bring rank {job.rank()} up to date with the optimizer of {offer.place[0]!r}: "
+        f"that rank {cause}. Let every rank take a step of it, with the same parameters."
+    )
+
+
+def _counterpart(offer: _Offer, replicas: List[Replica]) -> Optional[Replica]:
+    """This rank's replica of the offered one. None if it has no such model."""
+    # It lacks the offer's number if either side has built its optimizer since their last vote.
+    found = (
+        [each for each in replicas if each.identity.number == offer.number]
+        or [each for each in replicas if each.identity.place == offer.place][-1:]
+        or [
+            each
+            for each in replicas
+            if not each.identity.is_agreed
+            and (each.identity.place[0], _forms(each)) == (offer.place[0], offer.forms)
+            and not replica.successor(each, replicas)
+        ]
+    )
+    if len(found) > 1:
+        raise LookupError(_problem(offer, "has several like it, and has stepped none of them"))
+    if found and _forms(found[0]) != offer.forms:
+        raise LookupError(_problem(offer, "has other parameters in it"))
+    if found and found[0].optimizer() is None:
+        return replica.successor(found[0], replicas) or found[0]
+    return found[0] if found else None
+
+
+def _transfer(
+    offer: _Offer, source: Optional[Replica], target: Optional[Replica], companions: Companions
+) -> Dict[str, Any]:
+    """Every rank calls it. Only the sender has a source, and only a receiver has a target."""
+    own = source or target
+    weights: Sequence[Any] = own.parameters() if own else [None] * len(offer.forms)
+    optimizer: Any = own and own.optimizer()
+    buffers = companions.buffers(weights) if own else {}
+    schedulers = companions.schedulers(optimizer) if optimizer else {}
+
+    def send(nest: Any, owner: Any) -> Any:
+        return state.broadcast_nests([nest], [owner], offer.source, _NAME, global_process_set)[0]
+
+    rest = send(source and _rest(source, buffers, schedulers), weights[0])
+    takes_state = target and optimizer and rest["class"] == type(optimizer).__name__
+    # One parameter at a time, so that no second copy of the model is needed.
+    for parameter, has_changed in zip(weights, offer.changed):
+        value, entries = send(
+            source
+            and (parameter if has_changed else None, optimizer and optimizer.state.get(parameter)),
+            parameter,
+        )
+        if target and has_changed:
+            parameter.copy_(value)
+        if takes_state:
+            state.set_state(optimizer, parameter, entries)
+    for key in buffers.keys() & rest["buffers"].keys() if target else ():
+        _assign(buffers[key], rest["buffers"][key])
+    if takes_state:
+        for name in schedulers.keys() & rest["schedulers"].keys():
+            schedulers[name].load_state_dict(rest["schedulers"][name])
+        state.set_options(optimizer.param_groups, rest["options"])
+    return rest
+
+
+def _rest(source: Replica, buffers: Any, schedulers: Dict[str, Any]) -> Dict[str, Any]:
+    """All but the parameters and their entries in the optimizer's state."""
+    optimizer, scaler = source.optimizer(), source.scaler()
+    return {
+        "class": optimizer and type(optimizer).__name__,
+        "options": optimizer and state.options_of(optimizer.param_groups),
+        "buffers": buffers,
+        "schedulers": {name: each.state_dict() for name, each in schedulers.items()},
+        "scaler": scaler and scaler.state_dict(),
+    }
+
+
+def _assign(buffer: torch.Tensor, value: torch.Tensor) -> None:
+    if buffer.shape == value.shape:
+        buffer.copy_(value)
+    else:  # such as an observer's, which gets its shape from the first batch
+        buffer.data = value.to(buffer.device)

@@ -1,0 +1,35 @@
+"""Makes ``GradScaler`` call a distributed optimizer before it looks for overflows.
+
+Otherwise only the rank that overflowed would skip the step and lower its scale. PyTorch offers no
+hook for this: the ``grad_scaler`` argument of ``step`` is deprecated, and an optimizer that takes
+it cannot have its gradients clipped by Lightning.
+"""
+
+import functools
+from typing import Any, Callable
+
+import torch
+
+
+@functools.lru_cache(maxsize=None)
+def wrap_methods() -> None:
+    scaler_class: Any = torch.amp.GradScaler
+    scaler_class.unscale_ = _wrap(scaler_class.unscale_, ends_step=False)
+    scaler_class.step = _wrap(scaler_class.step, ends_step=True)
+
+
+def _wrap(method: Callable[..., Any], ends_step: bool) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self.is_enabled() and hasattr(optimizer, "_hvd_before_scaler")):
+            return method(self, optimizer, *args, **kwargs)
+        if optimizer._hvd_replica:
+            optimizer._hvd_replica.note_scaler(self)
+        optimizer._hvd_before_scaler()
+        try:
+            return method(self, optimizer, *args, **kwargs)
+        finally:
+            if ends_step:
+                optimizer._hvd_end_step()
+
+    return wrapper
