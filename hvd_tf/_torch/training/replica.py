@@ -94,6 +94,8 @@ class Replica:
             self.behind, self.last_vote = absent, next(_vote_numbers)
             self._follow_optimizer()
             self.changed.update(map(id, updated))
+        elif self.behind:  # the peers only counted as joined, until a new elastic worker had synced
+            self.mark_caught_up()
 
 
 def _prune() -> None:
