@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
+from hvd_tf._torch import compat
+
 _EMPTY_OPTION = "_allow_empty_param_list"
 
 
@@ -209,10 +211,33 @@ def hook_then_optimizer(hook: Callable[..., Any], state: OptimizerHookState) -> 
     Example:
         >>> model.register_comm_hook(None, ddp.hook_then_optimizer(ddp.allreduce_hook, state))
     """
+    # By id, the parameters for which this rank has no gradient. Whether a peer has one shows only
+    # once DDP has ended its backward pass, which leaves `grad` at None if no rank does.
+    postponed: Dict[int, _Stepper] = {}
+
+    @torch.no_grad()
+    def update_postponed() -> None:
+        while postponed:
+            _, stepper = postponed.popitem()
+            if stepper.parameter.grad is not None:
+                stepper.step(stepper.parameter.grad)
 
     def fused(hook_state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer, steppers = bucket.buffer(), [state._stepper(p) for p in bucket.parameters()]
         grads = [] if buffer.is_sparse else bucket.gradients()
+        due = []
+        for stepper, grad in zip(steppers, grads or [buffer]):
+            postponed.pop(id(stepper.parameter), None)  # left by a pass that failed
+            if not state._updates(stepper.parameter):
+                continue
+            # Under DDP's Join, a rank without data runs the hook outside any backward pass.
+            if stepper.parameter.grad is None and compat.is_in_backward():
+                postponed[id(stepper.parameter)] = stepper
+            else:
+                due.append((stepper, grad))
+        if postponed and bucket.is_last():
+            # DDP queues its own callback after this hook, so ours queues itself again behind it.
+            compat.call_after_backward(lambda: compat.call_after_backward(update_postponed))
 
         @torch.no_grad()
         def update(reduced: Any) -> torch.Tensor:
@@ -220,9 +245,8 @@ def hook_then_optimizer(hook: Callable[..., Any], state: OptimizerHookState) -> 
             result = result[0] if isinstance(result, list) else result
             if result is not buffer:
                 buffer.copy_(result)
-            for stepper, grad in zip(steppers, grads or [buffer]):
-                if state._updates(stepper.parameter):
-                    stepper.step(_laid_out_like(stepper.parameter, grad))
+            for stepper, grad in due:
+                stepper.step(_laid_out_like(stepper.parameter, grad))
             return buffer
 
         return hook(hook_state, bucket).then(update)

@@ -22,6 +22,7 @@ from torch.distributed.optim import (
 import hvd_tf.torch as hvd
 from hvd_tf._torch.distributed import hooks
 from hvd_tf.torch import ddp
+from test_torch.compression import assert_sent_as
 from test_torch.models import assert_same_weights, loss, sgd, train, twins, whole_loss
 
 SETTINGS = {
@@ -53,16 +54,18 @@ def train_fused(model, steps, loss_of=loss):
 
 @on(1, 3, "2+1")
 def test_hooks_match_one_process():
-    for hook, tolerance in [
-        (None, 1e-6),
-        (ddp.allreduce_hook, 1e-6),
-        (ddp.fp16_compress_hook, 2e-4),
-        (ddp.bf16_compress_hook, 2e-3),
+    for hook, wire, tolerance in [
+        (None, torch.float32, 1e-6),
+        (ddp.allreduce_hook, torch.float32, 1e-6),
+        (ddp.fp16_compress_hook, torch.float16, 2e-4),
+        (ddp.bf16_compress_hook, torch.bfloat16, 2e-3),
     ]:
         model, twin = twins(hvd.rank())[0], twins(0)[0]
-        train(parallel(model, hook), torch.optim.SGD(model.parameters(), 0.1), loss)
+        wrapped = parallel(model, hook)
+        train(wrapped, torch.optim.SGD(model.parameters(), 0.1), loss)
         train(twin, torch.optim.SGD(twin.parameters(), 0.1), whole_loss)
         assert_same_weights(model, twin, tolerance)
+        assert_sent_as(wire, wrapped, model[2].bias, list)
 
 
 @on(3)
@@ -180,6 +183,31 @@ def test_unused_and_sparse_parameters():
     wrapped = parallel(model, ddp.allreduce_hook, find_unused_parameters=True)
     train(wrapped, torch.optim.SGD(model.parameters(), 0.1), lambda m, _: m(hvd.rank()))
     train(twin, torch.optim.SGD(twin.parameters(), 0.1), lambda m, _: sum(map(m, range(3))) / 3)
+    assert_same_weights(model, twin)
+
+
+@on(2)
+@pytest.mark.parametrize("as_view", [False, True])
+@pytest.mark.parametrize("is_static", [False, True])
+def test_the_fused_optimizer_steps_what_any_rank_used_and_no_more(as_view, is_static):
+    class Branches(nn.ModuleList):
+        def forward(self, rank, step):
+            which = rank if is_static else (rank + step) % 3
+            return self[which](self[4](torch.ones(2))).square().sum()
+
+    torch.manual_seed(0)
+    model = Branches(nn.Linear(2, 2) for _ in range(5))
+    twin, settings = copy.deepcopy(model), dict(lr=0.1, weight_decay=0.5, momentum=0.9)
+    state = ddp.OptimizerHookState(torch.optim.SGD, **settings)
+    fused = parallel(
+        model,
+        ddp.hook_then_optimizer(ddp.allreduce_hook, state),
+        gradient_as_bucket_view=as_view,
+        **{"static_graph" if is_static else "find_unused_parameters": True},
+    )
+    train_fused(fused, range(4), lambda m, step: m(hvd.rank(), step))
+    plain = torch.optim.SGD(twin.parameters(), **settings)
+    train(twin, plain, lambda m, step: (m(0, step) + m(1, step)) / 2)
     assert_same_weights(model, twin)
 
 

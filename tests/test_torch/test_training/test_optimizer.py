@@ -11,6 +11,7 @@ from harness.ranks import on
 from torch import nn
 
 import hvd_tf.torch as hvd
+from test_torch.compression import assert_sent_as
 from test_torch.models import assert_same_weights, loss, sgd, train, twins, whole_loss, wrapped
 
 
@@ -29,6 +30,9 @@ def test_options():
         train(model, optimizer, loss)
         train(twin, sgd(twin), whole_loss)
         assert_same_weights(model, twin, tolerance)
+        is_compressed = "compression" in options(model) and hvd.size() > 1
+        wire = torch.float16 if is_compressed else torch.float32
+        assert_sent_as(wire, model, model[2].bias, optimizer.synchronize)
 
 
 @on(3)
