@@ -1,4 +1,4 @@
-"""The former names of modules. Pickles hold them, for a hook, its state or a function."""
+"""The former modules of names that pickles hold: a DDP model's hook, and a fused optimizer."""
 
 import functools
 import importlib
@@ -6,25 +6,15 @@ import sys
 import types
 from typing import Any
 
-# By former name, the modules that now have its public classes and functions.
+# These modules are now in the package `distributed`.
 _MOVED = {
-    "allgather": ["ops.allgather"],
-    "allreduce": ["ops.allreduce"],
-    "alltoall": ["ops.alltoall"],
-    "broadcast": ["ops.broadcast"],
-    "fused": ["distributed.fused"],
-    "hooks": ["distributed.hooks"],
-    "operation": ["ops.operation"],
-    "optimizer": ["training.optimizer"],
-    "reducescatter": ["ops.reducescatter"],
-    "replicas": ["training.replicas"],
-    "signals": ["ops.barrier", "ops.join"],
-    "state": ["training.state"],
+    "fused": ("OptimizerHookState", "_Stepper"),
+    "hooks": ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook"),
 }
 
 
 def register() -> None:
-    """Each loads its successor only when a name is asked of it."""
+    """Each loads its successor only when one of its names is asked of it."""
     for former in _MOVED:
         module = types.ModuleType(f"{__package__}.{former}")
         vars(module)["__getattr__"] = functools.partial(_find, former)
@@ -32,9 +22,6 @@ def register() -> None:
 
 
 def _find(former: str, name: str) -> Any:
-    # `inspect` asks every loaded module for __file__ and the like, which must import nothing.
-    for successor in [] if name.startswith("__") else _MOVED[former]:
-        module = importlib.import_module(f"{__package__}.{successor}")
-        if hasattr(module, name):
-            return getattr(module, name)
-    raise AttributeError(f"module '{__package__}.{former}' has no attribute {name!r}")
+    if name not in _MOVED[former]:
+        raise AttributeError(f"module '{__package__}.{former}' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__package__}.distributed.{former}"), name)
