@@ -4,13 +4,13 @@ import functools
 import inspect
 import os
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterable
+from typing import Any, Callable, Dict, Iterable, Optional
 
 import torch
 from ray import cloudpickle
 
 import hvd_tf.torch as hvd
-from hvd_tf._lightning import compat, predictions, tune
+from hvd_tf._lightning import compat, new_layers, predictions, tune
 from hvd_tf._ray.executor import RayExecutor
 
 _CALLBACK_FIELDS = ("dirpath", "best_model_path", "best_model_score", "last_model_path")
@@ -23,6 +23,21 @@ class Launcher:
 
     def __init__(self, demand: Dict[str, Any]) -> None:
         self._demand = demand
+        # The workers' checkpoint at the end of the last fit, less the weights, and their model.
+        self._trained: Optional[Dict[str, Any]] = None
+        self._model: Any = None
+
+    def __getstate__(self) -> Dict[str, Any]:
+        """The workers get a copy of the trainer, and need no old optimizer state."""
+        return {**vars(self), "_trained": None, "_model": None}
+
+    def complete(self, checkpoint: Dict[str, Any], model: Any) -> Dict[str, Any]:
+        """Adds what only the workers had to a checkpoint that the driver has made."""
+        if self._trained is None or model is not self._model:
+            return checkpoint
+        is_whole = "optimizer_states" in checkpoint  # not so with weights_only=True
+        trained = {key: x for key, x in self._trained.items() if is_whole or key in checkpoint}
+        return {**checkpoint, **trained}
 
     def kill(self, signum: Any) -> None:
         """Nothing to do: ``launch`` ends the workers on any exception."""
@@ -45,6 +60,8 @@ class Launcher:
         finally:
             executor.shutdown()
         first, *others = map(cloudpickle.loads, outcomes)
+        if trainer.state.fn == "fit":
+            self._trained, self._model = first["checkpoint"], trainer.lightning_module
         _restore_on_driver(trainer, first)
         if trainer.state.fn != "predict":
             return first["result"]
@@ -64,14 +81,22 @@ def _work(call: bytes) -> bytes:
     torch.backends.cudnn.benchmark = flags[1]
     find("fabric.utilities.seed.reset_seed")()
     trainer.strategy._become_worker(checkpoints, is_in_trial)
+    model = arguments["model"] if arguments["model"] is not None else trainer.lightning_module
+    snapshot = new_layers.Snapshot(model)
     outcome = {"result": function(**arguments)}
     hvd.join()
+    is_fit = trainer.state.fn == "fit"
+    # Every rank makes it, since the hooks may hold collectives.
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint(False) if is_fit else {}
     if hvd.rank() == 0:
-        outcome.update(_driver_state(trainer, arguments["ckpt_path"]))
+        checkpoint.pop("state_dict", None)
+        outcome.update(_driver_state(trainer), checkpoint=checkpoint)
+        if is_fit or arguments["ckpt_path"]:
+            outcome.update(weights=model.state_dict(), layers=snapshot.pack_changes(trainer))
     return cloudpickle.dumps(find("utilities.move_data_to_device")(outcome, "cpu"))
 
 
-def _driver_state(trainer: Any, loaded: Any) -> Dict[str, Any]:
+def _driver_state(trainer: Any) -> Dict[str, Any]:
     is_fit = trainer.state.fn == "fit"
     callbacks = [
         {name: getattr(callback, name) for name in _CALLBACK_FIELDS if hasattr(callback, name)}
@@ -79,7 +104,6 @@ def _driver_state(trainer: Any, loaded: Any) -> Dict[str, Any]:
     ]
     paths = [each.get(f"{which}_model_path") for each in callbacks for which in ("best", "last")]
     return {
-        "weights": trainer.lightning_module.state_dict() if is_fit or loaded else None,
         "callbacks": callbacks,
         "files": _read(paths),
         "state": vars(trainer.state),
@@ -90,9 +114,6 @@ def _driver_state(trainer: Any, loaded: Any) -> Dict[str, Any]:
 
 
 def _restore_on_driver(trainer: Any, state: Dict[str, Any]) -> None:
-    if state["weights"] is not None:
-        # Layers that the model makes in its setup hook exist only on the workers.
-        trainer.lightning_module.load_state_dict(state["weights"], strict=False)
     for name, contents in state["files"].items():
         if _read([name]).get(name) != contents:
             draft = Path(f"{name}.part")
@@ -104,3 +125,5 @@ def _restore_on_driver(trainer: Any, state: Dict[str, Any]) -> None:
     vars(trainer.state).update(state["state"])
     trainer.callback_metrics.update(state["callback_metrics"])
     trainer.logged_metrics.update(state["logged_metrics"])
+    if "weights" in state:
+        new_layers.restore(state["layers"], state["weights"], trainer)

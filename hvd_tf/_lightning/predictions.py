@@ -25,7 +25,8 @@ def _with_blocks(kind: Any, plain: Any) -> Any:
 def in_blocks(loader: Any, package: str) -> Any:
     """Gives each rank one contiguous block. Lightning's sampler would interleave them."""
     plain = compat.find(package, "overrides.distributed.UnrepeatedDistributedSampler")
-    sampler: Any = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
+    batches = getattr(loader, "batch_sampler", None)  # over a stream it has no length, nor truth
+    sampler: Any = getattr(loader if batches is None else batches, "sampler", None)
     if isinstance(sampler, plain) and not isinstance(sampler, _Blocks):
         sampler.__class__ = _with_blocks(sampler.__class__, plain)
     return loader

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import hvd_tf.torch as hvd
 import hvd_tf.torch.ddp  # noqa: F401  (registers the back end)
-from hvd_tf._lightning import compat, predictions
+from hvd_tf._lightning import compat, predictions, uneven_data
 from hvd_tf._lightning.launcher import Launcher
 from hvd_tf._ray.executor import RayExecutor
 
@@ -117,6 +117,9 @@ class HorovodRayStrategy(compat.OfEitherPackage, ParallelStrategy):
         if self._layer_sync and trainer.state.fn == "fit":
             self.model = self._layer_sync.apply(trainer.model)
         super().setup(trainer)
+        joiner = uneven_data.JoinAfterBatches()
+        joiner._move_to(self._package)
+        trainer.callbacks.insert(0, joiner)
         state = itertools.chain(trainer.model.named_parameters(), trainer.model.named_buffers())
         hvd.broadcast_parameters(state, root_rank=0)
 
@@ -167,10 +170,18 @@ class HorovodRayStrategy(compat.OfEitherPackage, ParallelStrategy):
         with optimizer.skip_synchronize():
             return super().optimizer_step(optimizer, evaluate, model, **kwargs)
 
+    def _join(self: Any) -> None:
+        """Lets the ranks with more batches finish them, unless this rank is one of those."""
+        if self._is_worker and not self._is_in_a_batch():
+            uneven_data.join(self.lightning_module.trainer)
+
+    def _is_in_a_batch(self: Any) -> bool:
+        return self._is_worker and uneven_data.is_in_a_batch(self.lightning_module.trainer)
+
     def barrier(self, name: Optional[str] = None) -> None:
-        """A join, so that ranks with more batches can finish them first."""
-        if self._is_worker:
-            hvd.join()
+        self._join()
+        if self._is_in_a_batch():  # unlike hvd.barrier, it fails if a rank has run out of batches
+            hvd.allgather_object(None, name="barrier within a batch")
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
@@ -178,17 +189,27 @@ class HorovodRayStrategy(compat.OfEitherPackage, ParallelStrategy):
             raise ValueError(f"reduce_op must be one of {', '.join(_OPS)}, not {reduce_op!r}.")
         if not (self._is_worker and isinstance(tensor, torch.Tensor)):
             return tensor
-        self.barrier()
-        return hvd.allreduce(tensor.detach(), op=_OPS[name])
+        self._join()
+        result = hvd.allreduce(tensor.detach(), op=_OPS[name])
+        if _OPS[name] == hvd.Average and self._is_in_a_batch():  # the mean of those that have one
+            present = hvd.allreduce(torch.tensor(1, device="cpu"), op=hvd.Sum).item()
+            return result if present == hvd.size() else result * (hvd.size() / present)
+        return result
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        self.barrier()
+        self._join()
         return hvd.broadcast_object(obj, src) if self._is_worker else obj
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        self.barrier()
+        self._join()
         mine = (tensor if sync_grads else tensor.detach())[None]
         return hvd.allgather(mine) if self._is_worker else mine
+
+    def save_checkpoint(
+        self, checkpoint: Dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        checkpoint = self._launcher.complete(checkpoint, self.lightning_module)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Optional[bool] = None) -> Any:
         contents = self._checkpoints.pop(str(checkpoint_path), None)

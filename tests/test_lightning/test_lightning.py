@@ -263,6 +263,88 @@ class Shuffled:
         return iter(self.data[list(self.sampler)].split(4))
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class OnStreams(Small):
+    """Rank 0 has two batches and rank 1 has four. Alone, it takes the steps that they should."""
+
+    def __init__(self, rate):
+        super().__init__(rate)
+        self.head, self.unwanted = torch.nn.Linear(2, 1), torch.nn.Linear(1, 1)
+
+    def setup(self, stage):
+        torch.manual_seed(1)
+        self.head, self.scale = torch.nn.Linear(2, 3), torch.nn.Parameter(torch.ones(()))
+        self.tied = torch.nn.Linear(32, 2, bias=False)
+        self.tied.weight = self.layer.weight
+        self.register_buffer("steps", torch.zeros(()))
+        del self.unwanted
+
+    def loss(self, batch):
+        return (self.scale * self.head(self.layer(batch) + self.tied(batch)) - 1).square().mean()
+
+    def training_step(self, batch, index):
+        self.steps += 1
+        loss = self.loss(batch)
+        self.log("one", 1.0, sync_dist=True)
+        assert self.trainer.callback_metrics["one"] == 1
+        return loss / 2 if self.trainer.world_size == 1 and index >= 2 else loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.loss(batch))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), self.rate, momentum=0.9)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def train_dataloader(self):
+        short, long = self.data[:4], self.data[4:12]
+        if self.trainer.world_size == 2:
+            return DataLoader(Stream([short, long][self.global_rank]), batch_size=2)
+        both = map(torch.cat, zip(short.split(2), long.split(2)))
+        return DataLoader(Stream([*both, *long[4:].split(2)]), batch_size=None)
+
+    def val_dataloader(self):
+        return DataLoader(Stream(self.data[:4]), batch_size=2)
+
+
+def test_uneven_streams_layers_from_setup_and_a_checkpoint_after_fit(tmp_path):
+    model = OnStreams(0.01)
+    twin = copy.deepcopy(model)
+    twin.rate = 0.02
+    options = dict(max_epochs=2, limit_train_batches=None)
+    ours = trainer_for(tmp_path / "ours", HorovodRayStrategy(2), **options)
+    alone = trainer_for(tmp_path / "alone", "auto", **options)
+    ours.fit(model)
+    alone.fit(twin)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    torch.testing.assert_close(ours.callback_metrics, alone.callback_metrics)
+    assert model.tied.weight is model.layer.weight
+
+    for weights_only in (False, True):
+        ours.save_checkpoint(tmp_path / f"ours {weights_only}", weights_only)
+        alone.save_checkpoint(tmp_path / f"alone {weights_only}", weights_only)
+    for paths in [
+        [trainer.checkpoint_callback.best_model_path for trainer in (ours, alone)],
+        [tmp_path / "ours False", tmp_path / "alone False"],
+        [tmp_path / "ours True", tmp_path / "alone True"],
+    ]:
+        saved, expected = (torch.load(path, weights_only=False) for path in paths)
+        assert saved.keys() == expected.keys() and saved["global_step"] == 8
+        assert saved["epoch"] == expected["epoch"]
+        torch.testing.assert_close(saved["state_dict"], expected["state_dict"])
+        for states in zip(*(each.get("optimizer_states", []) for each in (saved, expected))):
+            torch.testing.assert_close(*(each["state"] for each in states))
+    assert ours.checkpoint_callback.best_model_path.endswith("epoch=1-step=8.ckpt")
+
+
 def test_a_callback_outside_a_trial_fails_the_call(tmp_path):
     trainer = trainer_for(tmp_path, HorovodRayStrategy(1), callbacks=[TuneReportCallback()])
     assert (trainer.global_rank, trainer.world_size) == (0, 1)
