@@ -1,29 +1,49 @@
-"""Generated training programs against one process. TORCH_SEEDS=N runs that many, not 24."""
+"""Seeded training programs, which hold every allowed pair of features, against one process.
 
-import os
+SEEDS=0:200 in the environment runs that range in place of the usual few.
+"""
+
 from unittest import mock
 
 import pytest
 import torch
+from harness import covering
 from harness.ranks import on
 
+import hvd_tf.torch as hvd
+from hvd_tf._core.training import combinations as table
 from hvd_tf._core.training import sharding
 from test_torch.test_training.programs import Program
 
-SEEDS, SEEDS_PER_TEST = int(os.environ.get("TORCH_SEEDS", 24)), 12
+SEEDS, SEEDS_PER_TEST = covering.seeds(table.TORCH, at_least=36), 12
 
 
-@on(2, "2+1")
-@pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_PER_TEST))
-@pytest.mark.parametrize("sharded", [False, True])
 @mock.patch.object(sharding, "MIN_ELEMENTS", 10)
-def test_a_generated_program_matches_one_process(first, sharded):
-    for seed in range(first, first + SEEDS_PER_TEST):
-        program = Program(seed, False, sharded)
+def check(seed):
+    """Returns the features that the program has had."""
+    features = covering.features_for(table.TORCH, seed)
+    with covering.Team(features - {table.PROCESS_SET} if hvd.size() == 2 else features) as team:
+        program, plain = (Program(seed, features, team, is_plain) for is_plain in (False, True))
+        tolerance = 5e-3 if program.is_rounded else 1e-8
         try:
-            actual, expected = program.run(), Program(seed, alone=True).run()
-            torch.testing.assert_close(actual, expected, atol=1e-8, rtol=1e-8)
+            actual, expected = program.run(), plain.run()
+            if team.rank is not None:
+                torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
         except Exception as error:
             raise AssertionError(
                 f"seed {seed}, {program.options}: {' / '.join(program.log)}"
             ) from error
+    return program.features()
+
+
+@on("2+1")
+def test_every_pair_is_refused_or_matches_one_process():
+    used = [check(seed) for seed in range(len(covering.covering_set(table.TORCH)))]
+    covering.assert_covered(table.TORCH, sum(hvd.allgather_object(used), []))
+
+
+@on(2, "2+1")
+@pytest.mark.parametrize("first", range(0, len(SEEDS), SEEDS_PER_TEST))
+def test_a_generated_program_matches_one_process(first):
+    for seed in SEEDS[first : first + SEEDS_PER_TEST]:
+        check(seed)
