@@ -6,6 +6,9 @@ environments=${HVD_TF_ENVS:-$root/.venv}
 # Modules compile at their first import, since the tests need few of those that pip would compile.
 unset PYTHONDONTWRITEBYTECODE
 
+# Each environment, and several tests, build the same engine. Debian's ccache has its links here.
+export PATH=/usr/lib/ccache:$PATH
+
 # Prints the path of a Python of the given version.
 find_python() {
   local candidate

@@ -6,7 +6,8 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("harness")
-from harness import legs, shared_memory  # noqa: E402
+from harness import budget, legs, shared_memory  # noqa: E402
+from harness.durations import DurationsFile  # noqa: E402
 from harness.ranks import Ranks  # noqa: E402
 
 _running = {}  # at most one job, by its layout and environment
@@ -17,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--share", action="store_true", help="run only the leg's share, by the `legs` marker"
     )
+    parser.addoption("--durations-file", help="write each test's duration there, as it ends")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -27,7 +29,11 @@ def pytest_configure(config):
     shared_memory.isolate()  # before a fixture starts Slurm or Ray, whose jobs must share it
     config.addinivalue_line("markers", "legs(*names): CI runs it on these legs only")
     config.addinivalue_line("markers", "alone: CI runs it last, on tf1.15, with the cores idle")
+    config.addinivalue_line("markers", "extra: only `.ci/run --all` runs it on this leg")
+    config.addinivalue_line("markers", "quick: plain scripts/test runs it")
     config.addinivalue_line("markers", "on(*layouts): run on every rank of each layout")
+    if config.getoption("durations_file"):
+        config.pluginmanager.register(DurationsFile(config.getoption("durations_file")))
 
 
 def pytest_generate_tests(metafunc):
@@ -56,6 +62,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if config.getoption("leg") in legs.of_test(item)]
     items.sort(key=_job_of)
     for item in items:
+        if budget.is_extra(item, config.getoption("leg")):
+            item.add_marker("extra")
+        if budget.is_quick(item):
+            item.add_marker("quick")
         layouts = [_parameters(item).get(name, "") for name in ("layout", "on_layout")]
         if "+" in str(layouts) and os.geteuid() != 0 and not os.environ.get("CI"):
             item.add_marker(pytest.mark.skip("network namespaces need root"))

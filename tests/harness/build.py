@@ -38,8 +38,15 @@ class EngineCopy:
 
 
 def shared_library(target, *arguments):
-    flags = ["-O2", "-fwrapv", "-Wall", "-Wextra", "-Werror", "-shared", f"-I{ENGINE}"]
-    subprocess.run([*COMPILER, *flags, *arguments, "-o", target], check=True)
+    """Compiles each source apart, since ccache cannot cache a command that also links."""
+    compiler = [*COMPILER, "-O2", "-fwrapv", "-Wall", "-Wextra", "-Werror", f"-I{ENGINE}"]
+    words = [*map(str, arguments)]
+    flags = [word for word in words if word.startswith("-") or not word.endswith((".cc", ".so"))]
+    objects = {word: f"{target}.{Path(word).stem}.o" for word in words if word.endswith(".cc")}
+    for source, compiled in objects.items():
+        subprocess.run([*compiler, *flags, "-c", source, "-o", compiled], check=True)
+    inputs = [objects.get(word, word) for word in words]
+    subprocess.run([*compiler, "-shared", *inputs, "-o", target], check=True)
     return str(target)
 
 

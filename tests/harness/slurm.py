@@ -87,10 +87,12 @@ class Command(Launch):
         words = [word.replace("{output}", str(folder / "output")) for word in self._program]
         return self._slurm.on("alpha", *words)
 
+    def has_ended(self):
+        """sbatch returns at once, so the queue must be empty as well."""
+        return self.process.poll() is not None and self._slurm.is_idle()
+
     def wait(self, timeout=120):
-        """sbatch returns at once, so this waits for the queue to empty as well."""
-        self._slurm.wait_until(lambda: self.process.poll() is not None, timeout, self)
-        self._slurm.wait_until(self._slurm.is_idle, timeout, self)
+        self._slurm.wait_until(self.has_ended, timeout, self)
         return super().wait(timeout)
 
     def _kill(self):

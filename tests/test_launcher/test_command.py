@@ -11,23 +11,19 @@ from test_launcher.common import PYTHON, hvdrun, lines_of
 pytestmark = pytest.mark.legs("tf1.15", "latest", "openmpi5")
 
 
-def test_arguments_and_variables_arrive_unchanged():
+@pytest.mark.parametrize("layout, where", [(1, []), ("1+1", ["-H", "alpha,beta"])])
+def test_arguments_and_variables_arrive_unchanged(layout, where):
     words = ["a b", "it's", '"q"', "", ":", "$HOME `id` *", "-np", "é\nx", "--verbose"]
     program = "import json, os, sys; e = os.environ\n"
     program += (
         "print(json.dumps([sys.argv[1:], e['ODD'], e['HOROVOD_RANK'], e['HOROVOD_LOCAL_SIZE']]))"
     )
     env = {"ODD": "a 'b' $c", "HOROVOD_RANK": "7"}
-    for layout, where in [(1, []), ("1+1", ["-H", "alpha,beta"])]:
-        status, text = hvdrun("-np", 2, *where, *PYTHON, program, *words, layout=layout, env=env)
-        assert status == 0, text
-        for rank in range(2):
-            assert json.loads(*lines_of(rank, text)) == [
-                words,
-                env["ODD"],
-                str(rank),
-                "1" if where else "2",
-            ]
+    status, text = hvdrun("-np", 2, *where, *PYTHON, program, *words, layout=layout, env=env)
+    assert status == 0, text
+    for rank in range(2):
+        expected = [words, env["ODD"], str(rank), "1" if where else "2"]
+        assert json.loads(*lines_of(rank, text)) == expected
 
 
 @pytest.mark.parametrize("start", ["", "import hvd_tf; hvd_tf.init()"], ids=["early", "after init"])

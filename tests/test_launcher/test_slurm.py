@@ -82,7 +82,10 @@ def test_the_manuals_job_saves_and_resumes(slurm):
     env = {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
 
     with harness.Command(slurm, *harness.SBATCH, "--ntasks=3", "job.sh", env=env) as job:
-        slurm.wait_until(lambda: job.output.count("starting at step 0") == 3, 180, job)
+        slurm.wait_until(
+            lambda: job.output.count("starting at step 0") == 3 or job.has_ended(), 180, job
+        )
+        assert not job.has_ended(), job.output
         number = slurm.ask("squeue", "--noheader", "--format=%i")
         slurm.ask("scancel", "--batch", "--signal=USR1", number)  # what --signal=B:USR1 sends
         slurm.wait_until(

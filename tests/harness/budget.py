@@ -1,0 +1,58 @@
+"""What CI and plain scripts/test have time for. `.ci/run --all` runs the rest as well.
+
+A pattern is searched for in a test's id, as in `tests/test_engine/test_x.py::test_y[on:2-int8]`.
+"""
+
+import re
+
+from harness import legs
+
+# The first row that matches names the legs on which CI runs a test. Code that differs between
+# versions of TensorFlow or Keras must keep a test on each of their legs.
+_IN_CI = [
+    # On no leg: slow variants of tests that stay, and checks of the test tools.
+    (r"test_tensorflow/.*\[on:4\b", []),
+    (r"test_an_mnist_format_folder|test_resuming_after_faults\[supervisor", []),
+    (r"test_an_installed_copy_trains\[git|test_chaos\[3\]|test_every_host_takes_an_equal", []),
+    (r"test_memory_is_flat.*changes_shapes", []),
+    (r"test_the_doubles_catch_a_broken_engine|test_a_rehearsal_from_only", []),
+    (r"test_engine/test_gpu.py::test_(every_collective_and_dtype\[staged|info\[env[12])", []),
+    (r"test_lightning.py::test_(\d_\w+\[1\]|a_classifier_learns\[(4-1|5-.)\])", []),
+    (r"test_lightning.py::test_(the_example$|a_script_for_ray_lightning.*under Tune)", []),
+    (r"test_failures_reach_the_driver.*num_workers", []),
+    # On tf1.15, where TensorFlow's import is the cheapest by far.
+    (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),
+    (r"test_static_sets_and_communicators|test_a_stall_report_names_only_members", ["tf1.15"]),
+    (r"test_strip.py::test_the_command|test_the_manuals_job", ["tf1.15"]),
+    (r"test_install.py::test_(first_use|a_read_only_cache)", ["tf1.15"]),
+    (r"test_elastic/test_tensorflow.py.*\[(tensorflow|keras)\]", ["tf1.15"]),
+    (r"test_a_rank_leaves_while_others_train", ["tf1.15"]),
+    (r"test_memory_is_flat", ["tf1.15"]),  # the leg of the `alone` marker
+    # The library matters here, and not the framework. Open MPI gets the layouts of several hosts,
+    # and MPICH the others.
+    (r"test_a_report_sees_through_autograph", ["tf1.15", "latest"]),
+    (r"test_a_random_mix_of_collectives\[(7|2\+1)\]", ["latest"]),
+    (r"test_(engine/test_(faults|engine|bitwise)|core/test_timeline).py.*\d\+\d", ["tf1.15"]),
+    (r"test_(engine/test_(faults|engine|bitwise)|core/test_timeline).py", ["latest"]),
+    (r"test_tensorflow/test_(allreduce|broadcast\w+|errors|sessions).py.*\[on:2\+1", ["tf1.15"]),
+]
+_QUICK = [
+    r"^(?!.*gpu).*\[on:2[]-]",  # the GPU doubles need a newer compiler than the package does
+    r"test_launcher/test_(command|function|output).py",
+    r"test_package/test_(layers|interface).py",
+    r"test_examples.py::test_keras$",
+]
+
+
+def is_extra(item, leg):
+    """Whether CI leaves the test out on this leg."""
+    for pattern, chosen in _IN_CI:
+        if re.search(pattern, item.nodeid):
+            # A test whose own markers rule out the row's legs stays where they put it.
+            return not chosen or (leg not in chosen and not legs.of_test(item).isdisjoint(chosen))
+    return False
+
+
+def is_quick(item):
+    """Whether plain scripts/test runs it."""
+    return any(re.search(pattern, item.nodeid) for pattern in _QUICK)
