@@ -40,8 +40,7 @@ def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("on")
     if marker:
         metafunc.fixturenames.append("on_layout")
-        layouts = legs.of_layouts(marker.args)
-        metafunc.parametrize("on_layout", layouts, ids=lambda layout: f"on:{layout}")
+        metafunc.parametrize("on_layout", marker.args, ids=lambda layout: f"on:{layout}")
 
 
 def _parameters(item):
@@ -58,17 +57,22 @@ def _job_of(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("share"):
-        items[:] = [item for item in items if config.getoption("leg") in legs.of_test(item)]
+    leg = config.getoption("leg")
+    if config.getoption("share"):  # a test of no leg stays, and fails in its set-up
+        items[:] = [item for item in items if leg in (legs.of_test(item) or [leg])]
     items.sort(key=_job_of)
     for item in items:
-        if budget.is_extra(item, config.getoption("leg")):
+        if budget.is_extra(item, leg):
             item.add_marker("extra")
         if budget.is_quick(item):
             item.add_marker("quick")
         layouts = [_parameters(item).get(name, "") for name in ("layout", "on_layout")]
         if "+" in str(layouts) and os.geteuid() != 0 and not os.environ.get("CI"):
             item.add_marker(pytest.mark.skip("network namespaces need root"))
+
+
+def pytest_runtest_setup(item):
+    assert legs.of_test(item), "the test's markers leave no leg to run it"
 
 
 @pytest.hookimpl(tryfirst=True)

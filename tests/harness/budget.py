@@ -25,7 +25,7 @@ _IN_CI = [
     (r"test_static_sets_and_communicators|test_a_stall_report_names_only_members", ["tf1.15"]),
     (r"test_strip.py::test_the_command|test_the_manuals_job", ["tf1.15"]),
     (r"test_install.py::test_(first_use|a_read_only_cache)", ["tf1.15"]),
-    (r"test_elastic/test_tensorflow.py.*\[(tensorflow|keras)\]", ["tf1.15"]),
+    (r"test_elastic/test_tensorflow.py.*\[keras\]", ["tf1.15"]),
     (r"test_a_rank_leaves_while_others_train", ["tf1.15"]),
     (r"test_memory_is_flat", ["tf1.15"]),  # the leg of the `alone` marker
     # The library matters here, and not the framework. Open MPI gets the layouts of several hosts,

@@ -37,18 +37,15 @@ def on_leg(value, *legs):
     return pytest.param(value, marks=pytest.mark.legs(*legs))
 
 
-def of_layouts(layouts):
+def _of_layout(layout):
     """Each layout costs a job's start, so the older legs leave out the larger ones."""
-
-    def legs(layout):
-        return {*LEGS} - ({"tf1.15", "tf2.15"} if layout in (3, 4) else {"tf2.15"})
-
-    return [layout if layout in (1, 2) else on_leg(layout, *legs(layout)) for layout in layouts]
+    if layout in (None, 1, 2):
+        return {*LEGS}
+    return {*LEGS} - ({"tf1.15", "tf2.15"} if layout in (3, 4) else {"tf2.15"})
 
 
 def of_test(item):
-    """The legs that all of a test's markers allow."""
+    """The legs that all of a test's markers allow, and its layout too unless that leaves none."""
     legs = set(_importers(item.path)).intersection(*(m.args for m in item.iter_markers("legs")))
-    if not legs:
-        raise pytest.UsageError(f"The markers of {item.nodeid} leave no leg to run it.")
-    return legs
+    layout = item.callspec.params.get("on_layout") if hasattr(item, "callspec") else None
+    return legs & _of_layout(layout) or legs
