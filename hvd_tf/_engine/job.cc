@@ -61,11 +61,49 @@ std::vector<std::shared_ptr<Job::ProcessSet>> Job::own_sets() {
   return all;
 }
 
+// A rank without data is missing from its process sets too, so it joins in each of them. All their
+// members join sooner or later, and the caller's request ends when the last of these does.
+void Job::join(const hvdtf_request& request, Caller caller) {
+  struct Joining {
+    hvdtf_request whole;
+    std::vector<int32_t> answers;  // of the subsets, which nobody reads
+    std::mutex mutex;
+    size_t remaining;
+    int status;
+    std::string message;
+  };
+  const auto sets = own_sets();
+  if (sets.size() == 1) return everyone_->engine.submit(request, caller);
+  auto* joining =
+      new Joining{request, std::vector<int32_t>(sets.size()), {}, sets.size(), HVDTF_OK, {}};
+  hvdtf_request part = request;
+  part.context = joining;
+  part.inline_progress = false;
+  part.is_cancelled = nullptr;  // withdrawn from only some sets, the rank would be half joined
+  part.done = [](void* context, int status, const char* message) {
+    auto* self = static_cast<Joining*>(context);
+    std::unique_lock<std::mutex> lock(self->mutex);
+    if (status != HVDTF_OK && self->status == HVDTF_OK) {
+      self->status = status;
+      self->message = message;
+    }
+    if (--self->remaining) return;
+    lock.unlock();
+    self->whole.done(self->whole.context, self->status, self->message.c_str());
+    delete self;
+  };
+  for (size_t i = 0; i < sets.size(); ++i) {
+    part.answer = sets[i] == everyone_ ? request.answer : &joining->answers[i];
+    sets[i]->engine.submit(part, caller);
+  }
+}
+
 void Job::submit(const hvdtf_request& request, Caller caller) {
   auto submit_to = [&](ProcessSet& set) {
     is_message(request.kind) ? messenger.submit(request, caller, set.topology)
                              : set.engine.submit(request, caller);
   };
+  if (request.kind == HVDTF_JOIN) return join(request, caller);
   if (request.process_set == 0) return submit_to(*everyone_);
   if (auto subset = own_set(request.process_set)) return submit_to(*subset);
   std::string message =

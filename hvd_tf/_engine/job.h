@@ -49,6 +49,7 @@ class Job {
 
  private:
   std::vector<std::shared_ptr<ProcessSet>> own_sets();
+  void join(const hvdtf_request& request, Caller caller);
 
   Carrier& carrier_;
   const GpuExecutor::Libraries gpu_;

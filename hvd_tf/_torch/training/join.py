@@ -41,8 +41,7 @@ def join(device: int = -1) -> int:
     """
     exchange.abandon_all()
     last = join_op.run()
-    # No rank can miss a step of a smaller process set, whose collectives wait for joined ranks.
-    replicas = [each for each in replica.existing() if each.process_set.process_set_id == 0]
+    replicas = replica.existing()
     offered = {each.last_vote: each for each in replicas if each.is_ahead}
     by_rank = objects.allgather_object(list(map(_offer, offered.values())), name=_NAME)
     for each in offered.values():
@@ -58,6 +57,7 @@ def join(device: int = -1) -> int:
 class _Offer(NamedTuple):
     source: int
     last_vote: int  # tells the source's offers apart
+    members: Tuple[int, ...]
     behind: List[int]
     number: int
     place: Tuple[str, int, int]
@@ -71,6 +71,7 @@ def _offer(own: Replica) -> _Offer:
     return _Offer(
         job.rank(),
         own.last_vote,
+        tuple(own.process_set.ranks),
         own.behind,
         identity.number,
         identity.place,
@@ -89,7 +90,7 @@ def _newest(offers: List[_Offer], last: int) -> List[_Offer]:
     def age(offer: _Offer) -> Tuple[int, bool, int, int]:
         return len(offer.behind), offer.source == last, -offer.source, offer.last_vote
 
-    newest = {offer.number: offer for offer in sorted(offers, key=age)}
+    newest = {(offer.members, offer.number): offer for offer in sorted(offers, key=age)}
     return sorted(newest.values(), key=age)
 
 
@@ -128,6 +129,7 @@ def _problem(offer: _Offer, cause: str) -> str:
 
 def _counterpart(offer: _Offer, replicas: List[Replica]) -> Optional[Replica]:
     """This rank's replica of the offered one. None if it has no such model."""
+    replicas = [each for each in replicas if tuple(each.process_set.ranks) == offer.members]
     # It lacks the offer's number if either side has built its optimizer since their last vote.
     found = (
         [each for each in replicas if each.identity.number == offer.number]
