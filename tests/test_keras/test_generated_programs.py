@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@mock.patch.object(sharding, "MIN_ELEMENTS", 65)
+@mock.patch.object(sharding, "MIN_ELEMENTS", 4)  # some shares are then empty
 def check(seed, folder):
     program, numbers = draw(seed), np.random.RandomState(seed)
     tolerance = 3e-3 if program.options.get("compression") is hvd.Compression.fp16 else 5e-5

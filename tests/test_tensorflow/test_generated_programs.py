@@ -30,7 +30,7 @@ def programs_of(seed):
     return [Program(f"{seed} {i}", each) for i, each in enumerate(both)]
 
 
-@mock.patch.object(sharding, "MIN_ELEMENTS", 65)
+@mock.patch.object(sharding, "MIN_ELEMENTS", 4)  # some shares are then empty
 def check(programs, folder, draw):
     """After every event, all weights must be right."""
     first, is_named = programs[0], draw.random() < 0.5

@@ -204,6 +204,8 @@ class CloseSharesKernel : public SharesKernel {
       OP_REQUIRES_OK(context, share_at(context, i, share));
       tf::mutex_lock lock(*share->mu());
       tf::Tensor place = own_share(context->input(i), set, Access::kInPlace);
+      // A rank's share may be empty, and then a rule's result has no buffer.
+      if (place.NumElements() == 0) continue;
       OP_REQUIRES_OK(context, check("a share", *share->tensor(), place.shape()));
       OP_REQUIRES_OK(context, copy_elements(context, *share->tensor(), place));
       *share->tensor() = place;
