@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import warnings
-from typing import Any, Callable, Dict, Iterator, Optional
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 import torch
 
@@ -175,33 +176,30 @@ class AdasumMixin(DistributedMixin):
     def skip_synchronize(self) -> Any:
         raise AssertionError("skip_synchronize() makes no sense with op=Adasum.")
 
-    def _hvd_weights(self) -> Any:
-        return [p for p in parameters.of(self) if p.requires_grad]
-
-    def _hvd_vote(self, overflows: bool = False) -> bool:
-        """Returns whether any rank overflows."""
+    def _hvd_vote(self, flags: List[bool]) -> Tuple[List[Any], List[int]]:
+        """Takes a flag for each parameter. Gives those flagged on any rank, and the absentees."""
         self._hvd_replica.follow_job()
-        outcome = self._hvd_replica.vote([overflows])
-        self._hvd_replica.note_update(outcome.absent, self._hvd_weights())
-        return bool(outcome.results[0][0])
+        outcome = self._hvd_replica.vote(flags)
+        return list(itertools.compress(parameters.of(self), outcome.results[0])), outcome.absent
 
     def _hvd_before_scaler(self) -> None:
         """The gradients stay local, so an overflow on one rank is planted on the others."""
         if self._hvd_synchronized_by == "scaler":
             return
-        weights = self._hvd_weights()
-        grads = [
-            p.grad._values() if p.grad.is_sparse else p.grad for p in weights if p.grad is not None
-        ]
-        if self._hvd_vote(overflows=not all(x.isfinite().all() for x in grads)):
-            weights[0].grad = torch.full_like(weights[0], torch.inf)
+        overflowed, absent = self._hvd_vote([_overflows(p.grad) for p in parameters.of(self)])
+        self._hvd_replica.note_update(absent, [])  # the scale changes even if the step is skipped
+        for parameter in overflowed:
+            parameter.grad = torch.full_like(parameter, torch.inf)
         self._hvd_synchronized_by = "scaler"
 
     def step(self, closure: Optional[Callable[[], Any]] = None, **kwargs: Any) -> Any:
         self._hvd_synchronized_by = None
-        self._hvd_vote()
+        # A frozen parameter is stepped too, for as long as it has a gradient.
+        may_move = [p.requires_grad or p.grad is not None for p in parameters.of(self)]
+        weights, absent = self._hvd_vote(may_move)
+        self._hvd_replica.note_update(absent, weights)
         loss, _ = adasum.step(
-            [p.detach() for p in self._hvd_weights()],
+            [p.detach() for p in weights],
             functools.partial(super().step, closure, **kwargs),
             lambda changes: allreduce.run(changes, Reduction.of(self._hvd_options, None)),
             copy=torch.clone,
@@ -211,3 +209,7 @@ class AdasumMixin(DistributedMixin):
         return loss
 
     step.hooked = True  # type: ignore[attr-defined]
+
+
+def _overflows(grad: Any) -> bool:
+    return grad is not None and not (grad._values() if grad.is_sparse else grad).isfinite().all()
