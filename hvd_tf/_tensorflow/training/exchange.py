@@ -12,7 +12,7 @@ from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import keys, raw, shares, xla_library
 from hvd_tf._tensorflow.ops.reducer import Reducer
-from hvd_tf._tensorflow.training import repeated_rows, variables
+from hvd_tf._tensorflow.training import overflows, repeated_rows, variables
 
 
 class Split(NamedTuple):
@@ -102,6 +102,12 @@ class GradientExchange:
         shared = [i for i in present if not self.is_local(sources[i])]
         for i in shared if xla_library.is_compiling() else []:
             grads[i].set_shape(sources[i].shape)  # which a tape may not know
+        local = [grads[i] for i in present if self.is_local(sources[i])]
+        if local and shared:
+            # A shared gradient carries the news, since some ranks may have no local variables.
+            # The first in the list is usually the last to be computed, so the others need not wait.
+            carrier = min(shared, key=lambda i: isinstance(grads[i], tf.IndexedSlices))
+            grads[carrier] = overflows.planted(grads[carrier], overflows.in_any(local))
         # One op for each gradient lets it leave as soon as it is computed.
         groups = 1 if self._groups is None and compat.collectives_run_in_turn() else self._groups
         split = split or Split()

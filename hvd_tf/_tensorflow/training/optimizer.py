@@ -3,14 +3,16 @@
 import functools
 from typing import Any, Dict, Iterable, List, Optional, Tuple
 
+from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import id_of
 from hvd_tf._core.training import adasum
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf, v1, v1_optimizer
-from hvd_tf._tensorflow.training import pass_tracking, variable_marks, variables
+from hvd_tf._tensorflow.ops import keys, raw, xla_library
+from hvd_tf._tensorflow.training import overflows, pass_tracking, variable_marks, variables
 from hvd_tf._tensorflow.training.accumulation import Accumulator, after
-from hvd_tf._tensorflow.training.exchange import GradientExchange, Split
+from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, densified
 from hvd_tf._tensorflow.training.replica_set import Replicas
 
 
@@ -80,7 +82,7 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
     def _reduced(
         self, loss: Any, grads: List[Any], sources: List[Any], split: Optional[Split] = None
     ) -> List[Any]:
-        reduce = functools.partial(self._exchange.reduce, split=split)
+        reduce = functools.partial(self._reduce, split=split)
         if self._options.passes == 1:
             return reduce(grads, sources)
         accumulator = Accumulator(self._options)
@@ -88,6 +90,9 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         grads = accumulator.add(grads, sources, reduce, compat.dynamic_loss_scale(loss))
         pass_tracking.record(accumulator, self, grads, sources)
         return grads
+
+    def _reduce(self, grads: Any, sources: Any, split: Optional[Split]) -> List[Any]:
+        return self._exchange.reduce(grads, sources, split=split)
 
     @compat.entry_point
     def apply_gradients(
@@ -160,6 +165,24 @@ class AdasumOptimizer(DistributedOptimizer):
         super().register_local_var(var)
         self._merge.keep_local(var)
 
+    def _reduce(self, grads: Any, sources: Any, split: Optional[Split]) -> List[Any]:
+        """The gradients stay local, but a loss scaler must skip a step on all ranks or on none."""
+        grads = [densified(grad, self._options) for grad in grads]
+        present = [i for i, grad in enumerate(grads) if grad is not None]
+        if not (present and self._merge.has_peers()):
+            return list(grads)
+        names = keys.of_variables(sources)
+        first = min(present, key=lambda i: (self._merge.is_local(sources[i]), names[i]))
+        found = raw.run(
+            "allreduce",
+            f"{self._merge.prefix()}overflow in the gradient of {names[first].base}",
+            id_of(self._options.process_set),
+            tensors=[tf.cast(overflows.in_any([grads[i] for i in present]), tf.int32)],
+            reduction=reductions.Max,
+        )[0]
+        grads[first] = overflows.planted(grads[first], found > 0)
+        return list(grads)
+
     def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
         shared = [var for grad, var in pairs if grad is not None and not self._merge.is_local(var)]
         self._note_sharing(shared, True)
@@ -168,7 +191,7 @@ class AdasumOptimizer(DistributedOptimizer):
                 shared,
                 local_step=functools.partial(super()._apply, pairs, *args, **kwargs),
                 combine=lambda changes: self._merge.reduce(changes, shared),
-                copy=lambda var: tf.raw_ops.DeepCopy(x=var.read_value()),
+                copy=_copy,
                 assign=lambda var, value: var.assign(value),
                 after=after,
             )
@@ -177,3 +200,9 @@ class AdasumOptimizer(DistributedOptimizer):
 
 def _values(grad: Any) -> Any:
     return grad.values if isinstance(grad, tf.IndexedSlices) else grad
+
+
+def _copy(var: Any) -> Any:
+    """XLA has no DeepCopy, and needs none: nothing is updated in place there."""
+    value = var.read_value()
+    return value if xla_library.is_compiling() else tf.raw_ops.DeepCopy(x=value)
