@@ -4,7 +4,7 @@ import functools
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import compat, replica_check, sharding
+from hvd_tf._keras import clipping, compat, replica_check, sharding
 from hvd_tf._keras.compat import optimizers
 from hvd_tf._keras.gradient_reducer import GradientReducer
 from hvd_tf._keras.updates import update_on_last_pass
@@ -161,6 +161,8 @@ def _apply(
     optimizer: Any, grads: List[Any], sources: List[Any], update: Callable[[List[Any]], Any]
 ) -> Any:
     reducer = reducer_of(optimizer)
+    if reducer:
+        update = clipping.before(update, optimizer, reducer.exchange, sources)
     if reducer is None or reducer.is_applying or all(grad is None for grad in grads):
         return update(grads)
     with reducer.applying(optimizer, grads, sources) as (grads, passes):

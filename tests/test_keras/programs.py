@@ -114,9 +114,7 @@ def draw(seed):
             style, is_compiled, reducer, heads, change, has_second, accident, early, resumes
         )
 
-    clipping = {}
-    if table.CLIPPING in features:
-        clipping = {"clipvalue": 0.1} if has_local else {"global_clipnorm": 0.5}
+    clipping = {"global_clipnorm": 0.5} if table.CLIPPING in features else {}
     # Adam would hide a gradient of the wrong size, and magnify the rounding of a small one.
     is_rounded = options.get("compression") is hvd.Compression.fp16
     optimizer = "sgd" if clipping or is_rounded else choice(["sgd", "adam"])

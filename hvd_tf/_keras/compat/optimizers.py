@@ -226,6 +226,13 @@ def stepping_methods(optimizer_class: Any) -> List[str]:
     return [x for x in ("minimize", "get_updates") if hasattr(optimizer_class, x)]
 
 
+def global_norm_limit(optimizer: Any) -> Any:
+    """For the gradients as the optimizer gets them, or None. A loss scaler does not clip."""
+    if IS_TENSORFLOW_1 or optimizer is not innermost(optimizer) or not optimizer.global_clipnorm:
+        return None
+    return optimizer.global_clipnorm * (IS_KERAS_3 and optimizer.loss_scale_factor or 1)
+
+
 def is_content_with_shares(optimizer: Any) -> bool:
     """Whether nothing but the rule looks at the gradients that the optimizer is to apply."""
     return optimizer is innermost(optimizer) and _has_only_harmless_options(optimizer)
