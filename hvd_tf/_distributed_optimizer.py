@@ -4,6 +4,7 @@ from typing import Any, Optional
 
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.training import combinations
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.compression import Compression
@@ -74,8 +75,8 @@ def DistributedOptimizer(
         return keras_optimizers.DistributedOptimizer(**arguments)
 
     options = ReductionOptions.from_arguments(arguments)
-    if options.passes > 1 and tf.executing_eagerly():
-        raise ValueError(f"backward_passes_per_step={options.passes} needs graph mode.")
+    if tf.executing_eagerly():
+        options.check(combinations.V1, combinations.EAGER)
     if options.op == reductions.Adasum:
         return v1_optimizers.AdasumOptimizer(optimizer, name, use_locking, options)
     if options.sharded:

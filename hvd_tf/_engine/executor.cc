@@ -77,8 +77,12 @@ void Executor::refuse(const std::vector<Refusal>& refusals) {
   Texts reasons;
   for (const auto& [request, is_agreed] : refusals) {
     if (is_agreed) {
-      reasons.push_back(text("rank ", topology_.job_ranks[joined_.ranks[0]],
-                             " has called join(), and this collective needs every rank."));
+      const bool is_sharded = request->kind == HVDTF_REDUCE_SHARES ||
+                              request->kind == HVDTF_GATHER_SHARES ||
+                              request->kind == HVDTF_SHARE_MEMORY;
+      reasons.push_back(text(
+          "rank ", topology_.job_ranks[joined_.ranks[0]], " has called join(), and ",
+          is_sharded ? "an optimizer with sharded=True" : "this collective", " needs every rank."));
       continue;
     }
     const std::string mine = has_joined() ? "" : describe(*request);

@@ -4,6 +4,7 @@ from typing import Any, Optional
 
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.training import combinations
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._keras import compat, replica_check, subclassing
 from hvd_tf._keras.batch_norm import SyncBatchNormalization
@@ -67,13 +68,11 @@ def DistributedOptimizer(
     """
     if not optimizers.is_optimizer(optimizer):
         raise TypeError(f"Expected a Keras optimizer, not {optimizer!r}.")
-    if op not in (reductions.Average, reductions.Sum):
-        raise ValueError(
-            f"A Keras optimizer takes Average or Sum, not {reductions.NAMES.get(op, op)}."
-        )
     if not isinstance(name, (str, type(None))):
         raise TypeError(f"name must be a string, not {name!r}.")
     options = ReductionOptions.from_arguments(locals(), drops_unused_factor=True)
+    if not options.features <= set(combinations.features_of(combinations.KERAS)):
+        raise ValueError(f"A Keras optimizer takes Average or Sum, not {reductions.NAMES[op]}.")
     result = copying.copy_optimizer(optimizer)
     optimizers.rename(result, name)
     _distribute(result, options, name)

@@ -10,6 +10,7 @@ import pytest
 import hvd_tf as hvd
 from hvd_tf._core.reductions import Adasum, Average, Max, Sum
 from hvd_tf._core.training import combinations as table
+from hvd_tf._core.training.combinations import features_of
 from hvd_tf._core.training.options import ReductionOptions
 
 # A feature that does nothing without another.
@@ -37,10 +38,6 @@ KNOWN_FAULTS = [
     (table.TORCH, {table.ADASUM}),
 ]
 MOST_FEATURES = 9  # in one program of a covering set. With more, they hide each other's paths
-
-
-def features_of(framework):
-    return [each for each in table.FEATURES if framework[0] in each.frameworks]
 
 
 def completed(features):
@@ -134,6 +131,23 @@ def assert_covered(framework, used):
 
 def name_of(refusal):
     return " with ".join(each.name for each in refusal.pair)
+
+
+def refusals(framework):
+    """Parameters for a test of the framework's rows, by their index."""
+    rows = [(i, x) for i, x in enumerate(table.REFUSALS) if framework[0] in x.frameworks]
+    return [pytest.param(i, id=name_of(row)) for i, row in rows]
+
+
+def assert_refused(row, train, join, errors):
+    """`train(features, options)` takes one step. With `join` in the pair, only rank 1 calls it."""
+    pair = table.REFUSALS[row].pair
+    if table.JOIN not in pair or hvd.rank() == 1:
+        with pytest.raises(errors) as error:
+            train(pair, options_for(pair, random.Random(0), Negating))
+        assert_names(error.value, pair)
+    if table.JOIN in pair:
+        join()
 
 
 def assert_names(error, pair):

@@ -10,14 +10,16 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from harness import covering
 from harness.ranks import on
 from numpy.testing import assert_allclose
 
+import hvd_tf
 import hvd_tf.keras as hvd
 from hvd_tf._core.training import combinations as table
 from hvd_tf._core.training import sharding
-from test_keras.models import IS_1, keras
+from test_keras.models import IS_1, keras, sgd
 from test_keras.models import environment as environment
 from test_keras.programs import Trainer, batches_of, draw
 
@@ -63,3 +65,20 @@ def test_a_generated_program_on_a_process_set(seed, tmp_path):
 def test_every_pair_is_generated_or_refused():
     seeds = range(len(covering.covering_set(table.KERAS)))
     covering.assert_covered(table.KERAS, [draw(seed).features() for seed in seeds])
+
+
+@on(2)
+@pytest.mark.parametrize("row", covering.refusals(table.KERAS))
+def test_a_refused_pair_is_named(row):
+    def train(features, options):
+        weight, optimizer = tf.Variable(tf.ones([2000])), hvd.DistributedOptimizer(sgd(), **options)
+
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.gather(weight, [0]) if table.SPARSE in features else weight)
+            optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+
+        (tf.function(step, jit_compile=True) if table.XLA in features else step)()
+
+    errors = ValueError, NotImplementedError, tf.errors.FailedPreconditionError
+    covering.assert_refused(row, train, hvd_tf.join, errors)

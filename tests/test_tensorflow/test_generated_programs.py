@@ -3,16 +3,18 @@
 SEEDS=0:200 in the environment runs that range in place of the usual few.
 """
 
+import contextlib
 import random
 from unittest import mock
 
 import pytest
 import tensorflow as tf
 from harness import covering
-from harness.graphs import control_flow
+from harness.graphs import control_flow, v1
 from harness.ranks import on
 from numpy.testing import assert_allclose
 
+import hvd_tf as hvd
 from hvd_tf._core.training import combinations as table
 from hvd_tf._core.training import sharding
 from test_tensorflow.programs import Distributed, OneProcess, Program
@@ -71,3 +73,26 @@ def test_a_generated_program_on_a_process_set(seed, tmp_path):
 def test_every_pair_is_generated_or_refused():
     seeds = range(len(covering.covering_set(table.V1)))
     covering.assert_covered(table.V1, [programs_of(seed)[0].features() for seed in seeds])
+
+
+@on(2)
+@pytest.mark.legs("latest")
+@pytest.mark.skipif(tf.__version__ < "2", reason="1.15 has no jit_compile")
+@pytest.mark.parametrize("row", covering.refusals(table.V1))
+def test_a_refused_pair_is_named(row):
+    def train(features, options):
+        is_eager = bool({table.EAGER, table.XLA, table.JOIN}.intersection(features))
+        with contextlib.nullcontext() if is_eager else tf.Graph().as_default():
+            weight = tf.Variable(tf.ones([2000]), name="weight")
+            optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(0.1), **options)
+
+            def loss():
+                return tf.reduce_sum(tf.gather(weight, [0]) if table.SPARSE in features else weight)
+
+            def step():
+                optimizer.minimize(loss, var_list=[weight])
+
+            (tf.function(step, jit_compile=True) if table.XLA in features else step)()
+
+    errors = ValueError, NotImplementedError, tf.errors.FailedPreconditionError
+    covering.assert_refused(row, train, hvd.join, errors)

@@ -4,7 +4,7 @@ Every pair works unless ``REFUSALS`` lists it. The tests hold docs/combinations.
 and generate a program for each pair that works.
 """
 
-from typing import Any, Callable, Collection, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Collection, List, NamedTuple, Optional, Tuple
 
 V1, KERAS, TORCH = ("v1",), ("Keras",), ("PyTorch",)
 TENSORFLOW = V1 + KERAS
@@ -119,6 +119,10 @@ REFUSALS = (
         "Give all ranks the same number of steps, or drop `sharded=True`.",
     ),
 )
+
+
+def features_of(framework: Tuple[str, ...]) -> List[Feature]:
+    return [each for each in FEATURES if set(framework) <= set(each.frameworks)]
 
 
 def find_refusal(frameworks: Collection[str], features: Collection[Feature]) -> Optional[Refusal]:

@@ -4,20 +4,11 @@ import uuid
 from typing import Any, Callable, List, Sequence
 
 from hvd_tf._core import reductions
-from hvd_tf._tensorflow import compat
-from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.ops import build, keys, raw, reducer
 
 _ops = build.ops()
-
-
-def refuse_xla() -> None:
-    if not tf.executing_eagerly() and compat.is_compiled_by_xla(v1.get_default_graph()):
-        raise ValueError(
-            "XLA cannot compile the update of an optimizer with sharded=True. Pass "
-            "jit_compile=False to tf.function or model.compile, or drop sharded=True."
-        )
 
 
 def reduce(

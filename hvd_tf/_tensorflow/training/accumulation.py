@@ -3,6 +3,7 @@
 import weakref
 from typing import Any, Callable, Dict, List, Sequence
 
+from hvd_tf._core.training import combinations
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
@@ -80,10 +81,8 @@ class Accumulator:
 
     def _store(self, source: Any, grad: Any) -> Any:
         if isinstance(grad, tf.IndexedSlices):
-            raise ValueError(
-                f"The gradient of {compat.variable_path(source)!r} is sparse, so "
-                f"backward_passes_per_step={self.options.passes} needs sparse_as_dense=True."
-            )
+            name = compat.variable_path(source)
+            self.options.check(combinations.TENSORFLOW, combinations.SPARSE, variable=name)
         if id(source) not in self._sums:
             self._sums[id(source)] = self._zeros("sum", source.shape, grad.dtype)
         return self._sums[id(source)]

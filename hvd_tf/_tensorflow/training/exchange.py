@@ -6,7 +6,7 @@ import functools
 from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 from hvd_tf._core.process_sets import ProcessSet, has_peers, id_of
-from hvd_tf._core.training import grouping
+from hvd_tf._core.training import combinations, grouping
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf
@@ -100,6 +100,10 @@ class GradientExchange:
         names = names or keys.of_variables(sources)
         present = [i for i, grad in enumerate(grads) if grad is not None]
         shared = [i for i in present if not self.is_local(sources[i])]
+        for i in shared:
+            if isinstance(grads[i], tf.IndexedSlices):
+                details = dict(error=NotImplementedError, variable=names[i].path)
+                self.options.check(combinations.TENSORFLOW, combinations.SPARSE, **details)
         for i in shared if xla_library.is_compiling() else []:
             grads[i].set_shape(sources[i].shape)  # which a tape may not know
         local = [grads[i] for i in present if self.is_local(sources[i])]

@@ -21,9 +21,9 @@ from typing import (
 )
 
 from hvd_tf._core.process_sets import id_of
-from hvd_tf._core.training import sharding
+from hvd_tf._core.training import combinations, sharding
 from hvd_tf._tensorflow import compat
-from hvd_tf._tensorflow.compat import tf
+from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import keys, shares
 from hvd_tf._tensorflow.training.exchange import GradientExchange
 
@@ -106,7 +106,8 @@ class Sharding:
         # Under a tf.distribute strategy, the rule gets other variables than these.
         if not (options.sharded and self._exchange.has_peers()) or tf.distribute.has_strategy():
             return set()
-        shares.refuse_xla()
+        if not tf.executing_eagerly() and compat.is_compiled_by_xla(v1.get_default_graph()):
+            options.check(combinations.TENSORFLOW, combinations.XLA)
         return {
             i
             for i, (grad, source) in enumerate(zip(grads, sources))

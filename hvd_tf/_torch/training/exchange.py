@@ -24,7 +24,7 @@ import torch
 
 from hvd_tf._core import reductions
 from hvd_tf._core.errors import HorovodInternalError
-from hvd_tf._core.training import grouping
+from hvd_tf._core.training import combinations, grouping
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._torch import compression
 from hvd_tf._torch.ops import allreduce, memory, shares
@@ -253,11 +253,9 @@ class GradientExchange:
             [my_states.get(key, _NOT_STARTED) for key in ids],
         )
         needs_whole = bool(whole)
-        if self.options.sharded and absent:
-            raise HorovodInternalError(
-                f"Rank {absent[0]} has called join(), but with sharded=True every rank updates a "
-                "share in every step. Drop one of the two."
-            )
+        if absent:
+            details = dict(error=HorovodInternalError, rank=absent[0])
+            self.options.check(combinations.TORCH, combinations.JOIN, **details)
         if is_renumbered:
             self._reduces_shares = not needs_whole
             self.abandon()
@@ -365,6 +363,8 @@ class GradientExchange:
             if self._travels_dense(layout):
                 dense.append(parameter)
                 continue
+            name = self.name_of(parameter)
+            self.options.check(combinations.TORCH, combinations.SPARSE, variable=name)
             how = Reduction(self._key(parameter), self.options.op, self.options.process_set)
             grad = layouts.convert(parameter.grad, layout)
             operation = allreduce.start_sparse(grad.coalesce() if coalesces else grad, how)

@@ -49,3 +49,15 @@ def test_every_pair_is_refused_or_matches_one_process():
 def test_a_generated_program_matches_one_process(first):
     for seed in SEEDS[first : first + SEEDS_PER_TEST]:
         check(seed)
+
+
+@on(2)
+@pytest.mark.parametrize("row", covering.refusals(table.TORCH))
+def test_a_refused_pair_is_named(row):
+    def train(features, options):
+        model = torch.nn.Embedding(2000, 1, sparse=table.SPARSE in features)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), **options)
+        model(torch.tensor(0)).sum().backward()
+        optimizer.step()
+
+    covering.assert_refused(row, train, hvd.join, (ValueError, hvd.HorovodInternalError))
