@@ -1,6 +1,7 @@
 """The private parts of a ``tf.compat.v1.train.Optimizer``."""
 
-from typing import Any, Dict, Sequence
+import gc
+from typing import Any, Dict, List, Sequence
 
 from hvd_tf._tensorflow.compat import v1
 
@@ -40,10 +41,19 @@ def non_slot_variables(optimizer: Any, graph: Any) -> Dict[str, Any]:
     """Such as Adam's powers and a loss scale. ``graph`` is None for eager ones."""
     inner = _without_scaler(optimizer)
     found = {name: x for (name, home), x in inner._non_slot_dict.items() if home is graph}
-    if inner is not optimizer:
-        key, scales = graph and graph._graph_key, optimizer._loss_scale._weights
-        found.update({name: x for (name, home), x in scales.items() if home == key})
-    return found
+    return found if inner is optimizer else {**found, **scale_variables(optimizer, graph)}
+
+
+def scale_variables(scaler: Any, graph: Any) -> Dict[str, Any]:
+    key = graph and graph._graph_key
+    return {name: x for (name, home), x in scaler._loss_scale._weights.items() if home == key}
+
+
+def scalers_around(optimizer: Any) -> List[Any]:
+    """A loss scaler does not tell the optimizer that it wraps, so this searches all objects."""
+    kind = v1.train.experimental.MixedPrecisionLossScaleOptimizer
+    scalers = [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    return [each for each in scalers if vars(each).get("_optimizer") is optimizer]
 
 
 def create_slots(optimizer: Any, variables: Sequence[Any]) -> None:

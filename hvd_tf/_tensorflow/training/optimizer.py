@@ -21,6 +21,7 @@ class _Replicas(Replicas):
         super().__init__(optimizer, exchange)
         self.accumulators: List[Accumulator] = []
         self.global_steps: Dict[str, Any] = {}
+        self.outer_scalers: Optional[List[Any]] = None  # found in the first backward pass
 
     def is_shared(self, variable: Any) -> bool:
         """``apply_gradients`` also takes gradients that the script has kept to each rank."""
@@ -31,7 +32,10 @@ class _Replicas(Replicas):
         return v1_optimizer.slots_of(self.optimizer, variable)
 
     def other_state(self) -> Dict[str, Any]:
-        return {**v1_optimizer.non_slot_variables(self.optimizer, self.graph), **self.global_steps}
+        found = {**v1_optimizer.non_slot_variables(self.optimizer, self.graph), **self.global_steps}
+        for scaler in self.outer_scalers or []:
+            found.update(v1_optimizer.scale_variables(scaler, self.graph))
+        return found
 
     def pass_counters(self) -> List[Any]:
         return [each._counter for each in self.accumulators]
@@ -76,6 +80,8 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         pairs = self._optimizer.compute_gradients(loss, *args, **kwargs)
         grads, sources = [grad for grad, _ in pairs], [source for _, source in pairs]
         self._note_sharing([source for grad, source in pairs if grad is not None], True)
+        if self._replicas().outer_scalers is None:
+            self._replicas().outer_scalers = v1_optimizer.scalers_around(self)
         with v1.name_scope(self.get_name()):
             return list(zip(self._reduced(loss, grads, sources), sources))
 
