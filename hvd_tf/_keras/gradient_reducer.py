@@ -21,7 +21,7 @@ from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import keys, raw
 from hvd_tf._tensorflow.reduced_gradients import Origin, values_of
 from hvd_tf._tensorflow.training import assertions, fingerprints, variable_names
-from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, densified
+from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, densified, divided
 from hvd_tf._tensorflow.training.sharding import Sharding, replaced
 
 _REMEDY = (
@@ -241,8 +241,11 @@ class GradientReducer:
                 # One sum may take both local and reduced gradients, so all of it is reduced.
                 local = {i for i in known if self.exchange.is_local(sources[i])}
                 grads = list(grads)
-                for i in sorted(known - local):
-                    grads[i] = self._share(grads[i], True if i in found.reduced else is_same)
+                shared = sorted(known - local) if self.exchange.has_peers() else []
+                gain = self._gain(sources) if shared else None
+                for i in shared:
+                    is_reduced = True if i in found.reduced else is_same
+                    grads[i] = divided(grads[i], v1.where_v2(is_reduced, gain, 1.0))
                 reduce = functools.partial(reduce_except, local)
                 results, counted = self._accumulator(sources).add_pass(grads, sources, reduce)
                 return results, [counted]
@@ -262,15 +265,15 @@ class GradientReducer:
             by_index = dict(zip(found.doubtful, settled))
             return [by_index.get(i, grad) for i, grad in enumerate(results)], []
 
-    def _share(self, grad: Any, is_reduced: Any) -> Any:
-        """What each rank must contribute for a further sum to leave a reduced gradient as it is."""
-        if self.options.op != reductions.Sum or not self.exchange.has_peers():
-            return grad
-        if isinstance(grad, tf.IndexedSlices):
-            values = self._share(grad.values, is_reduced)
-            return tf.IndexedSlices(values, grad.indices, grad.dense_shape)
-        size = raw.query("size", id_of(self.options.process_set))
-        return grad / tf.cast(v1.where_v2(is_reduced, size, 1), grad.dtype)
+    def _gain(self, sources: Sequence[Any]) -> Any:
+        """The factor that a further reduction puts on a reduced gradient. Joined ranks lower it."""
+        set_id = id_of(self.options.process_set)
+        first = min(_names(sources) or keys.of_variables(sources))
+        base, one = f"{self.exchange.prefix()}ranks that reduce {first.base}", tf.constant(1.0)
+        count = raw.run("allreduce", base, set_id, tensors=[one], reduction=reductions.Sum)[0]
+        if self.options.op == reductions.Sum:
+            return count
+        return count / tf.cast(raw.query("size", set_id), count.dtype)
 
     def _accumulator(self, sources: Sequence[Any]) -> KerasAccumulator:
         """Each list of variables counts its own passes, as when one optimizer serves two models."""

@@ -129,7 +129,7 @@ class GradientExchange:
                 reduced_gradients.mark(grad, self.options.process_set, sources[i])
         for i in present:
             if self.options.scale_local_gradients and self.is_local(sources[i]):
-                grads[i] = _divided(grads[i], raw.query("size", set_id))
+                grads[i] = divided(grads[i], raw.query("size", set_id))
         return grads
 
     def _share_reducer(self, split: Split, grads: List[Any], names: Sequence[Any]) -> Any:
@@ -156,7 +156,7 @@ def densified(grad: Any, options: ReductionOptions) -> Any:
     return tf.convert_to_tensor(grad) if is_converted else grad
 
 
-def _divided(grad: Any, size: Any) -> Any:
+def divided(grad: Any, size: Any) -> Any:
     if isinstance(grad, tf.IndexedSlices):
-        return tf.IndexedSlices(_divided(grad.values, size), grad.indices, grad.dense_shape)
+        return tf.IndexedSlices(divided(grad.values, size), grad.indices, grad.dense_shape)
     return grad / tf.cast(size, grad.dtype)
