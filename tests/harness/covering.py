@@ -28,15 +28,6 @@ WORDS = {
     table.XLA: "XLA",
     table.JOIN: "join()",
 }
-# Programs with these features give a wrong result or stall, so they are skipped.
-KNOWN_FAULTS = [
-    (table.ALL, {table.JOIN, table.PROCESS_SET}),
-    (table.KERAS, {table.JOIN, table.ACCUMULATION}),
-    (table.V1, {table.JOIN, table.LOSS_SCALING}),
-    (table.V1, {table.ADASUM, table.LOSS_SCALING}),
-    (table.V1, {table.ADASUM, table.XLA}),
-    (table.TORCH, {table.ADASUM}),
-]
 MOST_FEATURES = 9  # in one program of a covering set. With more, they hide each other's paths
 
 
@@ -101,10 +92,6 @@ def seeds(framework, at_least=0):
     return range(*map(int, os.environ.get("SEEDS", usual).split(":")))
 
 
-def has_known_fault(framework, features):
-    return any(framework[0] in where and these <= features for where, these in KNOWN_FAULTS)
-
-
 def cases(framework, legs, with_process_set, has_xla=True):
     """Parameters for a test of seeds. In CI the legs take turns, since a program costs seconds."""
     found = []
@@ -116,7 +103,6 @@ def cases(framework, legs, with_process_set, has_xla=True):
             marks = [
                 pytest.mark.legs(able[len(found) % len(able)]),
                 pytest.mark.skipif(needs_xla and not has_xla, reason="1.15 has no jit_compile"),
-                pytest.mark.skipif(has_known_fault(framework, features), reason="a known fault"),
             ]
             found.append(pytest.param(seed, marks=marks))
     return found

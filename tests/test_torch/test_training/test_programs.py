@@ -22,8 +22,6 @@ SEEDS, SEEDS_PER_TEST = covering.seeds(table.TORCH, at_least=36), 12
 def check(seed):
     """Returns the features that the program has had."""
     features = covering.features_for(table.TORCH, seed)
-    if covering.has_known_fault(table.TORCH, features):
-        return features
     with covering.Team(features - {table.PROCESS_SET} if hvd.size() == 2 else features) as team:
         program, plain = (Program(seed, features, team, is_plain) for is_plain in (False, True))
         tolerance = 5e-3 if program.is_rounded else 1e-8
