@@ -307,3 +307,14 @@ def test_ranks_whose_calls_end_at_other_updates_do_not_wait_for_ever():
         epoch(tf.constant(8 + 4 * hvd.rank()))
         hvd.join()
         assert are_equal(model.state()) and model.state()[-1] == 13
+
+
+@on(2)
+@pytest.mark.skipif(not HAS_XLA, reason="TensorFlow 1.15 compiles no collectives")
+def test_a_step_that_was_traced_before_it_is_compiled():
+    with model_in("function", 2.0 + hvd.rank()) as model, reports("other"):
+        model.take(1)
+        traced = model.step
+        model.step = tf.function(lambda: traced(), jit_compile=True)
+        model.take(7)
+        assert are_equal(model.state())

@@ -18,7 +18,7 @@ from hvd_tf._tensorflow.ops import (
 
 LOCAL_OP_TYPES = tuple(
     f"HvdTf{name}"
-    for name in ("Query", "Iteration", "Demand", "OpenShares", "OpenRefShares", "CloseShares")
+    for name in "Query Iteration Countdown Demand OpenShares OpenRefShares CloseShares".split()
 )
 
 _ops = build.ops()

@@ -69,6 +69,9 @@ class Lowering:
                 raise xla_shapes.refusal(what, f"they are inside an op of type {node.op}")
         callers = self._rename(callers)
         _drop_program_order([node for node in every if node.name in callers])
+        for node in every:  # from a trace that was made outside XLA. The calls are counted instead
+            if node.op == "HvdTfCountdown":
+                nodes.stand_in(node, "NoOp", [])
         ours = [node for node in every if node.op.startswith(nodes.PREFIX)]
         queries = [node for node in ours if node.op == "HvdTfQuery"]
         others = [node for node in ours if node.op != "HvdTfQuery"]
