@@ -1,6 +1,5 @@
 """Everything that depends on PyTorch's version or on its private names."""
 
-import functools
 import inspect
 import sys
 from typing import Any, Callable, Dict, Tuple
@@ -86,31 +85,3 @@ def call_after_backward(function: Any) -> None:
 def is_async(options: Any) -> bool:
     """Whether ``torch.distributed`` hands the work to its caller. Old versions do not say."""
     return getattr(options, "asyncOp", True)
-
-
-@functools.lru_cache(maxsize=None)
-def make_grad_scaler_synchronize() -> None:
-    """Makes ``GradScaler`` call a distributed optimizer before it looks for overflows.
-
-    Otherwise only the rank that overflowed would skip the step and lower its scale. PyTorch
-    offers no hook for this: the ``grad_scaler`` argument of ``step`` is deprecated, and an
-    optimizer that takes it cannot have its gradients clipped by Lightning.
-    """
-    scaler_class: Any = torch.amp.GradScaler
-
-    def wrap(method: Callable[..., Any], ends_step: bool) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def wrapper(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (self.is_enabled() and hasattr(optimizer, "_hvd_before_scaler")):
-                return method(self, optimizer, *args, **kwargs)
-            optimizer._hvd_before_scaler()
-            try:
-                return method(self, optimizer, *args, **kwargs)
-            finally:
-                if ends_step:
-                    optimizer._hvd_end_step()
-
-        return wrapper
-
-    scaler_class.unscale_ = wrap(scaler_class.unscale_, ends_step=False)
-    scaler_class.step = wrap(scaler_class.step, ends_step=True)

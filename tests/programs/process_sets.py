@@ -18,6 +18,7 @@ def static():
     for wrong in ([[0], [0]], [[0, 1, 2, 3]], [[world.rank]]):
         with pytest.raises(ValueError):
             hvd.init(process_sets=list(map(hvd.ProcessSet, wrong)))
+        assert hvd.size() == 4 and ranks_in(hvd.global_process_set) == [0, 1, 2, 3]
     half = hvd.ProcessSet(world.Split(world.rank % 2))
     with pytest.raises(NotImplementedError):
         hvd.init(process_sets=[half])

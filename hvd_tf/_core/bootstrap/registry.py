@@ -4,7 +4,7 @@ import itertools
 import json
 import weakref
 import zlib
-from typing import Any, Dict, List, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 from hvd_tf._core import job, objects, settings
 from hvd_tf._core.binding import library
@@ -18,7 +18,7 @@ _ranks: Dict[int, List[int]] = {}  # by id
 _objects: "weakref.WeakSet[ProcessSet]" = weakref.WeakSet()
 _comms: Dict[int, Communicator] = {}  # of the sets that hold this rank
 _job_comm: Any = None
-_is_dynamic = False
+_is_dynamic: Optional[bool] = None  # None until an init has registered its sets
 
 
 def parse(process_sets: Any) -> Tuple[List[ProcessSet], bool]:
@@ -32,23 +32,34 @@ def parse(process_sets: Any) -> Tuple[List[ProcessSet], bool]:
 
 
 def start(comm: Communicator, sets: List[ProcessSet], is_dynamic: bool) -> None:
+    """If the sets are refused, which every rank does alike, only the global one exists."""
     global _job_comm, _is_dynamic
-    _job_comm = comm
+    _job_comm, _is_dynamic = comm, None
     _ranks[0] = global_process_set.ranks = list(range(comm.size))
     requested = [[s.mpi_comm is not None, _members(s)] for s in sets]
     by_rank = comm.gather([requested, is_dynamic, global_process_set.mpi_comm is not None])
+    wanted = _agreed_sets(by_rank)
+    for count, ranks in enumerate(wanted):
+        _check_new(ranks, [_ranks[0], *wanted[:count]])
+    for ranks in wanted:
+        _create(ranks)
     _is_dynamic = any(dynamic for _, dynamic, _ in by_rank)
+    adopt(sets, is_dynamic)
+
+
+def _agreed_sets(by_rank: List[Any]) -> List[List[int]]:
     # Communicators may differ between ranks, as those from one Split do.
     _require_equal(
         "process_sets", [["a communicator" if c else r for c, r in w] for w, _, _ in by_rank]
     )
-    for position, (is_comm, _) in enumerate(requested):
+    found = []
+    for position, (is_comm, _) in enumerate(by_rank[0][0]):
         if is_comm and not all(has_comm for _, _, has_comm in by_rank):
             raise NotImplementedError("A ProcessSet of a communicator needs init(comm=...) too.")
         for ranks in sorted({tuple(theirs[position][1]) for theirs, _, _ in by_rank}):
-            if not is_comm or (ranks and len(ranks) < comm.size) or min(ranks, default=0) < 0:
-                _create(list(ranks))
-    adopt(sets, is_dynamic)
+            if not is_comm or (ranks and len(ranks) < len(by_rank)) or min(ranks, default=0) < 0:
+                found.append(list(ranks))
+    return found
 
 
 def adopt(sets: List[ProcessSet], is_dynamic: bool) -> None:
@@ -85,6 +96,7 @@ def add_process_set(process_set: Any) -> ProcessSet:
     if process_set.mpi_comm is not None:
         raise NotImplementedError("A ProcessSet of a communicator can only be given to init.")
     _agree("add_process_set", process_set.ranks)
+    _check_new(process_set.ranks, list(_ranks.values()))
     process_set.process_set_id = _create(process_set.ranks)
     _objects.add(process_set)
     return process_set
@@ -119,6 +131,10 @@ def ranks_of(set_id: int) -> List[int]:
     if set_id not in _ranks:
         raise ValueError(f"No process set has the id {set_id}.")
     return _ranks[set_id]
+
+
+def has_refused_sets() -> bool:
+    return _is_dynamic is None
 
 
 def among_members(ranks: List[int]) -> ProcessSet:
@@ -182,13 +198,16 @@ def _require_equal(what: str, values: List[Any]) -> None:
             raise ValueError(f"{what}: rank 0 gave {values[0]} but rank {rank} gave {value}.")
 
 
-def _create(ranks: List[int]) -> int:
+def _check_new(ranks: List[int], existing: List[List[int]]) -> None:
     if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= job.size():
         raise ValueError(f"A process set takes distinct ranks from 0 to {job.size() - 1}: {ranks}.")
-    if ranks in _ranks.values():
+    if ranks in existing:
         raise ValueError(f"A process set with the ranks {ranks} exists already.")
-    if len(_ranks) > _MOST_SETS:
+    if len(existing) > _MOST_SETS:
         raise ValueError(f"The job already has {_MOST_SETS} process sets, which is the limit.")
+
+
+def _create(ranks: List[int]) -> int:
     set_id = next(number for number in itertools.count(1) if number not in _ranks)
     _connect(ranks, set_id)
     _ranks[set_id] = list(ranks)

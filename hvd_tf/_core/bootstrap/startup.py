@@ -41,6 +41,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
 
     Raises:
         ValueError: An argument or an environment variable is invalid, or the ranks' sets differ.
+            After refused sets, the job runs with the global one, and ``init`` may be called again.
         RuntimeError: There is no usable MPI library, or a launcher started several processes that
             MPI did not connect.
 
@@ -50,8 +51,9 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     """
     global _process_sets
     sets, is_dynamic = registry.parse(process_sets)
-    if job.is_initialized():
+    if job.is_initialized() and not registry.has_refused_sets():
         return registry.adopt(sets, is_dynamic)
+    shutdown()  # of a job whose sets were refused, since this call may also have another comm
     _process_sets = process_sets
     limits = settings.stall_limits()
     settings.stop_seconds()  # refuses a bad value now, not when the job is stopping
@@ -107,10 +109,10 @@ def _join_elastic_job(comm: Any, limits: settings.StallLimits) -> None:
 def _finish_start(sets: List[Any], is_dynamic: bool) -> None:
     try:
         timeline.prepare(_comms[0])
-        registry.start(_comms[0], sets, is_dynamic)
-    except (ValueError, NotImplementedError):  # raised on every rank alike
+    except ValueError:  # raised on every rank alike
         shutdown()
         raise
+    registry.start(_comms[0], sets, is_dynamic)
 
 
 @contextlib.contextmanager
