@@ -100,6 +100,37 @@ def test_nested_loops_with_parallel_iterations(version):
     assert_array_equal(results, [expected, expected])
 
 
+@on(2)
+@pytest.mark.parametrize("version", [1, 2])
+def test_gradients_of_nested_loops_with_parallel_iterations(version):
+    def loop_sum(count, element):
+        return tf.while_loop(lambda i, _: i < count, lambda i, x: (i + 1, x + element(i)), [0, 0.0])
+
+    @tf.custom_gradient
+    def late_gradient(x):  # each rank reaches the outer iterations in another order
+        return tf.identity(x), lambda dy: delayed(dy, 0.01 * tf.abs(dy - 5 * hvd.rank()))
+
+    def element(i):
+        return late_gradient(total(tf.gather(x, i))) * tf.cast(i + 1, tf.float32)
+
+    with control_flow(version), session(inter_op_parallelism_threads=12) as s:
+        x = tf.ones([4])
+        y = loop_sum(4, lambda i: loop_sum(1, lambda _: element(i))[1])[1]
+        assert_array_equal(s.run(tf.convert_to_tensor(tf.gradients(y, x)[0])), [2, 4, 6, 8])
+
+
+@on(2)
+def test_two_calls_of_a_function_in_a_graph_need_an_order():
+    with session(inter_op_parallelism_threads=4) as s:
+        function = tf.function(lambda x: total(x))
+        first, second = (function(delayed(tf.constant(i), 0.3 * (i == hvd.rank()))) for i in (0, 1))
+        with tf.control_dependencies([second]):
+            third = function(tf.constant(5))
+        assert s.run([second, third]) == [2, 10]
+        with pytest.raises(ValueError, match="both run the collective .* in no fixed order"):
+            s.run([first, second])
+
+
 @on(1, *SEVERAL)
 def test_functions():
     @tf.function

@@ -151,12 +151,23 @@ def loop_counters(graph: Any, iteration_op: Callable[[], Any]) -> List[Any]:
 def _v2_loop_counters(graph: Any) -> List[Any]:
     if not isinstance(graph, (flow_graphs.CondBranchFuncGraph, *_LOOP_GRAPHS)):
         return []
-    # 1.15's gradient loops, known by this argument, cannot capture from an outer loop.
-    is_closed = "whitelisted" in inspect.signature(graph.capture).parameters
-    counters = [] if is_closed else _v2_loop_counters(graph.outer_graph)
+    counters = [] if _is_closed(graph) else _v2_loop_counters(graph.outer_graph)
     if isinstance(graph, _LOOP_GRAPHS):  # its first argument is the counter
         counters.append(graph.get_operations()[0].outputs[0])
     return counters
+
+
+def _is_closed(graph: Any) -> bool:
+    """1.15's gradient loops, known by this argument, capture only from their forward loop."""
+    return "whitelisted" in inspect.signature(graph.capture).parameters
+
+
+def hides_outer_loops() -> bool:
+    """Whether ``loop_counters`` may lack some here. A gradient then takes its forward op's."""
+    graph = None if tf.executing_eagerly() else v1.get_default_graph()
+    while isinstance(graph, flow_graphs.CondBranchFuncGraph):
+        graph = graph.outer_graph
+    return isinstance(graph, _LOOP_GRAPHS) and _is_closed(graph)
 
 
 @contextlib.contextmanager

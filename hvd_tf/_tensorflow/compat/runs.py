@@ -89,6 +89,11 @@ def function_bodies(graph: Any) -> Dict[str, Any]:
     return {each.signature.name: each.node_def for each in definitions}
 
 
+def are_in_one_branch(first: Any, second: Any) -> bool:
+    """Whether two ops are inside the same conds and loops of the old kind, or both in none."""
+    return first._get_control_flow_context() is second._get_control_flow_context()
+
+
 def attachments(owner: Any) -> Dict[Any, Any]:
     """Ours, for as long as the owner lives. A graph's collections would be exported with it."""
     if not hasattr(owner, "_hvd_tf_attachments"):  # newer graphs refuse vars()

@@ -3,6 +3,7 @@
 from typing import Any, List, Sequence
 
 from hvd_tf._core.training import collective_gradients
+from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import raw, xla_shapes
 
@@ -44,6 +45,9 @@ class Backward(collective_gradients.Backward):
         return self._run("alltoall", [tensor], splits=splits, equal=equal).outputs[0]
 
     def _run(self, kind: str, tensors: Sequence[Any], **arguments: Any) -> Any:
+        if compat.hides_outer_loops():
+            first, count = (len(self._op.get_attr(name)) for name in "TQ")
+            arguments["counters"] = list(self._op.inputs)[first : first + count]
         return raw.run(kind, self._base, self._set_id, tensors=tensors, **arguments)
 
     def size(self) -> Any:

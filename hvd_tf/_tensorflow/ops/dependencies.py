@@ -7,15 +7,9 @@ from hvd_tf._tensorflow.ops import nodes, raw
 
 def first_collective(op: Any) -> Optional[str]:
     """The key of a collective that the op depends on, even inside a function, or None."""
-    seen, stack = {op}, [op]
-    while stack:
-        op = stack.pop()
-        for earlier in {*op.control_inputs, *(tensor.op for tensor in op.inputs)} - seen:
-            seen.add(earlier)
-            stack.append(earlier)
     library = op.graph.as_graph_def().library
     functions = {function.signature.name: function for function in library.function}
-    return _search((each.node_def for each in seen), functions)
+    return _search((each.node_def for each in nodes.with_earlier([op])), functions)
 
 
 def _search(body: Iterable[Any], functions: Dict[str, Any]) -> Optional[str]:

@@ -1,6 +1,6 @@
 """Reads and edits our ops in serialized graphs and functions."""
 
-from typing import Any, List, Sequence, Tuple
+from typing import Any, Iterable, List, Sequence, Set, Tuple
 
 from hvd_tf._tensorflow.compat import tf, v1
 
@@ -36,6 +36,18 @@ def functions_of(node: Any) -> List[Tuple[str, Any]]:
 def callee_names(node: Any) -> List[str]:
     """Includes the node's type, which may be a function too."""
     return [node.op, *(function.name for _, function in functions_of(node))]
+
+
+def with_earlier(ops: Iterable[Any]) -> Set[Any]:
+    """These ops of a graph, and all that they depend on."""
+    seen = set(ops)
+    stack = list(seen)
+    while stack:
+        op = stack.pop()
+        earlier = {*op.control_inputs, *(tensor.op for tensor in op.inputs)} - seen
+        seen |= earlier
+        stack += earlier
+    return seen
 
 
 def replace_op(node: Any, op: str, inputs: Sequence[str], **attributes: Any) -> None:

@@ -12,6 +12,7 @@ from hvd_tf._tensorflow.ops import (
     graph_identity,
     keys,
     nodes,
+    repeated_calls,
     xla_library,
     xla_shapes,
 )
@@ -34,12 +35,13 @@ def run(
     set_id: int,
     labels: Sequence[str] = (),
     result_shapes: Any = None,
+    counters: Optional[Sequence[Any]] = None,
     **arguments: Any,
 ) -> Any:
     """``kind`` is "allreduce" for ``HvdTfAllreduce``, and ``arguments`` are those of that op.
 
     ``labels`` are texts on which the ranks must agree. ``result_shapes`` are for XLA, where the
-    caller knows better than the op does.
+    caller knows better than the op does. ``counters`` replace those of the enclosing loops.
     """
     op = getattr(_ops, f"hvd_tf_{kind}")
     if "tensors" in arguments:
@@ -61,7 +63,10 @@ def run(
     if keys.v1_graph() is not None and not direction:
         arguments["graph_number"] = graph_identity.next_number(key, set_id)
         arguments["in_function"] = bool(compat.function_name(graph))
-    counters = compat.loop_counters(graph, _ops.hvd_tf_iteration)
+    if keys.v1_graph() is not None and compat.function_name(graph):
+        repeated_calls.watch(keys.v1_graph())
+    if counters is None:
+        counters = compat.loop_counters(graph, _ops.hvd_tf_iteration)
     name = "hvd_" + re.sub(r"[^A-Za-z0-9]+", "_", base[-200:]).strip("_")
     outputs = op(qualifiers=counters, key=key, name=name, **arguments)
     if "tensors" in arguments or direction:
