@@ -17,10 +17,8 @@ from hvd_tf._tensorflow.ops import (
     xla_shapes,
 )
 
-LOCAL_OP_TYPES = tuple(
-    f"HvdTf{name}"
-    for name in "Query Iteration Countdown Demand OpenShares OpenRefShares CloseShares".split()
-)
+_LOCAL = ("Query", "Iteration", "Countdown", "Demand", "OpenShares", "OpenRefShares", "CloseShares")
+LOCAL_OP_TYPES = tuple(nodes.PREFIX + name for name in _LOCAL)
 
 _ops = build.ops()
 
