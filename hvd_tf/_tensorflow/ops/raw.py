@@ -33,7 +33,7 @@ def run(
     set_id: int,
     labels: Sequence[str] = (),
     result_shapes: Any = None,
-    counters: Optional[Sequence[Any]] = None,
+    counters: Any = None,
     **arguments: Any,
 ) -> Any:
     """``kind`` is "allreduce" for ``HvdTfAllreduce``, and ``arguments`` are those of that op.

@@ -18,7 +18,7 @@ from hvd_tf._torch import compat
 from hvd_tf._torch.ops import allreduce, memory, shares
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
-from hvd_tf._torch.training import flattening
+from hvd_tf._torch.training import checksums, flattening
 from hvd_tf._torch.training.exchange import GradientExchange
 from hvd_tf._torch.training.sharded_state import ShardedState
 from hvd_tf._torch.training.share_store import ShareStore, State, is_elementwise
@@ -108,13 +108,12 @@ class ShardedUpdate:
         how = Reduction(self._key("update"), reductions.Max, self._process_set)
         mine = torch.tensor(were_set, device="cpu")
         if allreduce.start([mine], how, labels=labels, inline_progress=True).result()[0]:
-            labels = list(map(self._checksum, split))
+            labels = [
+                f"{self._exchange.name_of(parameter)} with checksum {total} (broadcast it first)"
+                for parameter, total in zip(split, checksums.of(split).tolist())
+            ]
             key = self._key("weights")
             Operation(library.BARRIER, [], key, self._process_set, False, labels).result()
-
-    def _checksum(self, parameter: torch.Tensor) -> str:
-        total = flattening.flatten(parameter.detach(), parameter).view(torch.uint8).sum().item()
-        return f"{self._exchange.name_of(parameter)} with checksum {total} (broadcast it first)"
 
     def _update(self, optimizer: Any, state: ShardedState, split: Dict[torch.Tensor, Any]) -> None:
         """``split`` has this rank's share of each gradient, or None where ``grad`` is whole."""
