@@ -1,6 +1,7 @@
 """The private parts of a ``tf.compat.v1.train.Optimizer``."""
 
-import gc
+import inspect
+import traceback
 from typing import Any, Dict, List, Sequence
 
 from hvd_tf._tensorflow.compat import v1
@@ -49,11 +50,11 @@ def scale_variables(scaler: Any, graph: Any) -> Dict[str, Any]:
     return {name: x for (name, home), x in scaler._loss_scale._weights.items() if home == key}
 
 
-def scalers_around(optimizer: Any) -> List[Any]:
-    """A loss scaler does not tell the optimizer that it wraps, so this searches all objects."""
-    kind = v1.train.experimental.MixedPrecisionLossScaleOptimizer
-    scalers = [each for each in gc.get_objects() if issubclass(type(each), kind)]
-    return [each for each in scalers if vars(each).get("_optimizer") is optimizer]
+def calling_scalers() -> List[Any]:
+    """The loss scalers whose ``compute_gradients`` is under way. They tell no optimizer of it."""
+    method = v1.train.experimental.MixedPrecisionLossScaleOptimizer.compute_gradients
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [frame.f_locals["self"] for frame in frames if frame.f_code is method.__code__]
 
 
 def create_slots(optimizer: Any, variables: Sequence[Any]) -> None:

@@ -81,7 +81,7 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         grads, sources = [grad for grad, _ in pairs], [source for _, source in pairs]
         self._note_sharing([source for grad, source in pairs if grad is not None], True)
         if self._replicas().outer_scalers is None:
-            self._replicas().outer_scalers = v1_optimizer.scalers_around(self)
+            self._replicas().outer_scalers = v1_optimizer.calling_scalers()
         with v1.name_scope(self.get_name()):
             return list(zip(self._reduced(loss, grads, sources), sources))
 

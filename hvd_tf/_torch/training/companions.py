@@ -6,19 +6,24 @@ the live objects, which is slow, and is done only when a rank has missed updates
 
 import collections
 import gc
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Any, Dict, Iterable, List, Sequence, Set, Tuple
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 
+def _with_subclasses(classes: Iterable[type]) -> Set[type]:
+    return {x for each in classes for x in (each, *_with_subclasses(type.__subclasses__(each)))}
+
+
 class Companions:
     def __init__(self) -> None:
         gc.collect()  # what the script has dropped must not be taken for what it uses
-        kinds = (nn.Module, LRScheduler, torch.amp.GradScaler)
-        # isinstance would ask proxies for their __class__, which runs their code.
-        self._objects = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+        # An instance refers to its class. A list of all objects would also hold the tuples that
+        # other threads are building, and make them fail.
+        classes = _with_subclasses([nn.Module, LRScheduler, torch.amp.GradScaler])
+        self._objects = [each for each in gc.get_referrers(*classes) if type(each) in classes]
 
     def _instances(self, kind: type) -> List[Any]:
         return [each for each in self._objects if issubclass(type(each), kind)]
