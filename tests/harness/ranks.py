@@ -35,13 +35,14 @@ def on(*layouts):
 class Ranks:
     """A job that waits for test functions to run."""
 
-    def __init__(self, layout, env):
+    def __init__(self, layout, env, **options):
         with contextlib.ExitStack() as stack:
             address = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
             server = stack.enter_context(socket.socket(socket.AF_UNIX))
             server.bind(address)
             server.listen(64)
-            self.job = stack.enter_context(Launch(layout, ["-m", __name__, address], env=env))
+            arguments = ["-m", __name__, address]
+            self.job = stack.enter_context(Launch(layout, arguments, env=env, **options))
             self._deadline = time.monotonic() + TIMEOUT
             self._streams = []
             while len(self._streams) < self.job.size:
