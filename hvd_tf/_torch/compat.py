@@ -6,6 +6,10 @@ from typing import Any, Callable, Dict, Tuple
 
 import torch
 
+from hvd_tf._core import tested_versions
+
+tested_versions.note("PyTorch", torch.__version__)
+
 # The function of distributed_c10d that makes every group.
 GROUP_MAKER = "_new_process_group_helper"
 

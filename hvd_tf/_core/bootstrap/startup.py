@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any, Iterator, List
 
-from hvd_tf._core import gpu, job, settings, timeline
+from hvd_tf._core import gpu, job, settings, tested_versions, timeline
 from hvd_tf._core.binding import library
 from hvd_tf._core.bootstrap import (
     compat,
@@ -112,6 +112,7 @@ def _finish_start(sets: List[Any], is_dynamic: bool) -> None:
     except ValueError:  # raised on every rank alike
         shutdown()
         raise
+    tested_versions.warn_on_rank_0()
     registry.start(_comms[0], sets, is_dynamic)
 
 

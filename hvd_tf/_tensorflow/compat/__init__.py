@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import inspect
 import os
 from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple, TypeVar
 
@@ -23,10 +22,13 @@ from tensorflow.python.ops import (
     control_flow_util,
     resource_variable_ops,
     variables,
+    while_v2,
 )
 from tensorflow.python.ops import control_flow_v2_func_graphs as flow_graphs
 from tensorflow.python.training import monitored_session
 from tensorflow.python.util import tf_stack
+
+from hvd_tf._core import tested_versions
 
 v1 = tf.compat.v1
 SavedModel = saved_model_pb2.SavedModel
@@ -38,11 +40,12 @@ PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(ops.__file__)))
 
 MUST_COMPILE = "_XlaMustCompile"  # the attribute of a function with jit_compile=True
 
-_VERSION = tuple(map(int, tf.version.VERSION.split(".")[:2]))
+_VERSION = tested_versions.minor_release(tf.version.VERSION)
+tested_versions.note("TensorFlow", tf.version.VERSION)
 CAN_REDEFINE_FUNCTIONS = _VERSION >= (2, 15)
 if CAN_REDEFINE_FUNCTIONS:
     from tensorflow.python.eager.polymorphic_function import atomic_function
-_CAN_EXEMPT_FROM_PROGRAM_ORDER = _VERSION >= (2, 15)
+_CAN_EXEMPT_FROM_PROGRAM_ORDER = _VERSION >= (2, 8)
 _LOOP_GRAPHS = (flow_graphs.WhileBodyFuncGraph, flow_graphs.WhileCondFuncGraph)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -50,8 +53,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def compile_flags() -> List[str]:
     major, minor = _VERSION
     flags = [*tf.sysconfig.get_compile_flags(), f"-DHVDTF_TENSORFLOW={100 * major + minor}"]
-    # Under C++17, 1.15's headers would pick another string_view than its binaries have.
-    return flags if any("std=" in flag for flag in flags) else [*flags, "-std=c++14"]
+    if _VERSION >= (2, 11):  # the flags name the standard
+        return flags
+    # It must be the one that TensorFlow was built with, since it decides what absl::string_view is.
+    return [*flags, "-std=c++17" if _VERSION == (2, 10) else "-std=c++14"]
 
 
 def entry_point(function: _Function) -> _Function:
@@ -158,8 +163,8 @@ def _v2_loop_counters(graph: Any) -> List[Any]:
 
 
 def _is_closed(graph: Any) -> bool:
-    """1.15's gradient loops, known by this argument, capture only from their forward loop."""
-    return "whitelisted" in inspect.signature(graph.capture).parameters
+    """Before 2.5, a gradient loop captures only from its forward loop, or through it."""
+    return _VERSION < (2, 5) and isinstance(graph, while_v2._WhileBodyGradFuncGraph)
 
 
 def hides_outer_loops() -> bool:
