@@ -15,6 +15,7 @@ _IMPORTABLE_ON = {
     "test_tensorflow/test_ray.py": ["latest"],
     "test_package/test_interface.py": ["latest", "torch"],
     "test_package/test_old_torch_names.py": ["torch"],
+    "test_package/test_newer_release.py": [*_WITH_TENSORFLOW, "torch"],
     "test_elastic/test_torch.py": ["torch"],
     "test_launcher": [*_WITH_TENSORFLOW, "openmpi5"],
     "test_core/test_bootstrap": [*_WITH_TENSORFLOW, "openmpi5"],
