@@ -4,7 +4,7 @@ from typing import Any, Dict, List, NamedTuple, Sequence, Set, Tuple
 
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import id_of
-from hvd_tf._keras import compat
+from hvd_tf._keras.compat import Keras
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import allreduce, keys
@@ -30,8 +30,13 @@ class KerasAccumulator(Accumulator):
     """Counts the passes of one list of variables, of which each pass may use only some."""
 
     def __init__(
-        self, exchange: GradientExchange, sources: Sequence[Any], names: Sequence[keys.VariableKey]
+        self,
+        keras: Keras,
+        exchange: GradientExchange,
+        sources: Sequence[Any],
+        names: Sequence[keys.VariableKey],
     ) -> None:
+        self._keras = keras
         super().__init__(exchange.options)
         self._exchange = exchange
         # In one order on all ranks. Holding the variables keeps their ids from being used again.
@@ -107,7 +112,7 @@ class KerasAccumulator(Accumulator):
         return tf.zeros_like(grad)  # the same on all ranks, as reduced gradients are
 
     def _zeros(self, name: str, shape: Any, dtype: Any) -> Any:
-        return compat.zeros(f"accumulated_{name}", shape, dtype)
+        return self._keras.zeros(f"accumulated_{name}", shape, dtype)
 
 
 def _has_fixed_shape(variable: Any) -> bool:

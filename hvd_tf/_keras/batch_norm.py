@@ -1,33 +1,32 @@
 """Batch normalization over all ranks' examples."""
 
+import functools
 from typing import Any, List, Tuple
 
 from hvd_tf._core.process_sets import global_process_set, has_peers
 from hvd_tf._core.reductions import Sum
 from hvd_tf._core.training import batch_norm
 from hvd_tf._keras import compat
-from hvd_tf._keras.compat import keras
+from hvd_tf._keras.compat import keras, keras_of, models
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import allreduce
 from hvd_tf._tensorflow.training import variable_names
 
 
-class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[name-defined]
-    """Keras' ``BatchNormalization``, with the statistics of all ranks' batches together.
+class _Synchronized:
+    """What the layer has in every Keras."""
 
-    The ranks' batch sizes may differ. While training, every rank must call the layer.
-
-    Args:
-        fused: Must be False.
-        **kwargs: The arguments of ``keras.layers.BatchNormalization``.
-
-    Raises:
-        ValueError: ``fused``, ``renorm``, ``virtual_batch_size`` or ``adjustment`` is set.
-
-    Example:
-        >>> x = hvd.SyncBatchNormalization(momentum=0.9)(x)
-    """
+    # Keras' own layer sets these.
+    axis: Any
+    beta: Any
+    epsilon: Any
+    gamma: Any
+    momentum: Any
+    moving_mean: Any
+    moving_variance: Any
+    name: Any
+    trainable: Any
 
     def __init__(self, fused: Any = False, **kwargs: Any) -> None:
         if fused is not False:
@@ -35,7 +34,8 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[n
         for option in ("renorm", "virtual_batch_size", "adjustment"):
             if kwargs.get(option):
                 raise ValueError(f"SyncBatchNormalization cannot take {option}={kwargs[option]!r}.")
-        super().__init__(**compat.UNFUSED, **kwargs)
+        keras_of(self).check_backend()
+        super().__init__(**keras_of(self).unfused, **kwargs)
 
     @tf_compat.entry_point
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
@@ -50,14 +50,14 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[n
         def moving_moments() -> List[Any]:
             return [tf.cast(each, x.dtype) for each in moving]
 
-        training = self.trainable and compat.training_flag(training)
+        training = self.trainable and keras_of(self).training_flag(training)
         if tf.is_tensor(training):
             moments = tf.cond(tf.cast(training, tf.bool), batch_moments, moving_moments)
         else:
             moments = batch_moments() if training else moving_moments()
         if tf.is_tensor(training) or training:
             for variable, value in zip(moving, moments):
-                compat.add_update(self, self._update(variable, value))
+                keras_of(self).add_update(self, self._update(variable, value))
 
         shape = [x.shape[i] if i in kept else 1 for i in range(ndim)]
         mean, variance, beta, gamma = (
@@ -87,6 +87,55 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[n
         return [
             tf.reshape(tf.cast(each, x.dtype), self.moving_mean.shape) for each in (mean, variance)
         ]
+
+
+class SyncBatchNormalization(_Synchronized, keras.layers.BatchNormalization):  # type: ignore[name-defined]
+    """Keras' ``BatchNormalization``, with the statistics of all ranks' batches together.
+
+    The ranks' batch sizes may differ. While training, every rank must call the layer.
+
+    Args:
+        fused: Must be False.
+        **kwargs: The arguments of ``keras.layers.BatchNormalization``.
+
+    Raises:
+        ValueError: ``fused``, ``renorm``, ``virtual_batch_size`` or ``adjustment`` is set.
+
+    Example:
+        >>> x = hvd.SyncBatchNormalization(momentum=0.9)(x)
+    """
+
+    @staticmethod
+    def for_keras(keras: Any) -> Any:
+        """This layer's class for the module of another Keras, such as ``tf_keras``."""
+        if compat.keras_of_class(keras.Model).is_standalone:
+            raise ValueError("The standalone Keras has no SyncBatchNormalization. Use tf.keras.")
+        return _class_for(keras.layers.BatchNormalization, keras.utils.get_custom_objects)
+
+
+@functools.lru_cache(maxsize=None)
+def _class_for(base: Any, get_custom_objects: Any) -> Any:
+    found: Any = SyncBatchNormalization
+    if not issubclass(found, base):
+        found = type(base)(found.__name__, (_Synchronized, base), {"__module__": __name__})
+    # Otherwise Keras 2 loads its own layer of this name, which knows nothing of the ranks.
+    get_custom_objects().setdefault(found.__name__, found)
+    return found
+
+
+SyncBatchNormalization.for_keras(keras)
+
+
+def check_layers(model: Any) -> None:
+    """A subclassed model would neither train nor save the weights of another Keras' layer."""
+    for holder in models.layers_of(model):
+        values = vars(holder).values()
+        for each in [*values, *(x for value in values if isinstance(value, list) for x in value)]:
+            if isinstance(each, _Synchronized) and keras_of(each) != keras_of(model):
+                raise TypeError(
+                    f"The layer {each.name!r} is from {keras_of(each).package}, but its model is "
+                    f"from {keras_of(model).package}. Use hvd.SyncBatchNormalization.for_keras."
+                )
 
 
 def _moments(x: Any, axes: List[int], mask: Any) -> Tuple[Any, Any, Any]:

@@ -8,8 +8,9 @@ from hvd_tf._core import objects
 from hvd_tf._core.bootstrap import driver_link
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training import replicas
-from hvd_tf._keras import compat, replication
-from hvd_tf._keras.compat import keras
+from hvd_tf._keras import batch_norm, replication
+from hvd_tf._keras.compat import keras, keras_of, keras_of_class
+from hvd_tf._keras.compat.callbacks import Callback
 from hvd_tf._keras.elastic_state import synced_models
 from hvd_tf._keras.subclassing import reducer_of
 from hvd_tf._tensorflow import compat as tf_compat
@@ -19,7 +20,7 @@ from hvd_tf._tensorflow.training.replicas import check_replicas
 Logs = Optional[Dict[str, Any]]
 
 
-class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
+class BroadcastGlobalVariablesCallback(Callback):
     """Gives every rank the root's model and optimizer, before the first step.
 
     A model that no rank has built yet gets them after its first batch. It broadcasts only once.
@@ -61,12 +62,13 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         # An elastic state has done it, and a new worker would broadcast without the survivors.
         self.broadcast_done |= driver_link.is_elastic() and self.model in synced_models
         if not self.broadcast_done:
+            batch_norm.check_layers(self.model)
             replication.check_options(self.model)
             replication.broadcast_vocabularies(self.model, self.root_rank)
             if replication.build_like_peers(self.model):
                 self._broadcast()
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
             self._broadcast()
 
@@ -76,7 +78,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         self.broadcast_done = True
 
 
-class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
+class MetricAverageCallback(Callback):
     """Replaces each numeric log with its mean over the ranks that have it, when an epoch ends.
 
     List it before the callbacks that read metrics.
@@ -98,10 +100,10 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[name-defi
         everyones = objects.allgather_object(mine, name=replication.key(self.model, "metrics"))
         for key in mine:
             mean = np.mean([each[key] for each in everyones if key in each], 0, np.float64)
-            logs[key] = mean.astype(keras.backend.floatx())
+            logs[key] = mean.astype(keras_of(self.model).float_type())
 
 
-class CheckReplicasCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
+class CheckReplicasCallback(Callback):
     """Fails on every rank if the trainable weights differ, after the first batch and every so many.
 
     List it after ``BroadcastGlobalVariablesCallback``.
@@ -128,7 +130,7 @@ class CheckReplicasCallback(keras.callbacks.Callback):  # type: ignore[name-defi
         if driver_link.is_elastic():  # a new worker counts from its own start
             self._schedule = replicas.Schedule(self._every_n_steps)
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self._schedule.is_due():
             return
         if self._check is None:
@@ -137,7 +139,7 @@ class CheckReplicasCallback(keras.callbacks.Callback):  # type: ignore[name-defi
             ranks = reducer.options.process_set if reducer else global_process_set
             self._check = check_replicas(shared, ranks)
         if self._check is not None:
-            compat.run(self._check)
+            keras_of(self.model).run(self._check)
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
@@ -151,7 +153,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[name
         save_freq: "epoch", or a number of batches.
 
     Raises:
-        ValueError: Keras does not know ``save_freq``.
+        ValueError: Keras does not know ``save_freq``. The standalone Keras knows only "epoch".
 
     Example:
         >>> best = hvd.callbacks.BestModelCheckpoint("val_loss")
@@ -167,5 +169,25 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[name
         save_freq: Any = "epoch",
     ) -> None:
         any_valid_path = "best.weights.h5" if save_weights_only else "best.keras"
-        super().__init__(any_valid_path, monitor, verbose, True, save_weights_only, mode, save_freq)
+        self._arguments = (any_valid_path, monitor, verbose, True, save_weights_only, mode)
+        super().__init__(*self._arguments, save_freq)
         self.filepath = None
+
+    def set_model(self, model: Any) -> None:
+        """For a model of another Keras, it becomes the ``ModelCheckpoint`` of that one."""
+        family = keras_of(model)
+        family.check_backend()
+        if family == keras_of_class(keras.Model):
+            return super().set_model(model)
+        if type(self) is not BestModelCheckpoint:
+            raise TypeError(
+                f"{type(self).__name__} derives from the ModelCheckpoint of tf.keras, but the "
+                f"model is from {family.package}. Derive it from the ModelCheckpoint there."
+            )
+        if family.is_standalone and self.save_freq != "epoch":
+            raise ValueError(f"The standalone Keras cannot take save_freq={self.save_freq!r}.")
+        frequency = [] if family.is_standalone else [self.save_freq]
+        native = family.module("callbacks").ModelCheckpoint(*self._arguments, *frequency)
+        native.filepath = self.filepath
+        self.__class__, self.__dict__ = type(native), vars(native)
+        self.set_model(model)

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from hvd_tf._keras.callbacks import Logs
-from hvd_tf._keras.compat import keras
+from hvd_tf._keras.compat.callbacks import Callback
 
 
-class _StateCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
+class _StateCallback(Callback):
     def __init__(self, state: Any) -> None:
         super().__init__()
         self.state = state
@@ -45,10 +45,10 @@ class CommitStateCallback(_StateCallback):
     def on_train_begin(self, logs: Logs = None) -> None:
         self._batches, self._is_due = 0, False
 
-    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._commit_if_due()
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._batches += 1
         self._is_due = self._batches % self.batches_per_commit == 0
 
@@ -96,7 +96,7 @@ class UpdateBatchStateCallback(_StateCallback):
         if self.params.get("steps"):
             self.params["steps"] = max(1, self._steps - self.state.batch)
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         self.state.batch = self._done_before + batch + 1
         is_complete = self._done_before and self._steps and self.state.batch >= self._steps
         if is_complete and not self.model.stop_training:

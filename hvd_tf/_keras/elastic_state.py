@@ -29,8 +29,9 @@ class TensorFlowKerasState(VariableState):
     def __init__(
         self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
     ) -> None:
-        from hvd_tf._keras.compat import optimizers
+        from hvd_tf._keras.compat import keras_of, optimizers
 
+        keras_of(model).check_backend()
         if not model.built:
             raise ValueError(f"The model {model.name!r} must be built first. Call model.build.")
         self.model, self.backend = model, backend
@@ -53,7 +54,11 @@ class TensorFlowKerasState(VariableState):
         return {**dict(enumerate(own)), **{x.name: x for x in others if id(x) not in known}}
 
     def _session(self) -> Any:
-        return None if tf.executing_eagerly() else (self.backend or v1.keras.backend).get_session()
+        from hvd_tf._keras.compat import keras_of
+
+        if tf.executing_eagerly():
+            return None
+        return self.backend.get_session() if self.backend else keras_of(self.model).session()
 
 
 class KerasState(TensorFlowKerasState):

@@ -13,8 +13,9 @@ from typing import Any, Dict, FrozenSet, Iterator, List, NamedTuple, Optional, S
 from hvd_tf._core import job, reductions
 from hvd_tf._core.process_sets import id_of
 from hvd_tf._core.training.options import ReductionOptions
+from hvd_tf._keras import threads
 from hvd_tf._keras.accumulation import KerasAccumulator, Pass, id_of_variable
-from hvd_tf._keras.compat import optimizers
+from hvd_tf._keras.compat import Keras, optimizers
 from hvd_tf._keras.updates import UpdateCounter
 from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf, v1
@@ -55,8 +56,8 @@ class _Findings(NamedTuple):
 class GradientReducer:
     """Kept apart from the optimizer, which would put the accumulators into checkpoints."""
 
-    def __init__(self, options: ReductionOptions, name: Optional[str]) -> None:
-        self.options, self.name = options, name
+    def __init__(self, keras: Keras, options: ReductionOptions, name: Optional[str]) -> None:
+        self._keras, self.options, self.name = keras, options, name
         self.exchange = GradientExchange(options, name)
         self.sharding = Sharding(self.exchange)
         self.defers_reducing = False  # true while a sharded optimizer takes a whole step
@@ -67,7 +68,7 @@ class GradientReducer:
         self._applied_at: Dict[int, int] = {}  # the last eager step, by the id of a variable
 
     def __deepcopy__(self, memo: Any) -> "GradientReducer":
-        return GradientReducer(self.options, self.name)
+        return GradientReducer(self._keras, self.options, self.name)
 
     def may_communicate(self) -> bool:
         return not job.is_initialized() or self.exchange.has_peers()
@@ -236,6 +237,8 @@ class GradientReducer:
             return [grads[i] if i in skipped else grad for i, grad in enumerate(reduced)]
 
         known = found.reduced.keys() | found.doubtful.keys()
+        if any(grad is not None and i not in found.reduced for i, grad in enumerate(grads)):
+            threads.claim(self.exchange, sources)
         with tf.name_scope("reduce_gradients"):
             if self.options.passes > 1:
                 # One sum may take both local and reduced gradients, so all of it is reduced.
@@ -280,7 +283,7 @@ class GradientReducer:
         key = frozenset(map(id_of_variable, sources))
         if key not in self._accumulators:
             names = _names(sources) or keys.of_variables(sources)
-            self._accumulators[key] = KerasAccumulator(self.exchange, sources, names)
+            self._accumulators[key] = KerasAccumulator(self._keras, self.exchange, sources, names)
         return self._accumulators[key]
 
 

@@ -6,9 +6,9 @@ from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training import combinations
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import compat, replica_check, subclassing
+from hvd_tf._keras import compat, replica_check, subclassing, symbolic
 from hvd_tf._keras.batch_norm import SyncBatchNormalization
-from hvd_tf._keras.compat import copying, optimizers
+from hvd_tf._keras.compat import copying, models, optimizers
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.training import variables
@@ -61,7 +61,8 @@ def DistributedOptimizer(
     Raises:
         TypeError: ``optimizer`` is not a Keras optimizer.
         ValueError: An option is invalid, or ``sharded`` is set for an optimizer that may need
-            whole variables.
+            whole variables. The standalone Keras' optimizers neither accumulate nor shard.
+        RuntimeError: Keras runs on another back end than TensorFlow.
 
     Example:
         >>> model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse")
@@ -73,6 +74,9 @@ def DistributedOptimizer(
     options = ReductionOptions.from_arguments(locals(), drops_unused_factor=True)
     if not options.features <= set(combinations.features_of(combinations.KERAS)):
         raise ValueError(f"A Keras optimizer takes Average or Sum, not {reductions.NAMES[op]}.")
+    compat.keras_of(optimizer).check_backend()
+    if optimizers.is_symbolic(optimizer):
+        symbolic.check(optimizer, options)
     result = copying.copy_optimizer(optimizer)
     optimizers.rename(result, name)
     _distribute(result, options, name)
@@ -123,30 +127,14 @@ def PartialDistributedOptimizer(
     return result
 
 
-def standalone_optimizer(
-    optimizer: Any,
-    name: Optional[str] = None,
-    device_dense: str = "",
-    device_sparse: str = "",
-    compression: Any = Compression.none,
-    sparse_as_dense: bool = False,
-    gradient_predivide_factor: float = 1.0,
-    op: int = reductions.Average,
-    num_groups: int = 0,
-    groups: Any = None,
-    sharded: bool = False,
-    check_replicas: bool = True,
-) -> Any:
-    """``horovod.keras.DistributedOptimizer``, whose arguments come in another order."""
-    return DistributedOptimizer(**locals())
-
-
 def load_model(
     filepath: Any,
     custom_optimizers: Any = None,
     custom_objects: Any = None,
     compression: Any = Compression.none,
     legacy_opts: bool = False,
+    *,
+    keras: Any = None,
 ) -> Any:
     """Keras' ``load_model``, with the optimizer made data-parallel and its state kept.
 
@@ -159,6 +147,8 @@ def load_model(
         custom_objects: As in Keras. ``hvd.SyncBatchNormalization`` need not be listed.
         compression: ``hvd.Compression.fp16`` halves the bytes that travel.
         legacy_opts: Has no effect, since every kind of optimizer is made data-parallel.
+        keras: The module that loads, such as ``tf_keras`` or a standalone ``keras``. By default it
+            is ``tf.keras``, or for a file of Keras 2, ``tf_keras`` if the program has imported it.
 
     Raises:
         Whatever Keras raises for a file that it cannot load.
@@ -168,12 +158,21 @@ def load_model(
         >>> model.fit(data, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
     """
     options = ReductionOptions(compression=compression)
+    if keras is None:
+        older = compat.imported_tf_keras()
+        keras = older if older and models.is_file_of_keras_2(filepath) else compat.keras
+    family = compat.keras_of_class(keras.Model)
+    family.check_backend()
+    known = {**{x.__name__: x for x in custom_optimizers or []}, **(custom_objects or {})}
+    if family.is_standalone:
+        makers = symbolic.makers(keras, known, lambda made: _distribute(made, options, None))
+        return keras.models.load_model(filepath, {**known, **makers})
     # Keras 2 has a layer of the same name, which knows nothing of our ranks.
-    classes = {x.__name__: x for x in [SyncBatchNormalization, *(custom_optimizers or [])]}
-    model = compat.keras.models.load_model(filepath, {**classes, **(custom_objects or {})})
+    known.setdefault("SyncBatchNormalization", SyncBatchNormalization.for_keras(keras))
+    model = keras.models.load_model(filepath, known)
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None:
         _distribute(optimizer, options, None)
         # Loading may have built a train function that does not reduce.
-        compat.forget_train_function(model, subclassing.cannot_compile)
+        models.forget_train_function(model, subclassing.cannot_compile)
     return model

@@ -1,6 +1,5 @@
 """Where a Keras optimizer compares its replicas."""
 
-import types
 from typing import Any, Callable, Dict, List, Sequence
 
 from hvd_tf._keras.compat import optimizers
@@ -46,7 +45,7 @@ class KerasReplicas(Replicas):
         return {f"buffer {i}": x for i, x in enumerate(self.non_trainable) if self.is_shared(x)}
 
     def build(self, variables: List[Any]) -> None:
-        optimizers.build_for(self.outermost, types.SimpleNamespace(trainable_weights=variables))
+        optimizers.build(self.outermost, variables)
 
 
 def replicas_of(optimizer: Any, exchange: GradientExchange) -> KerasReplicas:

@@ -7,7 +7,7 @@ from typing import Any, Dict, List, Sequence
 from hvd_tf._core import job, objects, reductions
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._keras import compat, replica_check
-from hvd_tf._keras.compat import optimizers
+from hvd_tf._keras.compat import copying, models, optimizers
 from hvd_tf._keras.subclassing import reducer_of
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf, v1
@@ -46,24 +46,37 @@ def check_options(model: Any) -> None:
 
 def build_like_peers(model: Any) -> bool:
     """Builds the model if another rank has, as by loading it. Returns whether all ranks have."""
-    state = bool(model.built), compat.build_config(model)
+    state = bool(model.built), models.build_config(model)
     built, configs = zip(*objects.allgather_object(state, name=key(model, "build config")))
     if all(built) or not any(configs):
         return all(built)
     if not model.built:
         with contextlib.suppress(ValueError):  # some models cannot be built from shapes alone
-            model.build_from_config(next(filter(None, configs)))
+            models.build_from_config(model, next(filter(None, configs)))
     return all(objects.allgather_object(bool(model.built), name=key(model, "built")))
 
 
 def broadcast_vocabularies(model: Any, root_rank: int) -> None:
     """A lookup layer keeps what it has adapted to in a table, and not in a variable."""
-    layers = compat.lookup_layers(model)
+    layers = models.lookup_layers(model)
     mine = list(map(_vocabulary, layers))
     roots = objects.broadcast_object(mine, root_rank, name=key(model, "vocabularies"))
     for layer, own, wanted in zip(layers, mine, roots):
         if own != wanted:
             layer.set_vocabulary(**wanted)
+    _broadcast_tables(model, root_rank)
+
+
+def _broadcast_tables(model: Any, root_rank: int) -> None:
+    keras, tables = compat.keras_of(model), models.mutable_tables(model)
+    if not tables:
+        return
+    mine = [keras.backend.batch_get_value(table.export()) for table in tables]
+    roots = objects.broadcast_object(mine, root_rank, name=key(model, "tables"))
+    run = (lambda op: None) if tf.executing_eagerly() else keras.run
+    for table, (own_keys, _), (tokens, indices) in zip(tables, mine, roots):
+        run(table.remove(tf.constant(own_keys, table.key_dtype)))
+        run(table.insert(tf.constant(tokens, table.key_dtype), indices))
 
 
 def _vocabulary(layer: Any) -> Dict[str, Any]:
@@ -76,8 +89,8 @@ def _vocabulary(layer: Any) -> Dict[str, Any]:
 
 def broadcast(model: Any, root_rank: int, local: Sequence[Any]) -> None:
     """Broadcasts the weights and the optimizer's state. In a v1 graph, other variables too."""
-    if tf.executing_eagerly():
-        optimizers.build(model.optimizer, model.trainable_weights)
+    # A rank that has loaded its optimizer has the slots, and the others may not have them yet.
+    optimizers.build_for(model.optimizer, model)
     # Keras 2 lists a lookup table among the weights.
     own = [*filter(tf_compat.is_variable, model.weights), *optimizers.variables_of(model.optimizer)]
     shared, name = variables.flatten(without_local(own, model, local)), key(model, "model")
@@ -90,13 +103,13 @@ def broadcast(model: Any, root_rank: int, local: Sequence[Any]) -> None:
     if tf.executing_eagerly():
         variables.broadcast_named(shared, root_rank, global_process_set, name)
         return
+    run = compat.keras_of(model).run
     variable_names.agree(shared, root_rank, global_process_set, f"{name}/names of variables")
-    compat.run(variables.broadcast_named(shared, root_rank, global_process_set, name))
+    run(variables.broadcast_named(shared, root_rank, global_process_set, name))
     replica_set.restart_after_broadcast(shared, global_process_set)
-    others = _other_global_variables(model, {*map(id, [*own, *local])})
-    compat.run(
-        variables.broadcast_named(others, root_rank, global_process_set, key(model, "graph"))
-    )
+    excluded = [*own, *local, *copying.left_behind(model.optimizer)]
+    others = _other_global_variables(model, {*map(id, excluded)})
+    run(variables.broadcast_named(others, root_rank, global_process_set, key(model, "graph")))
 
 
 def _other_global_variables(model: Any, excluded: Any) -> List[Any]:

@@ -3,14 +3,14 @@
 from typing import Any, Dict, Optional
 
 from hvd_tf._core import job
-from hvd_tf._keras import compat
-from hvd_tf._keras.compat import keras, optimizers
+from hvd_tf._keras.compat import Keras, keras_of, optimizers
+from hvd_tf._keras.compat.callbacks import Callback
 from hvd_tf._tensorflow.compat import is_variable
 
 Logs = Optional[Dict[str, Any]]
 
 
-class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
+class LearningRateScheduleCallback(Callback):
     """Sets the rate to ``initial_lr * multiplier(epoch)`` from ``start_epoch`` to ``end_epoch``.
 
     Args:
@@ -60,6 +60,13 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[na
     def _optimizer(self) -> Any:
         return optimizers.innermost(self.model.optimizer)
 
+    @property
+    def _keras(self) -> Keras:
+        return keras_of(self.model)
+
+    def _rate(self) -> float:
+        return self._keras.get_value(optimizers.rate_of(self._optimizer))
+
     def on_train_begin(self, logs: Logs = None) -> None:
         if optimizers.has_schedule(self._optimizer):
             raise ValueError(
@@ -79,7 +86,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[na
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self.current_epoch = epoch
 
-    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         epoch = self.current_epoch
         if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
             return
@@ -88,24 +95,24 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[na
         elif batch == 0:
             self._set_rate(self.initial_lr * self.multiplier(epoch))
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if self._usual_momentum is not None:
-            compat.set_value(self._optimizer.momentum, self._usual_momentum)
+            self._keras.set_value(self._optimizer.momentum, self._usual_momentum)
             self._usual_momentum = None
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is not None:
-            logs["lr"] = compat.get_value(self._optimizer.learning_rate)
+            logs["lr"] = self._rate()
 
     def _set_rate(self, rate: float) -> None:
         optimizer = self._optimizer
-        old_rate = compat.get_value(optimizer.learning_rate)
-        compat.set_value(optimizer.learning_rate, rate)
+        old_rate = self._rate()
+        self._keras.set_value(optimizers.rate_of(optimizer), rate)
         if not self.momentum_correction or not hasattr(optimizer, "momentum") or old_rate == 0:
             return
         if is_variable(optimizer.momentum):
-            self._usual_momentum = compat.get_value(optimizer.momentum)
-            compat.set_value(optimizer.momentum, self._usual_momentum * rate / old_rate)
+            self._usual_momentum = self._keras.get_value(optimizer.momentum)
+            self._keras.set_value(optimizer.momentum, self._usual_momentum * rate / old_rate)
         else:  # The momentum is a constant in the traced step, so scale the buffers instead.
             for buffer in optimizers.momentum_buffers(optimizer):
                 buffer.assign(buffer * (rate / old_rate))
@@ -148,5 +155,5 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         super().on_epoch_end(epoch, logs)
         if epoch + 1 == self.end_epoch and self.verbose > 0 and job.rank() == 0:
-            rate = compat.get_value(self._optimizer.learning_rate)
+            rate = self._rate()
             print(f"\nEpoch {epoch + 1}: finished gradual learning rate warmup to {rate:g}.")

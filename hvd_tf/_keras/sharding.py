@@ -14,7 +14,7 @@ from hvd_tf._tensorflow.training import sharding
 
 def members(base: Any) -> Dict[str, Any]:
     """Raises ValueError unless the class updates each element on its own."""
-    sharding.check_elementwise(base, optimizers.elementwise_classes())
+    sharding.check_elementwise(base, optimizers.elementwise_classes(base))
     found = {x: _stepping(getattr(base, x)) for x in optimizers.stepping_methods(base)}
     if not hasattr(base, "update_step"):
         return {**found, "_resource_apply_dense": _apply_dense}
@@ -54,7 +54,7 @@ def _update_step(self: Any, gradient: Any, variable: Any, *args: Any, **kwargs: 
     slots = optimizers.slots_of_rule(self, variable)
 
     def rule(grad_share: Any, share: Any, slot_shares: List[Any]) -> None:
-        stand_ins = optimizers.with_only(self, share, dict(zip(slots, slot_shares)))
+        stand_ins = optimizers.with_only(self, variable, share, dict(zip(slots, slot_shares)))
         with sharding.replaced(self, stand_ins):
             method(self, grad_share, share, *args, **kwargs)
 

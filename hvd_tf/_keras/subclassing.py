@@ -4,8 +4,8 @@ import functools
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import clipping, compat, replica_check, sharding
-from hvd_tf._keras.compat import optimizers
+from hvd_tf._keras import clipping, compat, replica_check, sharding, symbolic
+from hvd_tf._keras.compat import models, old_clipping, optimizers
 from hvd_tf._keras.gradient_reducer import GradientReducer
 from hvd_tf._keras.updates import update_on_last_pass
 from hvd_tf._tensorflow import compat as tf_compat
@@ -19,9 +19,10 @@ def reducer_of(optimizer: Any) -> Optional[GradientReducer]:
 
 
 def distribute(optimizer: Any, options: ReductionOptions, name: Optional[str]) -> GradientReducer:
-    _patch_keras()
+    keras = compat.keras_of(optimizer)
+    _patch_keras(keras)
     inner = optimizers.innermost(optimizer)
-    reducer = GradientReducer(options, name)
+    reducer = GradientReducer(keras, options, name)
     for each in [inner] if inner is optimizer else [inner, optimizer]:
         base = getattr(type(each), "_hvd_tf_base", type(each))
         object.__setattr__(each, "__class__", _subclass(base, each is inner, options, name))
@@ -51,8 +52,11 @@ def _subclass(base: Any, is_inner: bool, options: ReductionOptions, name: Option
         members.update(
             {x: _computing(getattr(base, x)) for x in optimizers.computing_methods(base)}
         )
-        if hasattr(base, optimizers.APPLYING_METHOD):
-            members[optimizers.APPLYING_METHOD] = _applying(base)
+        members.update(old_clipping.members(base))
+        if hasattr(base, optimizers.applying_method(base)):
+            members[optimizers.applying_method(base)] = _applying(base)
+        elif hasattr(base, "get_updates"):
+            members.update(symbolic.members(base))
         if options.sharded:
             members.update(sharding.members(base))
     for each in optimizers.stepping_methods(base):
@@ -61,14 +65,14 @@ def _subclass(base: Any, is_inner: bool, options: ReductionOptions, name: Option
 
 
 @functools.lru_cache(maxsize=None)
-def _patch_keras() -> None:
+def _patch_keras(keras: compat.Keras) -> None:
     """Changes two things that Keras asks no optimizer about, but only for our optimizers."""
     # `compile` may put a plain loss scaler around our optimizer. That scaler must see the reduced
     # gradients, or the ranks would disagree on skipping a step.
-    for scaler in optimizers.loss_scaler_classes():
-        setattr(scaler, optimizers.APPLYING_METHOD, _applying(scaler))
+    for scaler in optimizers.loss_scaler_classes(keras):
+        setattr(scaler, optimizers.applying_method(scaler), _applying(scaler))
 
-    compat.guard_automatic_xla(_communicates, cannot_compile)
+    models.guard_automatic_xla(keras, _communicates, cannot_compile)
 
 
 def _communicates(model: Any) -> bool:
@@ -108,13 +112,15 @@ def _computing(method: Any) -> Any:
     @tf_compat.entry_point
     def compute(self: Any, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> Any:
         var_list = kwargs.pop("params", var_list)
-        with optimizers.clipping_deferred(self) as clip:
+        with old_clipping.deferred(self) as clip:
             result = list(method(self, loss, var_list, *args, **kwargs))
         are_pairs = bool(result) and isinstance(result[0], tuple)
         grads, sources = zip(*result) if are_pairs else (result, tf.nest.flatten(var_list))
-        if optimizers.APPLYING_METHOD in vars(self):
+        if optimizers.applying_method(type(self)) in vars(self):
             _refuse_tables(self._hvd_tf_reducer, sources)
-        grads = list(map(clip, self._hvd_tf_reducer.after_computing(grads, sources)))
+        if optimizers.is_symbolic(self):  # nothing follows in which to do that
+            clip = clipping.before(clip, self, self._hvd_tf_reducer.exchange, sources)
+        grads = clip(self._hvd_tf_reducer.after_computing(grads, sources))
         return list(zip(grads, sources)) if are_pairs else grads
 
     return compute
@@ -134,7 +140,7 @@ def _refuse_tables(reducer: GradientReducer, sources: Sequence[Any]) -> None:
 
 
 def _applying(base: Any) -> Any:
-    method = getattr(base, optimizers.APPLYING_METHOD)
+    method = getattr(base, optimizers.applying_method(base))
 
     @tf_compat.entry_point
     def apply_gradients(self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
@@ -154,7 +160,7 @@ def _applying(base: Any) -> Any:
             return method(self, grads, trainable_variables)  # raises Keras' own error
         return _apply(self, list(grads), sources, lambda grads: method(self, grads, sources))
 
-    return {"apply": apply, "apply_gradients": apply_gradients}[optimizers.APPLYING_METHOD]
+    return {"apply": apply, "apply_gradients": apply_gradients}[optimizers.applying_method(base)]
 
 
 def _apply(
@@ -163,6 +169,7 @@ def _apply(
     reducer = reducer_of(optimizer)
     if reducer:
         update = clipping.before(update, optimizer, reducer.exchange, sources)
+        update = old_clipping.before(update, optimizer)
     if reducer is None or reducer.is_applying or all(grad is None for grad in grads):
         return update(grads)
     with reducer.applying(optimizer, grads, sources) as (grads, passes):

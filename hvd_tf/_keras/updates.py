@@ -3,9 +3,8 @@
 import collections
 from typing import Any, Callable, Dict, List, Sequence, Set, Tuple
 
-from hvd_tf._keras import compat
 from hvd_tf._keras.accumulation import Pass, id_of_variable
-from hvd_tf._keras.compat import optimizers
+from hvd_tf._keras.compat import keras_of, optimizers
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.training import accumulation, assertions
@@ -32,8 +31,9 @@ class UpdateCounter:
     def __init__(self, optimizer: Any, passes: int) -> None:
         self._passes = passes
         self._iterations = optimizers.iterations_of(optimizer)
-        self._unfinished = compat.zeros("passes_of_unfinished_updates", [], self._iterations.dtype)
-        self._updates = compat.zeros("updates", [], self._iterations.dtype)
+        zeros = keras_of(optimizer).zeros
+        self._unfinished = zeros("passes_of_unfinished_updates", [], self._iterations.dtype)
+        self._updates = zeros("updates", [], self._iterations.dtype)
         accumulation.track(self)
 
     def variables(self) -> List[Any]:

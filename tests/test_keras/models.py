@@ -11,7 +11,8 @@ import hvd_tf
 import hvd_tf.keras as hvd
 
 keras = tf.keras
-IS_1 = tf.__version__ < "2"
+VERSION = tuple(map(int, tf.__version__.split(".")[:2]))
+IS_1 = VERSION < (2,)
 IS_KERAS_3 = hasattr(keras, "ops")
 BATCH, STEPS = 24, 4
 IMAGES, LABELS = (x[: BATCH * STEPS] for x in load_digits(return_X_y=True))

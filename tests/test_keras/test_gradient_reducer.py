@@ -299,3 +299,19 @@ def test_names_keep_two_threads_models_apart(named):
     with ThreadPoolExecutor(2) as pool:
         results = pool.map(train, ["a", "b"], [1.0, 10.0], [hvd.rank() == 0, hvd.rank() == 1])
     assert list(results) == [-1.5, -15]
+
+
+@pytest.mark.legs("latest")
+@on(2)
+def test_two_threads_whose_models_have_the_same_names_are_refused():
+    def train(optimizer):
+        weight = scalar()
+        optimizer.apply_gradients(zip(gradients([hvd.rank() + 1.0], [weight]), [weight]))
+        return weight.numpy()
+
+    first, second = (hvd.DistributedOptimizer(sgd(learning_rate=1.0)) for _ in "ab")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(train, first).result() == -1.5
+        with pytest.raises(ValueError, match="both have a gradient named 'w'"):
+            train(second)
+    assert train(second) == -1.5  # the other thread has ended

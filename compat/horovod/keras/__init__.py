@@ -1,5 +1,5 @@
 from hvd_tf.keras import *  # isort: skip
-from hvd_tf._keras.optimizer import standalone_optimizer as DistributedOptimizer
+from hvd_tf._keras.standalone import *
 
 # isort: split
 import horovod.keras.callbacks

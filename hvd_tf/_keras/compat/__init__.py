@@ -1,122 +1,141 @@
 """Keras itself, all that differs between its versions, and every use of its private parts.
 
-There are three families: `tf.keras` of TensorFlow 1.15, Keras 2.15 and Keras 3. Keras 2.15 has two
-kinds of optimizer, of which the "legacy" kind is much like that of 1.15.
+One process may hold several Kerases, so each object is served by the one that its class is from:
+
+- `tf.keras` up to TensorFlow 2.15, which was a part of TensorFlow until 2.5, and `tf_keras`
+- Keras 3
+- the standalone Keras 2.2 and 2.3, which came before `tf.keras`
 """
 
+import functools
+import importlib
+import importlib.util
 import re
-import warnings
-from typing import Any, Callable, Dict, List
+import sys
+from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
 
 from hvd_tf._tensorflow.compat import tf, v1
 
-keras = tf.keras
-IS_KERAS_3 = hasattr(keras, "ops")
-IS_TENSORFLOW_1 = tf.version.VERSION.startswith("1.")
-UNFUSED: Dict[str, Any] = {} if IS_KERAS_3 else {"fused": False}  # for BatchNormalization
+keras = tf.keras  # for what is made before there is any object to go by
+_PACKAGE = re.compile(r"(tensorflow(_core)?\.python\.keras|(tf_)?keras(\.src)?)(?=\.)")
 
 
-def get_value(variable: Any) -> float:
-    return float(variable.numpy() if IS_KERAS_3 else keras.backend.get_value(variable))
+class Keras(NamedTuple):
+    """One Keras. ``tf.keras`` has the version of its TensorFlow."""
+
+    package: str  # the one that holds its code, as `tf_keras.src` does
+    version: Tuple[int, ...]
+
+    @property
+    def is_3(self) -> bool:
+        return self.version >= (3,)
+
+    @property
+    def is_standalone(self) -> bool:
+        return self.package == "keras" and self.version < (2, 4)
+
+    def module(self, name: str) -> Any:
+        return importlib.import_module(f"{self.package}.{name}")
+
+    @property
+    def backend(self) -> Any:
+        return self.module("backend")
+
+    def owns(self, cls: type) -> bool:
+        return _package_of(cls) == self.package
+
+    def check_backend(self) -> None:
+        name = self.backend.backend() if self.is_3 or self.is_standalone else "tensorflow"
+        if name != "tensorflow":
+            raise RuntimeError(
+                f"hvd_tf serves Keras only on TensorFlow, but its back end is {name!r}. "
+                "Set KERAS_BACKEND=tensorflow before Keras is imported."
+            )
+
+    def float_type(self) -> str:
+        return self.module("backend.config" if self.is_3 else "backend").floatx()
+
+    def get_value(self, variable: Any) -> float:
+        return float(variable.numpy() if self.is_3 else self.backend.get_value(variable))
+
+    def set_value(self, variable: Any, value: float) -> None:
+        variable.assign(value) if self.is_3 else self.backend.set_value(variable, value)
+
+    def session(self) -> Any:
+        if self.is_3:
+            raise RuntimeError("Keras 3 has no session. Leave eager execution on, or use tf_keras.")
+        return self.backend.get_session()
+
+    def run(self, op: Any) -> Any:
+        """Runs an op of a v1 graph in this Keras' session."""
+        return self.session().run(op)
+
+    def zeros(self, name: str, shape: Any, dtype: Any) -> Any:
+        """A variable that no checkpoint holds. It is initialized at once, even in graph mode."""
+        with tf.init_scope():
+            variable = v1.Variable(
+                tf.zeros(shape, dtype),
+                False,
+                [v1.GraphKeys.LOCAL_VARIABLES],
+                name=name,
+                use_resource=True,
+            )
+            if not tf.executing_eagerly():
+                self.run(variable.initializer)
+        return variable
+
+    @property
+    def unfused(self) -> Dict[str, Any]:
+        """The arguments for such a ``BatchNormalization``."""
+        return {} if self.is_3 else {"fused": False}
+
+    def training_flag(self, training: Any) -> Any:
+        return self.backend.learning_phase() if training is None and not self.is_3 else training
+
+    def add_update(self, layer: Any, update: Callable[[], Any]) -> None:
+        update() if self.is_3 else layer.add_update(update)
 
 
-def set_value(variable: Any, value: float) -> None:
-    variable.assign(value) if IS_KERAS_3 else keras.backend.set_value(variable, value)
+def keras_of(value: Any) -> Keras:
+    """The Keras of an optimizer, a model or a layer. Anything else gets ``tf.keras``."""
+    return keras_of_class(type(value))
+
+
+def keras_of_class(cls: type) -> Keras:
+    package = next(filter(None, map(_package_of, cls.__mro__)), None)
+    return _keras_in(package) if package else keras_of_class(keras.Model)
+
+
+def _package_of(cls: type) -> Optional[str]:
+    match = _PACKAGE.match(cls.__module__)
+    return match[0].replace("tensorflow_core", "tensorflow") if match else None
+
+
+@functools.lru_cache(maxsize=None)
+def _keras_in(package: str) -> Keras:
+    version = sys.modules[package.partition(".")[0]].__version__
+    numbers = tuple(map(int, version.split(".")[:2]))
+    # Later TensorFlows still hold a copy of 2.5's Keras, and some scripts import from it.
+    return Keras(package, min(numbers, (2, 5)) if package.startswith("tensorflow") else numbers)
+
+
+def imported_tf_keras() -> Any:
+    """The module ``tf_keras``, if the program has imported it and ``tf.keras`` is Keras 3."""
+    return sys.modules.get("tf_keras") if keras_of_class(keras.Model).is_3 else None
 
 
 def run(op: Any) -> Any:
-    """Runs an op of a v1 graph in Keras' session."""
-    return v1.keras.backend.get_session().run(op)
+    """``Keras.run``, where there is no object to go by."""
+    return keras_of_class((imported_tf_keras() or keras).Model).run(op)
 
 
-def zeros(name: str, shape: Any, dtype: Any) -> Any:
-    """A variable that is initialized at once, even in graph mode, and that no checkpoint holds."""
-    with tf.init_scope():
-        variable = v1.Variable(
-            tf.zeros(shape, dtype),
-            False,
-            [v1.GraphKeys.LOCAL_VARIABLES],
-            name=name,
-            use_resource=True,
-        )
-        if not tf.executing_eagerly():
-            run(variable.initializer)
-    return variable
-
-
-def training_flag(training: Any) -> Any:
-    return keras.backend.learning_phase() if training is None and not IS_KERAS_3 else training
-
-
-def add_update(layer: Any, update: Callable[[], Any]) -> None:
-    update() if IS_KERAS_3 else layer.add_update(update)
-
-
-def lookup_layers(model: Any) -> List[Any]:
-    """The model's ``IntegerLookup`` and ``StringLookup`` layers, at any depth."""
-    layers = [] if IS_TENSORFLOW_1 else model._flatten_layers()
-    return [x for x in layers if hasattr(x, "lookup_table") and hasattr(x, "set_vocabulary")]
-
-
-def build_config(model: Any) -> Any:
-    """What ``build_from_config`` needs to build such a model, or None."""
-    return _untracked(model.get_build_config()) if model.built and not IS_TENSORFLOW_1 else None
-
-
-def _untracked(value: Any) -> Any:
-    """A loaded model holds Keras' own subclasses of list and dict, which cannot be unpickled."""
-    if isinstance(value, dict):
-        return {key: _untracked(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return (tuple if isinstance(value, tuple) else list)(map(_untracked, value))
-    return value
-
-
-def forget_train_function(model: Any, is_xla_vetoed: Callable[[Any], bool]) -> None:
-    model.train_function = None
-    # A saved model holds the choice that "auto" made.
-    if IS_KERAS_3 and model.jit_compile and is_xla_vetoed(model):
-        model.jit_compile = False
-
-
-def guard_automatic_xla(is_ours: Callable[[Any], bool], is_vetoed: Callable[[Any], bool]) -> None:
-    """Keras 3's ``jit_compile="auto"`` turns XLA on wherever there is a GPU.
-
-    The script has not asked for that, so a step whose collectives XLA refuses runs without it.
-    """
-    if not IS_KERAS_3:
-        return
-    resolve = keras.Model._resolve_auto_jit_compile
-    make: Any = getattr(keras.Model, "_make_function", None)  # early Keras 3 has none to replace
-
-    def resolve_auto(model: Any) -> bool:
-        choice = vars(model)["_hvd_chose_xla"] = resolve(model) and not is_vetoed(model)
-        return choice
-
-    def make_function(model: Any, step: Any) -> Any:
-        if not (vars(model).get("_hvd_chose_xla") and model.jit_compile and is_ours(model)):
-            return make(model, step)
-        model._jit_compile = False  # for the outer function only
-        try:
-            return make(model, _compiled_if_possible(step))
-        finally:
-            model._jit_compile = True
-
-    keras.Model._resolve_auto_jit_compile, keras.Model._make_function = resolve_auto, make_function
-
-
-def _compiled_if_possible(step: Any) -> Any:
-    compiled, plain = (tf.function(step, jit_compile=each) for each in (True, False))
-
-    @tf.autograph.experimental.do_not_convert
-    def either(data: Any) -> Any:
-        try:
-            return compiled(data)
-        except ValueError as error:
-            refusal = re.search("XLA cannot compile .*?(?=\\. Pass jit_compile)", str(error))
-            if not refusal:
-                raise
-        warnings.warn(f"{refusal[0]}. Keras runs this step without XLA.", stacklevel=1)
-        return plain(data)
-
-    return either
+def standalone() -> Any:
+    """The module ``keras``, if it is the standalone one."""
+    # It does not run on a TensorFlow that has a package of that name for its `tf.keras`.
+    if not (
+        keras_of_class(keras.Model).package.startswith("tensorflow")
+        and importlib.util.find_spec("keras")
+    ):
+        return None
+    module = importlib.import_module("keras")
+    return module if re.match(r"2\.[0-3]\.", module.__version__) else None

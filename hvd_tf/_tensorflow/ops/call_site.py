@@ -10,6 +10,7 @@ _NOT_THE_USERS = (
     compat.PACKAGE_FOLDER,
     os.path.join(os.path.dirname(compat.PACKAGE_FOLDER), "tensorflow_estimator"),
     os.path.join(os.path.dirname(compat.PACKAGE_FOLDER), "keras"),
+    os.path.join(os.path.dirname(compat.PACKAGE_FOLDER), "tf_keras"),
 )
 
 

@@ -29,7 +29,7 @@ def of_layers(layers: Any) -> List[Any]:
         return []
     layers = list(layers) if hasattr(layers, "__iter__") else [layers]
     for layer in layers:
-        if not isinstance(layer, tf.keras.layers.Layer):
+        if not hasattr(layer, "trainable_weights"):  # the layer may be of any Keras
             raise ValueError(f"local_layers must be Keras layers, not {layer!r}.")
     return [weight for layer in layers for weight in layer.trainable_weights]
 
