@@ -85,7 +85,7 @@ def shared_files():
         return set(re.findall(r"(\d+) +/memfd:hvd_tf", maps.read()))
 
 
-@on(2, "2+1")
+@on(2, "2+2")
 @pytest.mark.parametrize("mode", MODES)
 def test_a_broadcast_gives_what_the_root_restored_however_late(mode):
     with training(mode) as t:
