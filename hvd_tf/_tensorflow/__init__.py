@@ -2,6 +2,7 @@
 
 # Importing any part registers the ops and their gradients, which saved graphs need too.
 from hvd_tf._tensorflow import compat
+from hvd_tf._tensorflow.compat import xla_clusters
 from hvd_tf._tensorflow.ops import (  # noqa: F401
     allgather,
     allreduce,
@@ -13,6 +14,7 @@ from hvd_tf._tensorflow.ops import (  # noqa: F401
     reducescatter,
     send_receive,
 )
-from hvd_tf._tensorflow.xla import functions
+from hvd_tf._tensorflow.xla import clusters, functions
 
 compat.watch_functions(functions.on_definition, functions.on_call)
+xla_clusters.watch(clusters.on_cluster)

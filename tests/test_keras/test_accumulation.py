@@ -174,3 +174,17 @@ def test_the_step_that_finds_the_data_at_its_end_is_no_pass():
             while True:
                 step(batches)
         assert weight.numpy() == -12 * epoch
+
+
+@pytest.mark.skipif(IS_1 or IS_KERAS_3, reason="only Keras 2 has compute_gradients")
+@on(2)
+def test_partly_accumulated_gradients_are_refused_under_xla():
+    weights, optimizer = [scalar(), scalar()], accumulating(2)
+    pairs = optimizer.compute_gradients(lambda: weights[0] + weights[1], weights)
+
+    @tf.function(jit_compile=True)
+    def apply(grads):
+        optimizer.apply_gradients(zip(grads, weights))
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="either all gradients that are"):
+        apply([pairs[0][0] + 0, tf.constant(1.0 + hvd.rank())])

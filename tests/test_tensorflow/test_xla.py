@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from harness import build, reference
-from harness.graphs import control_flow, everyones, rank_sum, session, to_array, to_tensor
+from harness.graphs import control_flow, everyones, rank_sum, session, to_array, to_tensor, v1
 from harness.launch import TESTS, Launch, run
 from harness.ranks import on
 from numpy.testing import assert_allclose, assert_array_equal
@@ -421,3 +421,43 @@ def test_auto_clustering():
 def test_tensorflow_1_refuses_a_compiled_function():
     with pytest.raises(tf.errors.InvalidArgumentError, match="allreduce_in_total: unsupported op"):
         tf.function(total, experimental_compile=True)(tf.constant(1.0))
+
+
+@on(2)
+@pytest.mark.parametrize("returns_tensors", [False, True])
+def test_a_training_step_inside_xla_experimental_compile(returns_tensors):
+    batches = everyones(1, [3, 2], "float64")
+    with session() as s:
+        x = v1.placeholder(tf.float64, [None, 2])
+        optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(0.5))
+
+        def step(x):
+            weight = v1.get_variable("weight", initializer=lambda: tf.ones([2], tf.float64))
+            loss = tf.reduce_mean(tf.square(x * weight))
+            mean = tf.cond(loss >= 0, lambda: hvd.allreduce(loss), lambda: loss)
+            with tf.control_dependencies([mean]):
+                train = optimizer.minimize(loss)
+            return (mean, hvd.allgather(x[: 1 + hvd.rank()]), train) if returns_tensors else train
+
+        outputs = tf.xla.experimental.compile(step, [x])
+        (alone,) = tf.xla.experimental.compile(lambda x: 2 * x, [x])
+        assert "_xla_compile_id" in alone.op.inputs[0].op.inputs[0].op.node_def.attr
+        s.run(v1.global_variables_initializer())
+        expected, whole = np.ones(2), np.concatenate(batches)
+        for _ in range(3):
+            record = v1.RunMetadata()
+            options = v1.RunOptions(output_partition_graphs=True)
+            results = s.run(outputs, {x: batches[hvd.rank()]}, options, record)
+            if returns_tensors:
+                assert_allclose(results[0], np.mean((whole * expected) ** 2))
+                assert_array_equal(results[1], [*batches[0][:1], *batches[1][:2]])
+            expected = expected - 0.5 * np.mean(whole**2, 0) * expected
+        assert_allclose(s.run(v1.trainable_variables()[0]), expected)
+        assert "_XlaRun" in {node.op for graph in record.partition_graphs for node in graph.node}
+        assert_array_equal(s.run(alone, {x: whole}), 2 * whole)
+
+
+@on(2)
+def test_xla_experimental_compile_in_an_eager_program():
+    (result,) = tf.xla.experimental.compile(lambda x: 2 * total(x + hvd.rank()), [tf.ones([2])])
+    assert_array_equal(result, [6, 6])

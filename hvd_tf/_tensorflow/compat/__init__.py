@@ -15,6 +15,7 @@ except ModuleNotFoundError as error:
 
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.client.session import BaseSession
+from tensorflow.python.compiler.xla.xla import XLACompileContext
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.ops import (
@@ -212,15 +213,23 @@ def _branch(predicate: Any, side: bool, build: Callable[[], Any]) -> Tuple[Any, 
     return structure, tf.nest.flatten(results, expand_composites=True)
 
 
+def _xla_context(graph: Any) -> Any:
+    """The innermost, less those of ``xla.experimental.compile``, whose clusters our ops leave."""
+    context = graph._get_control_flow_context()
+    while context:
+        if context.IsXLAContext() and type(context) is not XLACompileContext:
+            return context
+        context = context.outer_context
+    return _xla_context(graph.outer_graph) if isinstance(graph, func_graph.FuncGraph) else None
+
+
 def is_compiled_by_xla(graph: Any) -> bool:
-    return control_flow_util.GraphOrParentsInXlaContext(graph)
+    return _xla_context(graph) is not None
 
 
 def can_compile_collectives(graph: Any) -> bool:
     """Whether XLA is asked for by ``jit_compile=True``, in a TensorFlow that we can do that in."""
-    while not control_flow_util.InXlaContext(graph):
-        graph = graph.outer_graph
-    context = control_flow_util.GetContainingXLAContext(graph._get_control_flow_context())
+    context = _xla_context(graph)
     return CAN_REDEFINE_FUNCTIONS and type(context) is control_flow_ops.XLAControlFlowContext
 
 
