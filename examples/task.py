@@ -52,9 +52,14 @@ def batches(examples: Examples, rank: int, size: int, seed: int = 0) -> Iterator
         yield images[chosen], labels[chosen]
 
 
+def network(images: tf.Tensor) -> tf.Tensor:
+    """The logits of a small dense network."""
+    return _dense(tf.nn.relu(_dense(images, 128, "hidden")), 10, "logits")
+
+
 def model(images: tf.Tensor, labels: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor]:
-    """The loss of a small dense network, and whether it gets each example right."""
-    logits = _dense(tf.nn.relu(_dense(images, 128, "hidden")), 10, "logits")
+    """The network's loss, and whether it gets each example right."""
+    logits = network(images)
     loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
     return tf.reduce_mean(loss), tf.cast(tf.equal(tf.argmax(logits, 1), labels), tf.float32)
 

@@ -66,6 +66,9 @@ if _typing.TYPE_CHECKING:
     )
     from hvd_tf._tensorflow.export.strip import strip_collectives as strip_collectives
     from hvd_tf._tensorflow.session.estimator import run_config as run_config
+    from hvd_tf._tensorflow.session.join_hook import JoinHook as JoinHook
+    from hvd_tf._tensorflow.session.metrics_hook import CombineMetricsHook as CombineMetricsHook
+    from hvd_tf._combine_metrics import combine_metrics as combine_metrics
     from hvd_tf._distributed_optimizer import DistributedOptimizer as DistributedOptimizer
     from hvd_tf._keras.batch_norm import SyncBatchNormalization as SyncBatchNormalization
 else:

@@ -31,6 +31,9 @@ _NAMES_BY_MODULE = {
     "_tensorflow.training.replicas": "check_replicas CheckReplicasHook",
     "_tensorflow.export.strip": "strip_collectives",
     "_tensorflow.session.estimator": "run_config",
+    "_tensorflow.session.join_hook": "JoinHook",
+    "_tensorflow.session.metrics_hook": "CombineMetricsHook",
+    "_combine_metrics": "combine_metrics",
     "_distributed_optimizer": "DistributedOptimizer",
     "_keras.batch_norm": "SyncBatchNormalization",
 }

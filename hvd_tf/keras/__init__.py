@@ -1,6 +1,8 @@
 """Data-parallel Keras: ``import hvd_tf.keras as hvd``."""
 
+from hvd_tf._combine_metrics import combine_metrics as combine_metrics
 from hvd_tf._core.basics import *
+from hvd_tf._keras.evaluation import evaluate as evaluate
 from hvd_tf._keras.optimizer import (
     DistributedOptimizer as DistributedOptimizer,
     PartialDistributedOptimizer as PartialDistributedOptimizer,

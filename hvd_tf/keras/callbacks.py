@@ -6,6 +6,7 @@ from hvd_tf._keras.callbacks import (
     CheckReplicasCallback as CheckReplicasCallback,
     MetricAverageCallback as MetricAverageCallback,
 )
+from hvd_tf._keras.evaluation import CombineMetricsCallback as CombineMetricsCallback
 from hvd_tf._keras.schedules import (
     LearningRateScheduleCallback as LearningRateScheduleCallback,
     LearningRateWarmupCallback as LearningRateWarmupCallback,

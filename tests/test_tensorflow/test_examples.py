@@ -9,10 +9,13 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from harness.launch import ROOT, TESTS, Launch, run
 from harness.legs import on_leg
+from sklearn.datasets import load_digits
+from sklearn.metrics import roc_auc_score
 
 EXAMPLES = ROOT / "examples"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -62,6 +65,8 @@ def saved_step(folder):
 )
 def test_resuming_after_faults(example, tmp_path):
     program = [EXAMPLES / f"{example}.py", "--logdir", tmp_path, "--save-seconds", 0.5, "--steps"]
+    if example == "estimator":
+        program[1:1] = ["--epochs", 10**6]
     limits = {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "8"}
     resumed = {
         "supervisor": "starting from step {}\n",
@@ -81,6 +86,25 @@ def test_resuming_after_faults(example, tmp_path):
     output = run(2, [*program, step + 1000])
     assert re.search(resumed[example].format(step), output)
     assert accuracy(output) >= 0.95 and saved_step(tmp_path) == step + 1000
+
+
+@pytest.mark.skipif(not HAS_ESTIMATOR, reason="2.15 was the last with Estimator")
+@pytest.mark.legs("tf2.15")
+def test_the_estimators_export_has_the_auc_that_it_printed(tmp_path):
+    output = run(2, [EXAMPLES / "estimator.py", "--logdir", tmp_path, "--epochs", 4])
+    assert saved_step(tmp_path) == 120  # rank 1's 958 examples, four times, in batches of 32
+    images, labels = (each[::5] for each in load_digits(return_X_y=True))
+    (export,) = (tmp_path / "export" / "latest").iterdir()
+    assert b"HvdTf" not in (export / "saved_model.pb").read_bytes()
+    with tf.Graph().as_default(), tf.compat.v1.Session() as s:
+        loaded = tf.compat.v1.saved_model.load(s, ["serve"], str(export))
+        signature = loaded.signature_def["serving_default"]
+        feed = {signature.inputs["input"].name: images / 16}
+        probabilities = s.run(signature.outputs["probabilities"].name, feed)
+    assert accuracy(output) == round(np.mean(probabilities.argmax(1) == labels), 4) >= 0.9
+    # tf.metrics.auc has 200 thresholds, so it sees only which of 199 bins a score is in.
+    auc = roc_auc_score(np.eye(10)[labels].ravel(), np.ceil(199 * probabilities).ravel())
+    assert float(re.search(r"test AUC: ([\d.]+)", output)[1]) == pytest.approx(auc, abs=1e-5)
 
 
 @pytest.mark.parametrize("layout", [1, 3])

@@ -11,6 +11,7 @@ from harness.ranks import on
 
 import hvd_tf as hvd
 from hvd_tf._core import job, topology
+from test_tensorflow import uneven
 
 HAS_ESTIMATOR = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 16)
 
@@ -240,3 +241,63 @@ def test_a_local_variable_and_its_slots_are_not_broadcast(helper):
         }
         with start[helper]() as s:
             assert s.run([shared, own, *slots]) == [1, 1 + hvd.rank()] * 2
+
+
+@on(2, "2+1")
+@pytest.mark.parametrize("helper", ["plain", "monitored", "supervisor"])
+@pytest.mark.parametrize("counts", [[1, 4, 2], [4, 0, 4]], ids=["root first", "root last"])
+def test_the_last_checkpoint_holds_every_ranks_steps(tmp_path, helper, counts):
+    counts, folder = counts[: hvd.size()], str(tmp_path / str(hvd.rank()))
+    with tf.Graph().as_default():
+        x, y = v1.data.make_one_shot_iterator(uneven.share(counts)).get_next()
+        train = uneven.train_op(x, uneven.forward(x, y)[1])
+        hooks = [hvd.JoinHook()]
+        if helper == "plain":
+            hooks.append(hvd.BroadcastGlobalVariablesHook(0))
+            start = v1.train.MonitoredTrainingSession(checkpoint_dir=folder, hooks=hooks)
+        elif helper == "monitored":
+            start = hvd.MonitoredTrainingSession(checkpoint_dir=folder, hooks=hooks)
+        else:
+            start = hvd.Supervisor(logdir=folder, hooks=hooks).managed_session()
+        with start as s:
+            while True:
+                s.run(train)
+    if hvd.rank() == 0:
+        uneven.assert_saved(folder, uneven.trained(counts))
+
+
+@on(2)
+def test_the_join_hook_without_an_optimizer_of_ours_and_with_a_local_variable():
+    class Last(v1.train.SessionRunHook):
+        def end(self, session):
+            self.values = session.run(v1.global_variables())
+
+    for has_optimizer in (False, True):
+        with tf.Graph().as_default():
+            shared, own = (v1.get_variable(x, initializer=0.0) for x in ("shared", "own"))
+            step = shared.assign_add(hvd.allreduce(1.0, op=hvd.Sum))
+            if has_optimizer:
+                optimizer = hvd.DistributedOptimizer(
+                    v1.train.GradientDescentOptimizer(1), op=hvd.Sum, scale_local_gradients=False
+                )
+                optimizer.register_local_var(own)
+                step = optimizer.minimize(-shared - own)
+            last = Last()
+            with hvd.MonitoredTrainingSession(hooks=[last, hvd.JoinHook()]) as s:
+                for _ in range(1 + 2 * hvd.rank()):
+                    s.run(step)
+            assert last.values == [4, has_optimizer * (1 + 2 * hvd.rank())]
+
+
+@on(2)
+def test_a_supervisor_does_not_join_after_an_error_and_takes_no_other_hook():
+    with tf.Graph().as_default():
+        counting_model()
+        with pytest.raises(TypeError, match="takes no hook but hvd.JoinHook"):
+            hvd.Supervisor(hooks=[v1.train.StopAtStepHook(1)])
+        supervisor = hvd.Supervisor(hooks=[hvd.JoinHook()])
+        error = [KeyError, KeyboardInterrupt][hvd.rank()]
+        spy = mock.patch.object(hvd.JoinHook, "end")
+        with spy as end, pytest.raises(error), supervisor.managed_session():
+            raise error
+        assert not end.called

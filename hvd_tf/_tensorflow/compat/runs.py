@@ -83,10 +83,15 @@ def outside_compiled_call() -> Iterator[None]:
         yield
 
 
+def function_definitions(graph: Any) -> Dict[str, Any]:
+    """Those that a graph holds, by their names."""
+    definitions = [each.definition for each in list(graph._functions.values())]
+    return {each.signature.name: each for each in definitions}
+
+
 def function_bodies(graph: Any) -> Dict[str, Any]:
     """The nodes of each function that a v1 graph holds, by its name."""
-    definitions = [each.definition for each in list(graph._functions.values())]
-    return {each.signature.name: each.node_def for each in definitions}
+    return {name: each.node_def for name, each in function_definitions(graph).items()}
 
 
 def are_in_one_branch(first: Any, second: Any) -> bool:

@@ -1,13 +1,15 @@
 """``tf.train.Supervisor`` for a job of several ranks."""
 
 import inspect
-from typing import Any, Dict
+import sys
+from typing import Any, Dict, Sequence
 
-from hvd_tf._core import job
+from hvd_tf._core import job, objects
 from hvd_tf._tensorflow import compat
-from hvd_tf._tensorflow.compat import v1
+from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import dependencies
 from hvd_tf._tensorflow.session.config import session_config
+from hvd_tf._tensorflow.session.join_hook import JoinHook
 from hvd_tf._tensorflow.session.steps import Steps
 from hvd_tf._tensorflow.training.variables import broadcast_global_variables
 
@@ -21,8 +23,10 @@ class Supervisor(compat.Supervisor):
     Args:
         *args, **kwargs: Those of TensorFlow's class, the same on every rank.
         root_rank: The rank that restores and writes.
+        hooks: May hold a ``JoinHook``. Then ``stop`` joins, and the root saves once more.
 
     Raises:
+        TypeError: ``hooks`` holds any other hook.
         ValueError: ``root_rank`` is out of range, or a summary depends on a collective.
 
     Example::
@@ -31,8 +35,15 @@ class Supervisor(compat.Supervisor):
             session.run(train_op)
     """
 
-    def __init__(self, *args: Any, root_rank: int = 0, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, root_rank: int = 0, hooks: Sequence[Any] = (), **kwargs: Any
+    ) -> None:
         job.check_root(root_rank)
+        for hook in hooks:
+            if not isinstance(hook, JoinHook):
+                raise TypeError(f"Supervisor takes no hook but hvd.JoinHook, not {hook!r}.")
+        self._join_hook = hooks[0] if hooks else None
+        self._session_to_join: Any = None
         bound = inspect.signature(super().__init__).bind(*args, **kwargs)
         bound.apply_defaults()
         given: Dict[str, Any] = dict(bound.arguments, is_chief=job.rank() == root_rank)
@@ -41,6 +52,8 @@ class Supervisor(compat.Supervisor):
             broadcast = broadcast_global_variables(root_rank)
             # A script that only ever restores has no init_op, but the other ranks need one.
             fallback_init = v1.global_variables_initializer() if given["init_op"] is None else None
+            if self._join_hook:
+                self._join_hook.begin()
         self._secs_between_saves = given["save_model_secs"] if given["is_chief"] else None
         super().__init__(**{**given, "save_model_secs": 0})  # its thread would save during a step
 
@@ -58,19 +71,42 @@ class Supervisor(compat.Supervisor):
     def save_model_secs(self) -> Any:
         return self._secs_between_saves
 
+    def prepare_or_wait_for_session(self, *args: Any, **kwargs: Any) -> Any:
+        session = super().prepare_or_wait_for_session(*args, **kwargs)
+        self._session_to_join = session if self._join_hook else None
+        return session
+
+    def stop(self, *args: Any, **kwargs: Any) -> None:
+        session, self._session_to_join = self._session_to_join, None
+        # After an interrupt or an error, a join would hold this rank until the others are done.
+        has_failed = sys.exc_info()[0] not in (None, tf.errors.OutOfRangeError, StopIteration)
+        super().stop(*args, **kwargs)  # raises the error that `request_stop` was given
+        if self._join_hook and session and not has_failed:
+            self._join_hook.end(session)
+            if self._saves():
+                self._save(session)
+            objects.allgather_object(None, name="<Supervisor's last save>")
+
     def start_standard_services(self, sess: Any) -> Any:
         if not self.is_chief:
             return []
         threads = super().start_standard_services(sess)
-        if self.save_path and self.saver and self.save_model_secs:
+        if self._saves():
             threads.append(self.loop(None, self._save_and_wait, (sess, Steps(sess))))
         return threads
+
+    def _saves(self) -> bool:
+        return bool(self.save_model_secs and self.save_path and self.saver)
+
+    def _save(self, sess: Any) -> Any:
+        step = None if self.global_step is None else int(sess.run(self.global_step))
+        self.saver.save(sess, self.save_path, step)
+        return step
 
     def _save_and_wait(self, sess: Any, steps: Steps) -> None:
         """The period starts when a save ends, so that slow saves leave time for training."""
         with steps.paused():
-            step = None if self.global_step is None else int(sess.run(self.global_step))
-            self.saver.save(sess, self.save_path, step)
+            step = self._save(sess)
         if self.summary_writer and step is not None:
             log = v1.SessionLog(status=v1.SessionLog.CHECKPOINT, checkpoint_path=self.save_path)
             self.summary_writer.add_session_log(log, step)

@@ -74,7 +74,7 @@ class _Progress(NamedTuple):
     unfinished: int  # the passes since the last update
 
 
-def _is_in_use(replicas: Replicas) -> bool:
+def is_in_use(replicas: Replicas) -> bool:
     """Its process set may have been removed."""
     return replicas.options.process_set.process_set_id is not None and replicas.exchange.has_peers()
 
@@ -88,7 +88,7 @@ def _models(graph: Any) -> Dict[_Model, Replicas]:
     counts: collections.Counter[Any] = collections.Counter()
     found = {}
     for each in replica_set.in_graph(graph):
-        if each.lists and _is_in_use(each):
+        if each.lists and is_in_use(each):
             fields: Any = (*_kind(each), each.signature())
             counts[fields] += 1
             found[_Model._make([*fields, counts[fields]])] = each
@@ -154,7 +154,7 @@ def _with_roots_variables(
     newest_first = [
         each
         for each in replica_set.in_graph(None)[::-1]
-        if _is_in_use(each) and _kind(each) == model[:4]
+        if is_in_use(each) and _kind(each) == model[:4]
     ]
     facts = None
     if replicas and job.rank() == root:

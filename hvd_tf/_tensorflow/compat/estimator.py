@@ -1,0 +1,148 @@
+"""The private parts of Estimator and of monitored sessions.
+
+Estimator forbids a subclass to override its methods, and canned ones are subclasses already, so
+its methods are wrapped in place.
+"""
+
+import copy
+import functools
+import importlib
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+
+from tensorflow.python.training import monitored_session
+
+Wrapper = Callable[..., Any]  # takes the original method, then that method's arguments
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"tensorflow_estimator.python.estimator.{name}")
+
+
+def _wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+@functools.lru_cache(maxsize=None)
+def end_first(kind: type) -> None:
+    """A monitored session puts its saver before the script's hooks. These end before the saver."""
+
+    def close(original: Any, session: Any, *args: Any, **kwargs: Any) -> None:
+        session._hooks = sorted(session._hooks, key=lambda hook: not isinstance(hook, kind))
+        original(session, *args, **kwargs)
+
+    _wrap(monitored_session._MonitoredSession, "_close_internal", close)
+
+
+def config_of(estimator: Any) -> Any:
+    """The public property makes a deep copy."""
+    return estimator._config
+
+
+def given_model_dir(estimator: Any) -> str:
+    return vars(estimator)["_model_dir"]
+
+
+def redirect_model_dir(folder_of: Callable[[Any], str]) -> None:
+    """Has every Estimator read its checkpoints from the folder that the function gives for it."""
+    _module("estimator").Estimator._model_dir = property(
+        folder_of, lambda estimator, folder: vars(estimator).update(_model_dir=folder)
+    )
+
+
+def wrap_method(name: str, wrapper: Wrapper) -> None:
+    _wrap(_module("estimator").Estimator, name, wrapper)
+
+
+def wrap_training(wrapper: Wrapper) -> None:
+    """The wrapper gets ``(run, estimator, spec, hooks, listeners)`` once the graph is built."""
+
+    def adapter(
+        original: Any, self: Any, spec: Any, input_hooks: Any, hooks: Any, step: Any, listeners: Any
+    ) -> Any:
+        def run(estimator: Any, spec: Any, hooks: Any, listeners: Any) -> Any:
+            return original(estimator, spec, input_hooks, hooks, step, listeners)
+
+        return wrapper(run, self, spec, hooks, listeners)
+
+    wrap_method("_train_with_estimator_spec", adapter)
+
+
+def wrap_evaluation(wrapper: Wrapper) -> None:
+    """The wrapper gets ``(run, estimator, **parts)`` once the graph is built.
+
+    The parts are checkpoint_path, scaffold, update_op, eval_dict, all_hooks and output_dir.
+    """
+    wrap_method("_evaluate_run", wrapper)
+
+
+def wrap_export(wrapper: Wrapper) -> None:
+    """The wrapper gets ``(export, estimator, export_dir_base, ...)``."""
+    wrap_method("_export_all_saved_models", wrapper)
+
+
+def starts_warm(estimator: Any) -> bool:
+    return estimator._warm_start_settings is not None
+
+
+def without_saver(estimator: Any) -> Any:
+    """A twin that adds no ``CheckpointSaverHook`` of its own."""
+    twin = copy.copy(estimator)
+    twin._config = config_of(estimator).replace(
+        save_checkpoints_secs=None, save_checkpoints_steps=None
+    )
+    return twin
+
+
+def saver_options(config: Any) -> Dict[str, Any]:
+    """Those of ``CheckpointSaverHook`` that come from a ``RunConfig``."""
+    options = dict(save_secs=config.save_checkpoints_secs, save_steps=config.save_checkpoints_steps)
+    if hasattr(type(config), "checkpoint_save_graph_def"):  # not in TensorFlow 1.15
+        options.update(save_graph_def=config.checkpoint_save_graph_def)
+    return options
+
+
+def period_of(saver_hook: Any) -> Tuple[Optional[float], Optional[int]]:
+    """In seconds, or else in steps."""
+    return saver_hook._timer._every_secs, saver_hook._timer._every_steps
+
+
+def folder_of(saver_hook: Any) -> str:
+    return saver_hook._checkpoint_dir
+
+
+def save(saver_hook: Any, session: Any, step: int) -> bool:
+    """Returns whether one of the hook's own listeners asks to stop."""
+    saver_hook._timer.update_last_triggered_step(step)
+    return saver_hook._save(session, step)
+
+
+def has_stopped_early(hooks: Sequence[Any], session: Any) -> bool:
+    """Whether a hook of ``make_early_stopping_hook`` or its kin has asked to stop."""
+    kind = _module("early_stopping")._StopOnPredicateHook
+    return any(session.run(hook._stop_var) for hook in hooks if isinstance(hook, kind))
+
+
+def evaluators(listeners: Sequence[Any]) -> List[Any]:
+    """The listeners by which ``train_and_evaluate`` evaluates and exports."""
+    kind = _module("training")._NewCheckpointListenerForEvaluate
+    return [each for each in listeners if isinstance(each, kind)]
+
+
+def drop_exporters(evaluator: Any) -> None:
+    inner = evaluator._evaluator
+    inner._eval_spec = inner._eval_spec._replace(exporters=())
+
+
+def decide_throttling_by(evaluator: Any, agree: Callable[[bool], bool]) -> None:
+    """Passes each verdict of the clock behind ``throttle_secs`` through ``agree``.
+
+    The evaluator makes that clock in ``begin``.
+    """
+    is_due = evaluator._timer.should_trigger_for_step
+    evaluator._timer.should_trigger_for_step = lambda step: agree(is_due(step))
