@@ -5,11 +5,12 @@ import hashlib
 import json
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from harness import shared_memory
 from harness.launch import ROOT, TESTS
 
-from versions import table
+from versions import environments, table
 from versions.cases import FAILED
 from versions.check import check
 from versions.releases import RELEASES
@@ -37,19 +38,30 @@ def has_passed(result):
     return FAILED not in result["verdicts"].values()
 
 
-def run(name, code):
+def run(name, preparation, code):
     def report(case, verdict, details=None):
         print(f"{name}: {case} {verdict}", file=sys.stderr, flush=True)
         if details:
             print(details, file=sys.stderr, flush=True)
 
     start = time.monotonic()
-    versions, verdicts = check(RELEASES[name], report)
+    versions, verdicts = check(RELEASES[name], preparation, report)
     print(f"{name}: took {time.monotonic() - start:.0f} s", file=sys.stderr)
     result = {"code": code, "versions": versions, "verdicts": verdicts}
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps(result, indent=2))
     return result
+
+
+def run_all(names, code):
+    """Returns those that failed. The next releases install and compile while one runs."""
+    with ThreadPoolExecutor(1) as pool:
+        futures = {name: pool.submit(environments.prepare, RELEASES[name]) for name in names}
+        try:
+            return [name for name in futures if not has_passed(run(name, futures[name], code))]
+        finally:
+            for future in futures.values():
+                future.cancel()
 
 
 def main():
@@ -63,7 +75,7 @@ def main():
     code = code_digest()
     passed = [name for name, result in kept_results(code).items() if has_passed(result)]
     chosen = names or [name for name in RELEASES if name not in passed]
-    failed = [name for name in chosen if not has_passed(run(name, code))]
+    failed = run_all(chosen, code)
     print(table.markdown(kept_results(code)), flush=True)
     if failed:
         sys.exit(f"FAILED: {' '.join(failed)}")

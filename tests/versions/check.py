@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from harness.ranks import Ranks
 
-from versions import cases, environments
+from versions import cases
 
 _ERRORS = (Exception, pytest.fail.Exception)
 
@@ -28,14 +28,15 @@ def _start(release, python):
     return Ranks(2, variables, python=[python])
 
 
-def check(release, report):
-    """Returns the versions that ran, and each case's verdict. ``report`` hears of each at once."""
+def check(release, preparation, report):
+    """Returns the versions that ran, and each case's verdict. ``report`` hears of each at once.
+
+    ``preparation`` is the future of ``environments.prepare``.
+    """
     versions, verdicts = {}, dict.fromkeys(cases.of_release(release), cases.FAILED)
     job = None
     try:
-        python = environments.install(release)
-        environments.provide_engine(python)
-        versions = environments.first_import(release, python)
+        python, versions = preparation.result()
         for name in list(verdicts):
             job = job or _start(release, python)
             try:

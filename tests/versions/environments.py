@@ -37,7 +37,7 @@ def _base_python(version):
     return _run("bash", "-c", script, version).strip()
 
 
-def install(release):
+def _install(release):
     """Makes the release's environment unless that is done, and returns its Python."""
     folder = Path(sys.prefix).parent / "releases" / release.name
     python, stamp = folder / "bin" / "python", folder / "installed"
@@ -71,7 +71,7 @@ def _is_current(engine):
     return engine.exists() and engine.stat().st_mtime >= max(x.stat().st_mtime for x in sources)
 
 
-def provide_engine(python):
+def _provide_engine(python):
     """In the checkout, as an editable install does. Only its name depends on Python's version."""
     wanted, own = _engine_for(python), _engine_for(sys.executable)
     if not _is_current(wanted) and not _is_current(own):
@@ -80,7 +80,7 @@ def provide_engine(python):
         os.replace(shutil.copy(own, wanted.with_suffix(".tmp")), wanted)
 
 
-def first_import(release, python):
+def _first_import(release, python):
     """Compiles our ops and the framework's modules, in one process. Returns the versions."""
     modules = [release.framework, *({release.keras} - {None, "tensorflow.keras"})]
     layer = "hvd_tf._tensorflow" if release.keras else "hvd_tf.torch"
@@ -90,3 +90,10 @@ versions = {{name: str(__import__(name).__version__) for name in {modules}}}
 print("versions:", json.dumps({{"python": platform.python_version(), **versions}}))
 """
     return json.loads(re.search("versions: (.*)", _run(python, "-c", script))[1])
+
+
+def prepare(release):
+    """Returns the release's Python, which is then ready to run a job, and the versions in it."""
+    python = _install(release)
+    _provide_engine(python)
+    return python, _first_import(release, python)
