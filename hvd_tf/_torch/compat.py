@@ -1,5 +1,6 @@
 """Everything that depends on PyTorch's version or on its private names."""
 
+import ctypes
 import inspect
 import sys
 from typing import Any, Callable, Dict, Tuple
@@ -8,6 +9,7 @@ import torch
 
 from hvd_tf._core import tested_versions
 
+_VERSION = tested_versions.minor_release(torch.__version__)
 tested_versions.note("PyTorch", torch.__version__)
 
 # The function of distributed_c10d that makes every group.
@@ -56,7 +58,24 @@ def is_in_backward() -> bool:
 
 def references_to(storage: torch.UntypedStorage) -> Tuple[int, int]:
     """How often C++ objects, such as tensors, and Python objects refer to the storage."""
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+    return _use_count(storage._cdata), sys.getrefcount(storage)
+
+
+def _use_count(address: int) -> int:
+    if _VERSION >= (2, 8):
+        return torch._C._storage_Use_Count(address)
+    # Earlier, only CUDA builds have that function. In c10/util/intrusive_ptr.h of 2.4 to 2.7, the
+    # count is the first member, after the pointer to the virtual functions.
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+def require_python_backends() -> None:
+    """Before 2.7, C++ drops the Python half of a ``Work``, and then fails or waits for ever."""
+    if _VERSION < (2, 7):
+        raise RuntimeError(
+            "The hvd_tf back end of torch.distributed needs PyTorch 2.7, but this is "
+            f"{torch.__version__}. Use hvd.DistributedOptimizer, or ddp.allreduce_hook over Gloo."
+        )
 
 
 def rendezvous_handlers() -> Dict[str, Callable[..., Any]]:

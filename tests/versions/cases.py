@@ -38,8 +38,8 @@ COLUMNS = {
     "torch_cases.sharding": "Sharding",
     "torch_cases.resuming": "Resuming",
     "torch_cases.join": "`join`",
-    "torch_cases.ddp_backend": "DDP",
-    "torch_cases.backend_collectives": "DDP",
+    "torch_cases.ddp_hook": "DDP hook",
+    "torch_cases.ddp_backend": "DDP back end",
 }
 
 

@@ -23,8 +23,9 @@ def _run(job, name):
 
 def _start(release, python):
     variables = {"VERSIONS_KERAS": release.keras or "", "TF_USE_LEGACY_KERAS": "0"}
+    variables.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     # Two ranks share the cores.
-    variables.update(TF_NUM_INTRAOP_THREADS="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    variables.update(TF_NUM_INTRAOP_THREADS="1", OMP_NUM_THREADS="1")
     return Ranks(2, variables, python=[python])
 
 

@@ -2,15 +2,19 @@
 
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 from numpy.testing import assert_array_equal
 from torch import nn
 
 import hvd_tf.torch as hvd
+from hvd_tf.torch import ddp
 from versions import data
+from versions.cases import REFUSED
 from versions.data import HALVES, STEPS, assert_same, own_batches, whole_batches
 
+VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 INPUTS = torch.tensor([[1.0, 2.0], [3.0, 5.0]])  # a row for each rank
 
 
@@ -67,6 +71,8 @@ def collectives(_):
     # Large outputs come from a pool, which must not hand out one that is still in use.
     large = [hvd.allreduce(torch.full([2**20], float(i)), op=hvd.Sum) for i in range(3)]
     assert [each.unique().tolist() for each in large] == [[0], [2], [4]]
+    address = large.pop().data_ptr()
+    assert hvd.allreduce(torch.zeros(2**20)).data_ptr() == address
 
 
 def loop(_):
@@ -99,25 +105,33 @@ def join(_):
     assert_same(weights_of(model), train(*build(0), data.batches_with_a_join()))
 
 
-@functools.lru_cache(maxsize=None)
-def start_backend():
-    from hvd_tf.torch import ddp
+def train_with_ddp(hook=None):
+    model, optimizer = build(hvd.rank())
+    model = nn.parallel.DistributedDataParallel(model)
+    if hook:
+        model.register_comm_hook(None, hook)
+    return train(model, optimizer, own_batches())
 
-    dist.init_process_group("hvd_tf")
-    return ddp
+
+def ddp_hook(folder):
+    dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=hvd.rank())
+    try:
+        assert_same(train_with_ddp(ddp.allreduce_hook), one_process())
+    finally:
+        dist.destroy_process_group()
 
 
 def ddp_backend(_):
-    for hook in (None, start_backend().allreduce_hook):
-        model, optimizer = build(hvd.rank())
-        model = nn.parallel.DistributedDataParallel(model)
-        if hook:
-            model.register_comm_hook(None, hook)
-        assert_same(train(model, optimizer, own_batches()), one_process())
+    if VERSION < (2, 7):
+        with pytest.raises(RuntimeError, match="back end of torch.distributed needs PyTorch 2.7"):
+            dist.init_process_group("hvd_tf")
+        return REFUSED
+    dist.init_process_group("hvd_tf")
+    assert_same(train_with_ddp(), one_process())
+    check_backends_collectives()
 
 
-def backend_collectives(_):
-    start_backend()
+def check_backends_collectives():
     rank = hvd.rank()
     for group in (None, dist.new_group([0, 1])):
         gathered, swapped, block = torch.empty(4), torch.empty(2), torch.empty(1)

@@ -89,6 +89,7 @@ class Group(dist.ProcessGroup):
     """Collectives pair up in order, as in every back end, and messages by their tags."""
 
     def __init__(self, options: Any, _: Any = None) -> None:
+        compat.require_python_backends()
         super().__init__(options.group_rank, options.group_size)  # type: ignore[call-overload]
         ranks = options.global_ranks_in_group
         if not ranks and torchrun.needs_store(self.size()):
