@@ -3,20 +3,29 @@
 import functools
 import importlib
 import os
+import sys
 
 import numpy as np
+import pytest
 import tensorflow as tf
+from harness.launch import ROOT
 
-import hvd_tf.keras as hvd
+import hvd_tf.keras
 from versions import data
+from versions.cases import REFUSED
 from versions.data import HALVES, assert_same, own_batches, whole_batches
 
 _NAME = os.environ["VERSIONS_KERAS"]
 keras = tf.keras if _NAME == "tensorflow.keras" else importlib.import_module(_NAME)
 IS_KERAS_3 = hasattr(keras, "ops")
+IS_STANDALONE = _NAME == "keras"
+sys.path.append(str(ROOT / "compat"))
+hvd = importlib.import_module("horovod.keras") if IS_STANDALONE else hvd_tf.keras
 
 
-def adam():
+def plain_optimizer():
+    if IS_STANDALONE:  # even in one process, its Adam races with the count of its steps
+        return keras.optimizers.SGD(0.05, momentum=0.9)
     return keras.optimizers.Adam(0.01, epsilon=1e-3)
 
 
@@ -42,24 +51,34 @@ def train_together(model, batches):
 
 def distributed(**options):
     """The ranks start from different weights."""
-    return build(hvd.DistributedOptimizer(adam(), **options), hvd.rank())
+    return build(hvd.DistributedOptimizer(plain_optimizer(), **options), hvd.rank())
 
 
 @functools.lru_cache(maxsize=None)
 def one_process():
-    return train(build(adam(), 0), whole_batches())
+    return train(build(plain_optimizer(), 0), whole_batches())
 
 
 def fit(_):
     assert_same(train_together(distributed(), own_batches()), one_process())
 
 
+def refusal_of(option, value):
+    with pytest.raises(ValueError, match=f"{option}={value} needs .* keras.optimizers.SGD"):
+        hvd_tf.keras.DistributedOptimizer(plain_optimizer(), **{option: value})
+    return REFUSED
+
+
 def accumulation(_):
+    if IS_STANDALONE:
+        return refusal_of("backward_passes_per_step", 2)
     model = distributed(backward_passes_per_step=2, average_aggregated_gradients=True)
     assert_same(train_together(model, own_batches(passes=2)), one_process())
 
 
 def sharding(_):
+    if IS_STANDALONE:
+        return refusal_of("sharded", True)
     assert_same(train_together(distributed(sharded=True), own_batches()), one_process())
 
 
