@@ -24,8 +24,9 @@ hvd = importlib.import_module("horovod.keras") if IS_STANDALONE else hvd_tf.kera
 
 
 def plain_optimizer():
-    if IS_STANDALONE:  # even in one process, its Adam races with the count of its steps
-        return keras.optimizers.SGD(0.05, momentum=0.9)
+    if IS_STANDALONE:
+        keras.backend.clear_session()  # the harness has dropped the graph of its last one
+        return keras.optimizers.SGD(0.05, momentum=0.9)  # its Adam races with its count of steps
     return keras.optimizers.Adam(0.01, epsilon=1e-3)
 
 

@@ -54,6 +54,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def compile_flags() -> List[str]:
     major, minor = _VERSION
     flags = [*tf.sysconfig.get_compile_flags(), f"-DHVDTF_TENSORFLOW={100 * major + minor}"]
+    if _VERSION == (2, 0):  # here alone, a Tensor's constructor from a buffer is private
+        flags.append("-fno-access-control")
     if _VERSION >= (2, 11):  # the flags name the standard
         return flags
     # It must be the one that TensorFlow was built with, since it decides what absl::string_view is.
