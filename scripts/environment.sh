@@ -62,7 +62,7 @@ prepare() {
   case $1 in
     latest)
       activate latest 3
-      install_checkout tensorflow,mpich,test ray
+      install_checkout tensorflow,mpich,test ray tf_keras
       ;;
     tf2.15)
       activate tf2.15 3.11
@@ -72,7 +72,7 @@ prepare() {
     tf1.15)
       activate tf1.15 3.7
       need_open_mpi
-      install_checkout tensorflow,test tensorpack==0.11
+      install_checkout tensorflow,test tensorpack==0.11 keras==2.2.4
       ;;
     torch)
       activate torch 3.11

@@ -71,8 +71,10 @@ def fit(model, is_shared, passes=1, images=IMAGES, **options):
 
 
 def assert_same_weights(first, second, tolerance=1e-5):
-    assert len(first.get_weights()) == len(second.get_weights())
-    for a, b in zip(first.get_weights(), second.get_weights()):
+    """Of the layers: on 2.9, a model's own list also has an experimental optimizer's."""
+    first, second = ([x for y in m.layers for x in y.get_weights()] for m in (first, second))
+    assert len(first) == len(second) > 0
+    for a, b in zip(first, second):
         assert_allclose(a, b, atol=tolerance, equal_nan=False)
 
 

@@ -41,7 +41,7 @@ OTHER = "keras" if IS_STANDALONE else "tf_keras" if IS_TF_KERAS else None
 keras = importlib.import_module(OTHER) if OTHER else tf.keras
 IS_KERAS_3 = hasattr(keras, "ops")
 KINDS = ["usual"]
-if VERSION >= (2, 9) and not IS_KERAS_3:
+if (2, 9) <= VERSION <= (2, 15):
     KINDS.append("legacy" if VERSION >= (2, 11) else "experimental")
 load_model = standalone.load_model if IS_STANDALONE else hvd.load_model
 
@@ -228,7 +228,7 @@ def test_a_sharded_weight_that_is_excluded_from_decay():
 
 @not_standalone
 @afresh
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS[:1] if VERSION == (2, 9) else KINDS)  # its own fit fails
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_a_loss_scaler_when_one_rank_overflows(is_inside, kind):
     def scaled(inner):

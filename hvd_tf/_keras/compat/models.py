@@ -12,13 +12,14 @@ from hvd_tf._tensorflow.compat import tf
 
 
 def layers_of(model: Any) -> List[Any]:
-    """The model and its layers, at any depth. Before 2.3, also the lists that hold them."""
+    """The model and its layers, at any depth."""
     keras = keras_of(model)
     if keras.is_standalone:
         return [model]  # it has none of the layers that we look for
     if keras.version >= (2, 3):
         return list(model._flatten_layers())
-    return list({id(each): each for each in _nested(model)}.values())
+    layer = keras.module("engine.base_layer").Layer  # the others are lists and dicts of layers
+    return list({id(each): each for each in _nested(model) if isinstance(each, layer)}.values())
 
 
 def _nested(holder: Any) -> Iterator[Any]:
