@@ -133,7 +133,12 @@ def build(optimizer: Any, weights: Sequence[Any]) -> None:
 def build_for(optimizer: Any, model: Any) -> None:
     """``build``, also for a symbolic optimizer, which makes its variables with its updates."""
     if not is_symbolic(optimizer):
-        build(optimizer, model.trainable_weights)
+        # In graph mode and before 2.2, a model trains what was trainable when it was compiled.
+        is_compiled = (
+            vars(model).get("_collected_trainable_weights") and optimizer is model.optimizer
+        )
+        weights = model._collected_trainable_weights if is_compiled else model.trainable_weights
+        build(optimizer, list(weights))
     elif optimizer is model.optimizer:
         model._make_train_function()
 
