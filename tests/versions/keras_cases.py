@@ -55,8 +55,21 @@ def distributed(**options):
     return build(hvd.DistributedOptimizer(plain_optimizer(), **options), hvd.rank())
 
 
+def sgd_in_numpy():
+    weights, velocities = data.initial_weights(0), [0, 0]
+    for inputs, targets in whole_batches():
+        hidden = np.tanh(inputs @ weights[0])
+        errors = 2 * (hidden @ weights[1] - targets) / targets.size
+        gradients = inputs.T @ (errors @ weights[1].T * (1 - hidden**2)), hidden.T @ errors
+        velocities = [0.9 * v - 0.05 * gradient for v, gradient in zip(velocities, gradients)]
+        weights = [weight + v for weight, v in zip(weights, velocities)]
+    return weights
+
+
 @functools.lru_cache(maxsize=None)
 def one_process():
+    if IS_STANDALONE:  # without hvd_tf, 2.2.4's results differ from run to run
+        return sgd_in_numpy()
     return train(build(plain_optimizer(), 0), whole_batches())
 
 
