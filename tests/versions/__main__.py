@@ -57,6 +57,8 @@ def run_all(names, code):
     """Returns those that failed. The next releases install and compile while one runs."""
     with ThreadPoolExecutor(1) as pool:
         futures = {name: pool.submit(environments.prepare, RELEASES[name]) for name in names}
+        # The pool's thread exists by now, and so keeps its files out of the jobs' /dev/shm.
+        shared_memory.isolate()
         try:
             return [name for name in futures if not has_passed(run(name, futures[name], code))]
         finally:
@@ -71,7 +73,6 @@ def main():
     unknown = [name for name in names if name not in RELEASES]
     if unknown:
         parser.error(f"unknown: {' '.join(unknown)}. The releases are {' '.join(RELEASES)}")
-    shared_memory.isolate()
     code = code_digest()
     passed = [name for name, result in kept_results(code).items() if has_passed(result)]
     chosen = names or [name for name in RELEASES if name not in passed]
