@@ -57,7 +57,8 @@ class Counting(Total):
 
 class Flipped(keras.metrics.AUC):
     def update_state(self, y_true, y_pred, sample_weight=None):
-        return super().update_state(1 - y_true, y_pred, sample_weight)
+        super().update_state(1 - y_true, y_pred, sample_weight)
+        return tf.constant(0)  # for 1.15, which makes this a tf.function, to have something to run
 
 
 def updated(metrics, chosen):
