@@ -243,6 +243,49 @@ def test_a_local_variable_and_its_slots_are_not_broadcast(helper):
             assert s.run([shared, own, *slots]) == [1, 1 + hvd.rank()] * 2
 
 
+@on(2)
+@pytest.mark.parametrize("helper", ["monitored", "supervisor", "estimator"])
+def test_each_rank_resumes_its_own_local_variable(tmp_path, helper):
+    if helper == "estimator" and not hasattr(tf, "estimator"):
+        pytest.skip("TensorFlow 2.15 was the last with Estimator")
+
+    def build():
+        shared, own = (v1.get_variable(x, initializer=0.0) for x in ("shared", "own"))
+        inner = v1.train.MomentumOptimizer(1.0, 0.5)
+        optimizer = hvd.DistributedOptimizer(inner, scale_local_gradients=False)
+        optimizer.register_local_var(own)
+        loss = -shared - own * (hvd.rank() + 1)
+        return optimizer.minimize(loss, v1.train.get_or_create_global_step()), loss, own
+
+    def train():
+        with tf.Graph().as_default():
+            step, _, own = build()
+            if helper == "monitored":
+                start = hvd.MonitoredTrainingSession(checkpoint_dir=str(tmp_path))
+            else:
+                start = hvd.Supervisor(logdir=str(tmp_path), hooks=[hvd.JoinHook()])
+                start = start.managed_session()
+            with start as s:
+                s.run(step)
+                values.append(s.run(own))
+
+    def model_fn(features, mode):
+        step, loss, own = build()
+        hook = v1.train.FinalOpsHook(own)
+        hooks.append(hook)
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step, training_hooks=[hook])
+
+    values, hooks = [], []
+    for _ in range(3):
+        if helper == "estimator":
+            estimator = tf.estimator.Estimator(model_fn, config=hvd.run_config(str(tmp_path)))
+            estimator.train(lambda: tf.constant(0), [hvd.BroadcastGlobalVariablesHook(0)], steps=1)
+            values.append(hooks[-1].final_ops_values)
+        else:
+            train()
+    assert values == [x * (hvd.rank() + 1) for x in (1, 2.5, 4.25)]
+
+
 @on(2, "2+1")
 @pytest.mark.parametrize("helper", ["plain", "monitored", "supervisor"])
 @pytest.mark.parametrize("counts", [[1, 4, 2], [4, 0, 4]], ids=["root first", "root last"])

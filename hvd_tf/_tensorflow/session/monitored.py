@@ -1,12 +1,13 @@
 """``MonitoredTrainingSession`` and its hook."""
 
 import inspect
-from typing import Any
+from typing import Any, Dict, List
 
 from hvd_tf._core import job
 from hvd_tf._tensorflow.compat import v1
 from hvd_tf._tensorflow.ops.reducer import placed_on
 from hvd_tf._tensorflow.session.config import session_config
+from hvd_tf._tensorflow.session.local_checkpoints import LocalCheckpoints
 from hvd_tf._tensorflow.training.variables import broadcast_global_variables
 
 _WRITERS = (v1.train.CheckpointSaverHook, v1.train.SummarySaverHook)
@@ -67,9 +68,21 @@ def MonitoredTrainingSession(*args: Any, root_rank: int = 0, **kwargs: Any) -> A
     given = dict(inspect.signature(create).bind(*args, **kwargs).arguments)
     hooks = list(given.get("hooks") or [])
     if job.rank() != root_rank:
+        hooks = _local_hooks(given, root_rank) + [x for x in hooks if not isinstance(x, _WRITERS)]
         given.update(checkpoint_dir=None, summary_dir=None, chief_only_hooks=None)
-        hooks = [hook for hook in hooks if not isinstance(hook, _WRITERS)]
     # The broadcast goes first, since hooks such as StopAtStepHook read the global step.
     hooks.insert(0, BroadcastGlobalVariablesHook(root_rank))
     given.update(is_chief=True, hooks=hooks, config=session_config(given.get("config")))
     return create(**given)
+
+
+def _local_hooks(given: Dict[str, Any], root_rank: int) -> List[Any]:
+    """They restore this rank's local variables, and save them as often as the root saves."""
+    local = LocalCheckpoints.of_graph(given.get("checkpoint_dir"), root_rank)
+    if local is None:
+        return []
+    steps = given.get("save_checkpoint_steps")
+    secs = given.get("save_checkpoint_secs", None if "save_checkpoint_steps" in given else 600)
+    if not (secs or steps):
+        return [local]
+    return [local, v1.train.CheckpointSaverHook(local.folder, secs, steps, local.saver)]

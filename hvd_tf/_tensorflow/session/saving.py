@@ -12,6 +12,7 @@ from hvd_tf._core import job, objects
 from hvd_tf._tensorflow.compat import estimator, v1
 from hvd_tf._tensorflow.session import checkpoint_copies
 from hvd_tf._tensorflow.session.join_hook import JoinHook
+from hvd_tf._tensorflow.session.local_checkpoints import LocalCheckpoints
 
 _NAME = "<Estimator's saves>"
 
@@ -38,6 +39,7 @@ class SavingHook(JoinHook):
 
     def begin(self) -> None:
         super().begin()
+        self._local = LocalCheckpoints.of_graph(self._model_dir, self._root)
         if self._writer:
             self._writer.begin()
         for listener in self._listeners:
@@ -48,6 +50,8 @@ class SavingHook(JoinHook):
                 estimator.drop_exporters(evaluator)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
+        if self._local:
+            self._local.after_create_session(session)
         if self._timer:
             self._save(session, coord)
 
@@ -91,6 +95,8 @@ class SavingHook(JoinHook):
         for listener in self._listeners:
             listener.before_save(session, step)
         verdicts: List[Any] = []
+        if self._local:
+            self._local.save(session)
         if self._writer and coord:
             self._writer.after_create_session(session, coord)  # which writes the graph too
         elif self._writer:

@@ -10,6 +10,7 @@ from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import dependencies
 from hvd_tf._tensorflow.session.config import session_config
 from hvd_tf._tensorflow.session.join_hook import JoinHook
+from hvd_tf._tensorflow.session.local_checkpoints import LocalCheckpoints
 from hvd_tf._tensorflow.session.steps import Steps
 from hvd_tf._tensorflow.training.variables import broadcast_global_variables
 
@@ -54,7 +55,9 @@ class Supervisor(compat.Supervisor):
             fallback_init = v1.global_variables_initializer() if given["init_op"] is None else None
             if self._join_hook:
                 self._join_hook.begin()
-        self._secs_between_saves = given["save_model_secs"] if given["is_chief"] else None
+            self._local = LocalCheckpoints.of_graph(given["logdir"], root_rank)
+        has_files = given["is_chief"] or self._local
+        self._secs_between_saves = given["save_model_secs"] if has_files else None
         super().__init__(**{**given, "save_model_secs": 0})  # its thread would save during a step
 
         has_writer = given["summary_writer"] is not None
@@ -65,7 +68,9 @@ class Supervisor(compat.Supervisor):
             init_feed_dict=self.init_feed_dict,
             init_fn=given["init_fn"],
         )
-        self._wrap_session_manager(lambda inner: _SessionManager(inner, broadcast, fresh_start))
+        self._wrap_session_manager(
+            lambda inner: _SessionManager(inner, broadcast, fresh_start, self._local)
+        )
 
     @property
     def save_model_secs(self) -> Any:
@@ -74,6 +79,8 @@ class Supervisor(compat.Supervisor):
     def prepare_or_wait_for_session(self, *args: Any, **kwargs: Any) -> Any:
         session = super().prepare_or_wait_for_session(*args, **kwargs)
         self._session_to_join = session if self._join_hook else None
+        if self._local and self._saves():  # TensorFlow starts services only on the chief
+            self.loop(None, self._save_and_wait, (session, Steps(session)))
         return session
 
     def stop(self, *args: Any, **kwargs: Any) -> None:
@@ -96,9 +103,11 @@ class Supervisor(compat.Supervisor):
         return threads
 
     def _saves(self) -> bool:
-        return bool(self.save_model_secs and self.save_path and self.saver)
+        return bool(self.save_model_secs and (self._local or (self.save_path and self.saver)))
 
     def _save(self, sess: Any) -> Any:
+        if self._local:
+            return self._local.save(sess)
         step = None if self.global_step is None else int(sess.run(self.global_step))
         self.saver.save(sess, self.save_path, step)
         return step
@@ -120,14 +129,16 @@ class Supervisor(compat.Supervisor):
 class _SessionManager:
     """Broadcasts after initializing or restoring, before any service or queue runner starts."""
 
-    def __init__(self, inner: Any, broadcast: Any, fresh_start: Dict[str, Any]) -> None:
-        self._inner = inner
+    def __init__(self, inner: Any, broadcast: Any, fresh_start: Dict[str, Any], local: Any) -> None:
+        self._inner, self._local = inner, local
         self._broadcast = broadcast
         self._fresh_start = fresh_start
 
     def prepare_session(self, master: str, config: Any = None, **options: Any) -> Any:
         session = self._inner.prepare_session(master, config=session_config(config), **options)
         session.run(self._broadcast)
+        if self._local:
+            self._local.after_create_session(session)
         return session
 
     def wait_for_session(self, master: str, config: Any = None, max_wait_secs: Any = None) -> Any:
