@@ -134,3 +134,30 @@ def test_evaluate_and_validation():
         hvd.evaluate(model, X[:0], Y[:0])
     with pytest.raises(ValueError, match="metric 'odd' cannot be combined"):
         hvd.evaluate(build([Largest("odd")]), X[rows(0)], Y[rows(0)], verbose=0)
+
+
+@on(2)
+def test_a_model_with_two_outputs():
+    inputs, ones = keras.Input([3]), keras.initializers.Constant(1.0)
+    outputs = [keras.layers.Dense(1, kernel_initializer=ones, name=x)(inputs) for x in "ab"]
+    model = keras.Model(inputs, outputs)
+    model.compile("sgd", ["mse", "mae"], metrics=[["mae"], []])
+    errors, mine = X.sum(1, keepdims=True) - Y, rows(10)
+    square, absolute = np.mean(errors**2), np.mean(abs(errors))
+    results = hvd.evaluate(model, X[mine], [Y[mine]] * 2, batch_size=5, verbose=0)
+    expected = {"loss": square + absolute, "a_loss": square, "b_loss": absolute}
+    expected["a_mean_absolute_error" if IS_1 else "a_mae"] = absolute
+    assert results == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.skipif(IS_1, reason="1.15 has no test_step")
+@on(2)
+def test_a_log_that_is_no_metric_is_refused_by_name():
+    class Logging(keras.Sequential):
+        def test_step(self, data):
+            return {**super().test_step(data), "last": tf.reduce_mean(data[0])}
+
+    model = Logging([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="metric 'last' cannot be combined: test_step logs it"):
+        hvd.evaluate(model, X[rows(7)], Y[rows(7)], verbose=0)

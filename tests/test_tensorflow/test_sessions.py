@@ -344,3 +344,21 @@ def test_a_supervisor_does_not_join_after_an_error_and_takes_no_other_hook():
         with spy as end, pytest.raises(error), supervisor.managed_session():
             raise error
         assert not end.called
+
+
+@on("2+1")
+def test_the_join_hook_keeps_the_models_of_process_sets_apart():
+    sets = [hvd.add_process_set(ranks) for ranks in ([0, 1], [2])]
+    with tf.Graph().as_default():
+        weight = v1.get_variable("weight", initializer=0.0)
+        count = v1.get_variable("count", initializer=0, trainable=False)
+        plain = v1.train.GradientDescentOptimizer(1)
+        optimizer = hvd.DistributedOptimizer(plain, op=hvd.Sum, process_set=sets[hvd.rank() // 2])
+        step = optimizer.minimize(-weight, v1.train.get_or_create_global_step())
+        step, last = [step, count.assign_add(1)], v1.train.FinalOpsHook([weight, count])
+        with v1.train.MonitoredSession(hooks=[last, hvd.JoinHook()]) as s:
+            for _ in range([1, 2, 5][hvd.rank()]):
+                s.run(step)
+    assert last.final_ops_values == ([3, 2] if hvd.rank() < 2 else [5, 5])
+    for each in sets:
+        hvd.remove_process_set(each)
