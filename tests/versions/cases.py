@@ -1,7 +1,8 @@
 """The cases, the column of the table that each counts for, and how a rank runs one.
 
 A case is a function that every rank calls with one shared folder. If the release cannot have the
-feature, the case checks the error that says so, and returns REFUSED.
+feature, the case checks the error that says so, and returns REFUSED. If a script has no way
+to ask for the feature there, it returns ABSENT.
 """
 
 import importlib
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-PASSED, REFUSED, FAILED = "passed", "refused", "FAILED"
+PASSED, REFUSED, ABSENT, FAILED = "passed", "refused", "absent", "FAILED"
 
 # By the name of the module, and then of the function.
 COLUMNS = {
@@ -31,7 +32,8 @@ COLUMNS = {
     "keras_cases.resuming": "Resuming",
     "tensorflow_cases.join": "`join`",
     "tensorflow_cases.export": "Export",
-    "tensorflow_cases.xla": "XLA",
+    "tensorflow_cases.jit_compile": "`jit_compile`",
+    "tensorflow_cases.xla_experimental_compile": "`xla.compile`",
     "torch_cases.collectives": "Collectives",
     "torch_cases.loop": "Own loop",
     "torch_cases.accumulation": "Accumulation",

@@ -16,7 +16,7 @@ def _run(job, name):
     with tempfile.TemporaryDirectory() as folder:
         job.call(cases.run, {"name": name, "tmp_path": folder})
         found = {path.read_text() for path in Path(folder).glob("*.verdict")}
-    if found in ({cases.PASSED}, {cases.REFUSED}):
+    if found in ({cases.PASSED}, {cases.REFUSED}, {cases.ABSENT}):
         return found.pop(), None
     return cases.FAILED, "\n".join(found)
 

@@ -45,7 +45,3 @@ def assert_same(weights, expected):
     for actual, wanted, initial in zip(weights, expected, initial_weights(0)):
         assert np.abs(wanted - initial).max() > 1e-2, "one process did not train"
         assert_allclose(actual, wanted, rtol=0, atol=1e-5, equal_nan=False)
-
-
-def wait_for_all():
-    hvd.allgather_object(None)

@@ -1,6 +1,6 @@
 """The results as one Markdown table."""
 
-from versions.cases import COLUMNS, FAILED, REFUSED
+from versions.cases import COLUMNS, FAILED, PASSED, REFUSED
 
 _TITLES = {"tensorflow": "TensorFlow", "keras": "Keras", "tf_keras": "tf_keras", "torch": "PyTorch"}
 
@@ -9,7 +9,7 @@ def _cell(verdicts, column):
     found = {verdict for name, verdict in verdicts.items() if COLUMNS.get(name) == column}
     if FAILED in found:
         return "**FAILED**"
-    return "refused" if REFUSED in found else "yes" if found else ""
+    return "refused" if REFUSED in found else "yes" if PASSED in found else ""
 
 
 def _row(name, result, columns):

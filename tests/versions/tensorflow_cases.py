@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hvd_tf as hvd
 from versions import data
-from versions.cases import REFUSED
+from versions.cases import ABSENT, REFUSED
 from versions.data import HALVES, STEPS, assert_same, own_batches, whole_batches
 
 v1 = tf.compat.v1
@@ -196,6 +196,9 @@ def estimator(folder):
 
     def model_fn(features, labels, mode):
         loss = loss_of(variables(hvd.rank()), features, labels)
+        if mode == tf.estimator.ModeKeys.EVAL:
+            metrics = {"mean": v1.metrics.mean(labels)}
+            return tf.estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=metrics)
         step = hvd.DistributedOptimizer(adam()).minimize(loss, v1.train.get_global_step())
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
 
@@ -203,8 +206,13 @@ def estimator(folder):
         return tf.data.Dataset.from_tensor_slices(tuple(map(np.stack, zip(*own_batches()))))
 
     model = tf.estimator.Estimator(model_fn, config=hvd.run_config(model_dir=str(folder)))
-    model.train(input_fn, hooks=[hvd.BroadcastGlobalVariablesHook(0)])
-    data.wait_for_all()
+    results, _ = tf.estimator.train_and_evaluate(
+        model,
+        tf.estimator.TrainSpec(input_fn, hooks=[hvd.BroadcastGlobalVariablesHook(0)]),
+        tf.estimator.EvalSpec(input_fn, steps=None, hooks=[hvd.CombineMetricsHook()]),
+    )
+    assert results["global_step"] == STEPS
+    assert_allclose(results["mean"], data.TARGETS.mean(), atol=1e-6)
     assert_same([model.get_variable_value(f"kernel_{i}") for i in range(2)], one_process())
 
 
@@ -235,21 +243,25 @@ def tape(_):
     assert_same(train_with_a_tape(), one_process())
 
 
-def xla(_):
-    if VERSION >= (2, 15):
-        compiled = tf.function(lambda x: hvd.allreduce(x, op=hvd.Sum), jit_compile=True)
-        assert compiled(tf.constant(hvd.rank() + 1.0)).numpy() == 3
-        assert "hvd_tf_stage" in compiled.experimental_get_compiler_ir(tf.constant(1.0))("hlo")
-        assert_same(train_with_a_tape(jit_compile=True), one_process())
-        return None
-    with pytest.raises(ValueError, match="XLA cannot compile the allreduce.*2.15"):
-        if VERSION >= (2, 1):
-            option = "jit_compile" if VERSION >= (2, 5) else "experimental_compile"
+def jit_compile(_):
+    if VERSION < (2, 1):
+        return ABSENT
+    if VERSION < (2, 15):
+        option = "jit_compile" if VERSION >= (2, 5) else "experimental_compile"
+        with pytest.raises(ValueError, match="XLA cannot compile the allreduce.*2.15"):
             train_with_a_tape(**{option: True})
-        else:
-            with tf.Graph().as_default():
-                tf.xla.experimental.compile(hvd.allreduce, [tf.ones([2])])
-    return REFUSED
+        return REFUSED
+    compiled = tf.function(lambda x: hvd.allreduce(x, op=hvd.Sum), jit_compile=True)
+    assert compiled(tf.constant(hvd.rank() + 1.0)).numpy() == 3
+    assert "hvd_tf_stage" in compiled.experimental_get_compiler_ir(tf.constant(1.0))("hlo")
+    assert_same(train_with_a_tape(jit_compile=True), one_process())
+
+
+def xla_experimental_compile(_):
+    with tf.Graph().as_default(), v1.Session() as s:
+        x = v1.placeholder(tf.float32, [2])
+        y = tf.xla.experimental.compile(lambda x: 2 * hvd.allreduce(x * x, op=hvd.Sum) + 1, [x])
+        assert_array_equal(s.run(y, {x: [hvd.rank(), 3]}), [[3, 37]])
 
 
 def join(_):
