@@ -15,12 +15,18 @@ class Release(NamedTuple):
         return "tensorflow" if self.keras else "torch"
 
 
+# These need NumPy 1, on which the newest Keras cannot save a model. They get one of their own time.
+_KERAS_FOR_NUMPY_1 = {(2, 16): "keras==3.4.*", (2, 17): "keras==3.6.*"}
+
+
 def _tensorflow(major, minor):
     version = (major, minor)
     package = "tensorflow-cpu" if version >= (2, 1) else "tensorflow"
     requirements = [f"{package}=={major}.{minor}.*"]
     if version < (2, 9):  # these allow a protobuf that cannot read their generated code
         requirements.append("protobuf<3.21")
+    if version in _KERAS_FOR_NUMPY_1:
+        requirements.append(_KERAS_FOR_NUMPY_1[version])
     python = "3.7" if version < (2, 12) else "3.11"
     return Release(f"tf{major}.{minor}", python, tuple(requirements), "tensorflow.keras")
 
