@@ -74,6 +74,8 @@ def gpu_count() -> int:
 
 def mapped_stack() -> List[Tuple[str, int]]:
     """Files and lines, outermost first, with AutoGraph's generated code traced to its source."""
+    if _VERSION == (2, 0):  # its frames are plain tuples
+        return [frame[:2] for frame in tf_stack.extract_stack()]
     return [(frame.filename, frame.lineno) for frame in tf_stack.extract_stack()]
 
 
