@@ -91,7 +91,6 @@ class SavingHook(JoinHook):
         """``coord`` marks a session's first save. Returns whether a listener asks to stop."""
         # The root goes on from here only when every rank has restored, or ended its evaluation.
         step = self._roots(self._step(session))
-        self._timer.update_last_triggered_step(step)
         for listener in self._listeners:
             listener.before_save(session, step)
         verdicts: List[Any] = []
@@ -104,7 +103,10 @@ class SavingHook(JoinHook):
         if self._is_any_listening:
             checkpoint_copies.share(self._model_dir, self._root)
         verdicts += [listener.after_save(session, step) for listener in self._listeners]
-        return any(objects.allgather_object(any(verdicts), name=_NAME))
+        stops = any(objects.allgather_object(any(verdicts), name=_NAME))
+        # The period starts now, so that slow saves and evaluations leave time for training.
+        self._timer.update_last_triggered_step(step)
+        return stops
 
     def _step(self, session: Any) -> int:
         return int(session.run(self._global_step))
