@@ -179,6 +179,19 @@ def test_early_stopping_stops_all_ranks_and_steps_only_their_own(tmp_path):
 
 @on(2)
 @on_one_version
+def test_a_root_that_waits_can_still_stop_the_others(tmp_path):
+    estimator = make(tmp_path, is_shared=False, save_checkpoints_steps=2)
+
+    def should_stop():
+        return hvd.rank() == 0 and estimator.get_variable_value("global_step") >= 4
+
+    early = tf.estimator.experimental.make_early_stopping_hook(estimator, should_stop)
+    train(estimator, [1, 9], hooks=[early])
+    assert_saved(tmp_path / "0", trained([1, 4]))
+
+
+@on(2)
+@on_one_version
 def test_the_scripts_own_saver_and_join(tmp_path):
     class Join(v1.train.SessionRunHook):
         def begin(self):

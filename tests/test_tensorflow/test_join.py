@@ -82,3 +82,21 @@ def test_join_in_a_function_comes_after_its_collectives():
         return hvd.allreduce(tf.reduce_sum(tf.ones([1000, 1000])) * x, op=hvd.Sum), hvd.join()
 
     assert last_step(tf.constant(1.0))[0].numpy() == 2e6
+
+
+@on(2)
+def test_catching_up_in_an_imported_graph():
+    with tf.Graph().as_default():
+        shared, own = (v1.get_variable(x, initializer=0.0) for x in ("shared", "own"))
+        inner = v1.train.MomentumOptimizer(1.0, 0.0)
+        optimizer = hvd.DistributedOptimizer(inner, op=hvd.Sum, scale_local_gradients=False)
+        optimizer.register_local_var(own)
+        optimizer.minimize(-shared - own, v1.train.get_or_create_global_step(), name="train")
+        exported = v1.train.export_meta_graph()
+    with session() as s:
+        v1.train.import_meta_graph(exported)
+        s.run(v1.global_variables_initializer())
+        for _ in range(1 + 2 * hvd.rank()):
+            s.run("train")
+        s.run(hvd.join())
+        assert s.run(v1.global_variables())[:3] == [4, 1 + 2 * hvd.rank(), 3]

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from harness.graphs import v1
 from harness.ranks import on
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 import hvd_tf as hvd
 from hvd_tf._core import job, topology
@@ -211,9 +212,11 @@ def test_supervisor_saves_between_steps(tmp_path):
         supervisor = hvd.Supervisor(logdir=folder, saver=saver, save_model_secs=0.02)
         with supervisor.managed_session() as s:
             step = s.make_callable(train)
+            as_in_keras = s._make_callable_from_options(CallableOptions(target=[train.name]))
             while not hvd.broadcast_object(len(saver.last_checkpoints) >= 8):
                 s.run(train)
                 step()
+                as_in_keras()
     steps = [int(path.rpartition("-")[2]) for path in saver.last_checkpoints]
     assert len(set(steps)) >= 8 * supervisor.is_chief
     for path, step in zip(saver.last_checkpoints, steps):
@@ -233,6 +236,9 @@ def test_a_local_variable_and_its_slots_are_not_broadcast(helper):
         optimizer.minimize(shared * own)
         del optimizer
         slots = [inner.get_slot(each, "accumulator") for each in (shared, own)]
+        averages = v1.train.ExponentialMovingAverage(0.9)
+        averages.apply([shared, own])
+        slots += map(averages.average, (shared, own))
         hooks = [hvd.BroadcastGlobalVariablesHook(0)]
         start = {
             "hook": lambda: v1.train.MonitoredTrainingSession(hooks=hooks),
@@ -240,7 +246,7 @@ def test_a_local_variable_and_its_slots_are_not_broadcast(helper):
             "supervisor": lambda: hvd.Supervisor().managed_session(),
         }
         with start[helper]() as s:
-            assert s.run([shared, own, *slots]) == [1, 1 + hvd.rank()] * 2
+            assert s.run([shared, own, *slots]) == [1, 1 + hvd.rank()] * 3
 
 
 @on(2)

@@ -128,6 +128,12 @@ def has_stopped_early(hooks: Sequence[Any], session: Any) -> bool:
     return any(session.run(hook._stop_var) for hook in hooks if isinstance(hook, kind))
 
 
+def would_stop_early(hooks: Sequence[Any]) -> bool:
+    """Asks those hooks now, for a rank that takes no more steps."""
+    kind = _module("early_stopping")._StopOnPredicateHook
+    return any(hook._should_stop_fn() for hook in hooks if isinstance(hook, kind))
+
+
 def evaluators(listeners: Sequence[Any]) -> List[Any]:
     """The listeners by which ``train_and_evaluate`` evaluates and exports."""
     kind = _module("training")._NewCheckpointListenerForEvaluate

@@ -60,6 +60,19 @@ def watch_sessions(after_run: AfterRun) -> None:
     base._make_callable_from_options = _make_callable_from_options
 
 
+def guard_runs(session: Any, guard: Callable[[Any, Any], Any]) -> None:
+    """Has ``guard(function, fetches)`` stand in for each function that runs this session."""
+    run, make = session.run, session.make_callable
+    make_from_options = session._make_callable_from_options
+    session.run = lambda fetches, *args, **kwargs: guard(run, fetches)(fetches, *args, **kwargs)
+    session.make_callable = lambda fetches, *args, **kwargs: guard(
+        make(fetches, *args, **kwargs), fetches
+    )
+    session._make_callable_from_options = lambda callable_options: guard(
+        make_from_options(callable_options), [*callable_options.fetch, *callable_options.target]
+    )
+
+
 def wrap_calls(decorator: Callable[[Any], Any]) -> None:
     """Decorates the method by which every traced function is called, eagerly or in a graph."""
     ConcreteFunction._call_flat = decorator(ConcreteFunction._call_flat)

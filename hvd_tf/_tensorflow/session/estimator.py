@@ -106,9 +106,9 @@ def _train_graph(run: Any, estimator: Any, spec: Any, hooks: Any, listeners: Any
         writer = v1.train.CheckpointSaverHook(folder, scaffold=spec.scaffold, **options)
     dropped = savers[:1] if job.rank() == root else savers
     others = [hook for hook in given if hook not in dropped and type(hook) is not JoinHook]
-    saving = SavingHook(folder, root, writer, listeners)
+    saving = SavingHook(folder, root, writer, listeners, others)
     # Estimator puts its check for NaN between these two lists.
-    spec = spec._replace(training_chief_hooks=[], training_hooks=[AfterStepHook(saving, others)])
+    spec = spec._replace(training_chief_hooks=[], training_hooks=[AfterStepHook(saving)])
     return run(private.without_saver(estimator), spec, [saving, *others], [])
 
 

@@ -20,12 +20,20 @@ _NAME = "<Estimator's saves>"
 class SavingHook(JoinHook):
     """Goes first among every rank's hooks, in place of the ``CheckpointSaverHook``.
 
-    ``writer`` is that hook on the root, and None elsewhere or if nothing is to be saved.
+    ``writer`` is that hook on the root, and None elsewhere or if nothing is to be saved. ``others``
+    are the script's hooks.
     """
 
-    def __init__(self, model_dir: str, root: int, writer: Any, listeners: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        model_dir: str,
+        root: int,
+        writer: Any,
+        listeners: Sequence[Any],
+        others: Sequence[Any],
+    ) -> None:
         super().__init__()
-        self._model_dir, self._root = model_dir, root
+        self._model_dir, self._root, self._others = model_dir, root, others
         self._writer, self._listeners = writer, list(listeners)
         mine = writer and estimator.period_of(writer), bool(listeners)
         periods, are_listening = zip(*objects.allgather_object(mine, name=_NAME))
@@ -55,12 +63,12 @@ class SavingHook(JoinHook):
         if self._timer:
             self._save(session, coord)
 
-    def after_step(self, run_context: Any, hooks: Sequence[Any]) -> None:
+    def after_step(self, run_context: Any) -> None:
         """Follows the ``after_run`` of the other hooks."""
         session = run_context.session
         is_due = self._timer and self._timer.should_trigger_for_step(self._step(session))
         # Any other request to stop is the end of one rank's work, as when its `steps` are done.
-        stops = run_context.stop_requested and estimator.has_stopped_early(hooks, session)
+        stops = run_context.stop_requested and estimator.has_stopped_early(self._others, session)
         mine = pickle.dumps((bool(is_due), stops))
         parts = objects.gather_bytes(mine, "<Estimator's step>", needs_everyone=False)
         are_due, stopping = zip(*map(pickle.loads, parts))
@@ -71,7 +79,7 @@ class SavingHook(JoinHook):
 
     def end(self, session: Any) -> None:
         while self._meet(session, is_training=False):
-            self._save(session)
+            self._save(session, is_waiting=True)
         if self._timer:
             step = self._roots(self._step(session))
             if step != self._timer.last_triggered_step():
@@ -87,7 +95,7 @@ class SavingHook(JoinHook):
         super().end(session)
         return any(objects.allgather_object(is_training, name=_NAME))
 
-    def _save(self, session: Any, coord: Any = None) -> bool:
+    def _save(self, session: Any, coord: Any = None, is_waiting: bool = False) -> bool:
         """``coord`` marks a session's first save. Returns whether a listener asks to stop."""
         # The root goes on from here only when every rank has restored, or ended its evaluation.
         step = self._roots(self._step(session))
@@ -103,6 +111,8 @@ class SavingHook(JoinHook):
         if self._is_any_listening:
             checkpoint_copies.share(self._model_dir, self._root)
         verdicts += [listener.after_save(session, step) for listener in self._listeners]
+        if is_waiting:  # only the root may see the evaluations that its hooks go by
+            verdicts.append(estimator.would_stop_early(self._others))
         stops = any(objects.allgather_object(any(verdicts), name=_NAME))
         # The period starts now, so that slow saves and evaluations leave time for training.
         self._timer.update_last_triggered_step(step)
@@ -118,8 +128,8 @@ class SavingHook(JoinHook):
 class AfterStepHook(v1.train.SessionRunHook):  # type: ignore[name-defined]
     """Goes last, so that the vote knows what the other hooks have asked for."""
 
-    def __init__(self, saving: SavingHook, others: Sequence[Any]) -> None:
-        self._saving, self._others = saving, others
+    def __init__(self, saving: SavingHook) -> None:
+        self._saving = saving
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._saving.after_step(run_context, self._others)
+        self._saving.after_step(run_context)

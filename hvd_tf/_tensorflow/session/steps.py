@@ -25,14 +25,7 @@ class Steps:
         self._changed = threading.Condition()
         self._inside: Dict[int, int] = {}  # by thread: how many runs deep it is in a step
         self._pausing: Optional[int] = None  # the thread that holds the steps back
-
-        run, make_callable = session.run, session.make_callable
-        session.run = lambda fetches, *args, **kwargs: self._guarded(run, fetches)(
-            fetches, *args, **kwargs
-        )
-        session.make_callable = lambda fetches, *args, **kwargs: self._guarded(
-            make_callable(fetches, *args, **kwargs), fetches
-        )
+        runs.guard_runs(session, self._guarded)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

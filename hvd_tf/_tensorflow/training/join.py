@@ -13,7 +13,7 @@ from hvd_tf._tensorflow.compat import runs, tf
 from hvd_tf._tensorflow.ops import join as join_op
 from hvd_tf._tensorflow.ops import keys
 from hvd_tf._tensorflow.ops.countdown import Countdown
-from hvd_tf._tensorflow.training import replica_set, variable_marks
+from hvd_tf._tensorflow.training import imported_graphs, replica_set, variable_marks
 from hvd_tf._tensorflow.training.equalizer import Equalizer
 from hvd_tf._tensorflow.training.replica_set import Replicas
 
@@ -47,6 +47,8 @@ def join() -> Any:
         home["join"].remaining.value = 1
         if job.size() > 1:
             _catch_up(graph, session)
+            if session is not None:
+                imported_graphs.catch_up(session)
 
     if "join" not in home:
         home["join"] = Countdown(after_join, lambda: ([math.inf],))  # after every check

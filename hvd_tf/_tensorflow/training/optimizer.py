@@ -21,6 +21,7 @@ class _Replicas(Replicas):
         super().__init__(optimizer, exchange)
         self.accumulators: List[Accumulator] = []
         self.global_steps: Dict[str, Any] = {}
+        self._global_variables: Dict[str, Any] = {}  # by name
         self.outer_scalers: Optional[List[Any]] = None  # found in the first backward pass
 
     def is_shared(self, variable: Any) -> bool:
@@ -29,7 +30,16 @@ class _Replicas(Replicas):
         return is_reduced and super().is_shared(variable)
 
     def slots_of(self, variable: Any) -> Dict[str, Any]:
-        return v1_optimizer.slots_of(self.optimizer, variable)
+        return {**v1_optimizer.slots_of(self.optimizer, variable), **self._average_of(variable)}
+
+    def _average_of(self, variable: Any) -> Dict[str, Any]:
+        """``tf.train.ExponentialMovingAverage`` keeps a slot too, under its ``average_name``."""
+        name = f"{compat.variable_path(variable)}/ExponentialMovingAverage:0"
+        graph = self.graph
+        variables = graph.get_collection_ref(v1.GraphKeys.GLOBAL_VARIABLES) if graph else []
+        if len(variables) != len(self._global_variables):
+            self._global_variables = {each.name: each for each in variables}
+        return {"average": self._global_variables[name]} if name in self._global_variables else {}
 
     def other_state(self) -> Dict[str, Any]:
         found = {**v1_optimizer.non_slot_variables(self.optimizer, self.graph), **self.global_steps}
