@@ -9,7 +9,7 @@ from hvd_tf._core.bootstrap import driver_link
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training import replicas
 from hvd_tf._keras import batch_norm, replication
-from hvd_tf._keras.compat import keras, keras_of, keras_of_class
+from hvd_tf._keras.compat import keras, keras_of, keras_of_class, models
 from hvd_tf._keras.compat.callbacks import Callback
 from hvd_tf._keras.elastic_state import synced_models
 from hvd_tf._keras.subclassing import reducer_of
@@ -23,7 +23,8 @@ Logs = Optional[Dict[str, Any]]
 class BroadcastGlobalVariablesCallback(Callback):
     """Gives every rank the root's model and optimizer, before the first step.
 
-    A model that no rank has built yet gets them after its first batch. It broadcasts only once.
+    It broadcasts only once. With ``run_eagerly``, in graph mode or before TensorFlow 2.4, a model
+    that no rank has built yet gets them after its first batch.
 
     Args:
         root_rank: The rank whose values all ranks get.
@@ -67,6 +68,8 @@ class BroadcastGlobalVariablesCallback(Callback):
             replication.broadcast_vocabularies(self.model, self.root_rank)
             if replication.build_like_peers(self.model):
                 self._broadcast()
+            else:
+                models.when_built_by_fit(self.model, self._broadcast)
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:

@@ -1,4 +1,4 @@
-"""What differs between Kerases, against one process. These tests run on every release.
+"""What differs between Kerases, against one process. They are written for every release.
 
 They use `tf_keras` or the standalone Keras where one is installed, beside another `tf.keras`.
 """
@@ -162,6 +162,24 @@ def test_a_trained_optimizer_carries_on(kind):
     fit(whole, False, epochs=2), fit(shared, False)
     shared.compile(hvd_tf.DistributedOptimizer(shared.optimizer), LOSS)
     fit(shared, True)
+    assert_same_weights(shared, whole)
+
+
+@pytest.mark.skipif(VERSION < (2, 4), reason="only a step can build such a model")
+@afresh
+@pytest.mark.parametrize("is_other", [False, True][: 2 if OTHER else 1])
+def test_a_model_that_fit_builds_starts_from_the_roots_weights(is_other):
+    module = keras if is_other else tf.keras
+
+    def unbuilt(optimizer, seed):
+        random = module.initializers.RandomNormal(stddev=0.5, seed=seed)
+        model = module.Sequential([module.layers.Dense(10, "softmax", kernel_initializer=random)])
+        model.compile(optimizer, LOSS, metrics=["accuracy"])
+        return model
+
+    whole = unbuilt(adaptive(keras=module), 1)
+    shared = unbuilt(hvd.DistributedOptimizer(adaptive(keras=module)), 1 + hvd.rank())
+    fit(whole, False), fit(shared, True, callbacks=start())
     assert_same_weights(shared, whole)
 
 

@@ -58,6 +58,43 @@ def build_from_config(model: Any, config: Any) -> None:
         model.build(config["input_shape"])
 
 
+def when_built_by_fit(model: Any, action: Callable[[], None]) -> None:
+    """Has the running ``fit`` trace its step, which builds the model, and act before running it.
+
+    Nothing happens where ``fit`` traces no step, or has already taken hold of its function.
+    """
+    keras = keras_of(model)
+    if keras.version < (2, 4) or not tf.executing_eagerly() or model.run_eagerly:
+        return
+    train = model.train_function
+    if train is None or not (keras.is_3 or hasattr(train, "get_concrete_function")):
+        return
+
+    def first_step(iterator: Any) -> Any:
+        model.train_function = train
+        if isinstance(iterator, tf.data.Iterator):  # as in `fit`, but not in `train_on_batch`
+            _trace_keras_3(model, iterator) if keras.is_3 else train.get_concrete_function(iterator)
+            action()
+        return train(iterator)
+
+    model.train_function = first_step
+
+
+def _trace_keras_3(model: Any, iterator: Any) -> None:
+    """Its ``train_function`` is plain Python, so the step gets a trace of its own."""
+
+    def argument(spec: Any) -> Any:
+        if isinstance(spec, tf.OptionalSpec):  # stands for None in a dataset
+            return None
+        if isinstance(spec, tf.TensorSpec) and spec.shape.ndims and spec.shape[0] is None:
+            return tf.TensorSpec([2, *spec.shape[1:]], spec.dtype)  # a step may need a batch size
+        return spec
+
+    is_compiled = model.jit_compile and not vars(model).get("_hvd_chose_xla")
+    step = tf.function(model.train_step, jit_compile=bool(is_compiled))
+    step.get_concrete_function(tf.nest.map_structure(argument, iterator.element_spec))
+
+
 def _plain(value: Any) -> Any:
     """A loaded model holds Keras' own subclasses of list and dict, which cannot be unpickled."""
     if isinstance(value, tf.TensorShape):
