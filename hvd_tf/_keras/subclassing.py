@@ -59,6 +59,8 @@ def _subclass(base: Any, is_inner: bool, options: ReductionOptions, name: Option
             members.update(symbolic.members(base))
         if options.sharded:
             members.update(sharding.members(base))
+    if options.passes > 1 and hasattr(base, "finalize_variable_values"):
+        members["finalize_variable_values"] = _finalizing(base.finalize_variable_values, options)
     for each in optimizers.stepping_methods(base):
         members[each] = _stepping(members.get(each) or getattr(base, each))
     return type(base)(base.__name__, (base,), members)
@@ -94,6 +96,16 @@ def _repr(self: Any) -> str:
 def _register_local_var(self: Any, var: Any) -> None:
     """Leaves this variable's gradient unreduced, so that each rank trains its own copy."""
     optimizers.innermost(self)._hvd_tf_reducer.exchange.keep_local(var)
+
+
+def _finalizing(method: Any, options: ReductionOptions) -> Any:
+    """``fit`` ends by giving the weights their averages, which are zeros before any update."""
+
+    def finalize_variable_values(self: Any, var_list: Any) -> None:
+        if not tf.executing_eagerly() or optimizers.iterations_of(self) >= options.passes:
+            method(self, var_list)
+
+    return finalize_variable_values
 
 
 def _stepping(method: Any) -> Any:
@@ -134,8 +146,8 @@ def _refuse_tables(reducer: GradientReducer, sources: Sequence[Any]) -> None:
             raise ValueError(
                 f"{tf_compat.variable_path(source)!r} has no fixed rows, as a dynamic embedding, "
                 "so a row of its gradient may belong to another id on each rank. Give it to "
-                "register_local_var. DynamicEmbeddingOptimizer does so only for the optimizers of "
-                "keras.optimizers.legacy."
+                "register_local_var. DynamicEmbeddingOptimizer does so only when it wraps a "
+                "DistributedOptimizer of keras.optimizers.legacy."
             )
 
 

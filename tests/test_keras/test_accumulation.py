@@ -109,7 +109,11 @@ def test_the_rule_counts_updates_and_a_schedule_counts_passes(family, is_traced)
     optimizer = hvd.DistributedOptimizer(rule(4), op=hvd.Sum, backward_passes_per_step=4)
     step = stepper(optimizer, [1], [weight], is_traced)
     for update in range(1, 4):
-        step(), step(), step(), step()
+        step(), step(), step()
+        if has_average and update == 1:
+            optimizer.finalize_variable_values([weight])  # as at the end of a short `fit`
+            assert weight.numpy() == 1
+        step()
         plain.apply_gradients([(tf.constant(12.0), alone)])
         assert weight.numpy() == pytest.approx(alone.numpy(), 1e-6)
         assert optimizer.iterations.numpy() == 4 * update

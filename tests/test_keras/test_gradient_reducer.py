@@ -234,6 +234,9 @@ def test_a_librarys_table_must_be_local():
         compute()
     optimizer.register_local_var(table)
     assert_array_equal(compute(), [(hvd.rank() + 1) / 2])
+    rows = tf.IndexedSlices(tf.ones([1, 2]), tf.constant([0]))
+    with pytest.raises(ValueError, match="has no fixed rows"):
+        summing().apply_gradients([(rows, tf.Variable(tf.zeros([0, 2])))])
 
 
 @on(2)

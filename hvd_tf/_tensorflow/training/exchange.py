@@ -102,6 +102,7 @@ class GradientExchange:
         shared = [i for i in present if not self.is_local(sources[i])]
         for i in shared:
             if isinstance(grads[i], tf.IndexedSlices):
+                _refuse_dynamic_table(sources[i])
                 details = dict(error=NotImplementedError, variable=names[i].path)
                 self.options.check(combinations.TENSORFLOW, combinations.SPARSE, **details)
         for i in shared if xla_library.is_compiling() else []:
@@ -141,6 +142,15 @@ class GradientExchange:
             with tf.control_dependencies([grads[last]]):
                 whole = split.demand.on_any_rank(base, id_of(self.options.process_set))
         return functools.partial(shares.reduce, self._reducer, whole=whole)
+
+
+def _refuse_dynamic_table(source: Any) -> None:
+    """tensorflow-recommenders-addons' variable declares no rows, and holds a step's lookups."""
+    if tf.TensorShape(source.shape).num_elements() == 0:
+        raise ValueError(
+            f"{compat.variable_path(source)!r} has no fixed rows, as a dynamic embedding, so a row "
+            "of its gradient may belong to another id on each rank. Give it to register_local_var."
+        )
 
 
 def _parted(groups: List[List[int]], chosen: Collection[int]) -> List[List[int]]:

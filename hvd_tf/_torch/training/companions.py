@@ -28,21 +28,23 @@ class Companions:
     def _instances(self, kind: type) -> List[Any]:
         return [each for each in self._objects if issubclass(type(each), kind)]
 
-    def buffers(self, parameters: Sequence[torch.Tensor]) -> Dict[Tuple[int, str], torch.Tensor]:
-        """The saved buffers of the modules whose trainable parameters are all among these.
+    def buffers(
+        self, parameters: Sequence[torch.Tensor], shared: Set[int]
+    ) -> Dict[Tuple[int, str], torch.Tensor]:
+        """The saved buffers of the modules that have some of these parameters.
 
-        A key is the place of a module's first such parameter, and the name within the smallest
-        such module, so that it does not depend on wrappers that only some ranks have.
+        All of a module's trainable parameters must have their ids in ``shared``. A key is the place
+        of a module's first parameter among these, and the name within the smallest such module, so
+        that it does not depend on wrappers that only some ranks have.
         """
         places = {id(p): i for i, p in enumerate(parameters)}
         owners = []
         for module in self._instances(nn.Module):
             if not hasattr(module, "training"):  # its constructor has failed, or is still running
                 continue
-            own = [
-                places.get(id(p)) for p in module.parameters() if p.requires_grad or id(p) in places
-            ]
-            if own and None not in own and next(module.buffers(), None) is not None:
+            own = [places[id(p)] for p in module.parameters() if id(p) in places]
+            is_shared = all(id(p) in shared for p in module.parameters() if p.requires_grad)
+            if own and is_shared and next(module.buffers(), None) is not None:
                 owners.append((len(list(module.modules())), own[0], module))
         found: Dict[int, Any] = {}
         for _, place, module in sorted(owners, key=lambda owner: owner[:2]):

@@ -158,7 +158,9 @@ def _transfer(
     own = source or target
     weights: Sequence[Any] = own.parameters() if own else [None] * len(offer.forms)
     optimizer: Any = own and own.optimizer()
-    buffers = companions.buffers(weights) if own else {}
+    teammates = [x for x in replica.existing() if tuple(x.process_set.ranks) == offer.members]
+    shared = {id(p) for each in teammates for p in each.parameters()}  # a model may have several
+    buffers = companions.buffers(weights, shared) if own else {}
     schedulers = companions.schedulers(optimizer) if optimizer else {}
 
     def send(nest: Any, owner: Any) -> Any:

@@ -56,11 +56,10 @@ class ReplicaCheck:
         root = self._process_set.ranks[0]
         mine = [self._take_from(root, weights[i], name) for i in differing]
         (are_far,), _ = vote.highest([mine], name, self._process_set)
-        if not self._is_sharded:  # whose state is cut into shares, not replicated
-            # LBFGS keeps the state of all parameters with the first.
-            owners = [0] if isinstance(optimizer, torch.optim.LBFGS) else differing
-            repaired = [weights[i] for i in owners]
-            state.send_state(optimizer, [], repaired, root, name, self._process_set)
+        # LBFGS keeps the state of all parameters with the first. Sharded state is not replicated.
+        owners = [0] if isinstance(optimizer, torch.optim.LBFGS) else differing
+        repaired = [] if self._is_sharded else [weights[i] for i in owners]
+        state.send_state(optimizer, optimizer.param_groups, repaired, root, name, self._process_set)
         names = [
             self._names.get(id(weights[i]), f"parameter {i}")
             for i, is_far in zip(differing, are_far)

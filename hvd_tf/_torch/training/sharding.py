@@ -104,10 +104,14 @@ class ShardedUpdate:
         Each rank's share will overwrite the others', so weights that a script has set must agree.
         """
         labels = [self._exchange.name_of(p) + flattening.describe(p) for p in stepped]
-        were_set = any(self._versions.get(id(p)) != compat.version_of(p) for p in split)
+        # An edit through `data` advances no version. On a GPU, a checksum would hold up the host.
+        on_gpu = [p for p in split if p.is_cuda]
+        were_set = any(self._versions.get(id(p)) != compat.version_of(p) for p in on_gpu)
+        total = checksums.of([p for p in split if p.is_cpu]).sum().item()
         how = Reduction(self._key("update"), reductions.Max, self._process_set)
-        mine = torch.tensor(were_set, device="cpu")
-        if allreduce.start([mine], how, labels=labels, inline_progress=True).result()[0]:
+        mine = torch.tensor([were_set, total, ~int(total)], device="cpu")
+        (votes,) = allreduce.start([mine], how, labels=labels, inline_progress=True).result()
+        if votes[0] or votes[1] != ~votes[2]:
             labels = [
                 f"{self._exchange.name_of(parameter)} with checksum {total} (broadcast it first)"
                 for parameter, total in zip(split, checksums.of(split).tolist())

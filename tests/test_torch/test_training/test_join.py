@@ -74,6 +74,19 @@ def test_buffers_follow_and_what_is_a_ranks_own_stays(op):
 
 
 @on(2)
+def test_buffers_follow_when_two_optimizers_share_a_layer():
+    model = nn.BatchNorm1d(2)
+    optimizers = [hvd.DistributedOptimizer(torch.optim.SGD([p], 0.1)) for p in model.parameters()]
+    for _ in range(1 + 2 * hvd.rank()):
+        model(torch.eye(2)).square().sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    hvd.join()
+    assert model.num_batches_tracked == 3
+    assert_same_as_on(1, model.state_dict())
+
+
+@on(2)
 def test_a_join_after_equal_steps_changes_nothing():
     model, _ = twins(seed=hvd.rank())
     train(model, wrapped(model), loss)

@@ -59,7 +59,8 @@ def test_checksums_see_what_a_plain_sum_misses(dtype, rows):
 @pytest.mark.parametrize("options", [{}, {"op": hvd.Adasum}], ids=str)
 def test_a_forgotten_broadcast_is_repaired_with_the_state(options):
     model, _ = twins(seed=hvd.rank())
-    plain = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
+    rate = 0.1 / (1 + hvd.rank())
+    plain = torch.optim.SGD(model.parameters(), rate, momentum=0.9, weight_decay=0.1)
     optimizer = hvd.DistributedOptimizer(plain, model.named_parameters(), **options)
     with warned(*names_of(model)):
         train(model, optimizer, loss, range(replicas.FIRST_CHECK + 2))

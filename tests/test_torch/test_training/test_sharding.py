@@ -245,10 +245,14 @@ def test_edits_of_the_state_count_once():
 
 
 @on(2)
-def test_weights_that_one_rank_loads_later_are_not_mixed_with_the_others():
+@pytest.mark.parametrize("through_data", [False, True])
+def test_weights_that_one_rank_loads_later_are_not_mixed_with_the_others(through_data):
     (model, optimizer), plain = pair()
     train(model, optimizer, loss)
-    if hvd.rank() == 0:
+    if hvd.rank() == 0 and through_data:
+        for parameter, value in zip(model.parameters(), plain[0].parameters()):
+            parameter.data.copy_(value)
+    elif hvd.rank() == 0:
         model.load_state_dict(plain[0].state_dict())
     with pytest.raises(hvd.HorovodInternalError, match="checksum .*broadcast it"):
         train(model, optimizer, loss)
