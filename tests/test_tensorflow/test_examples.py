@@ -83,7 +83,8 @@ def test_resuming_after_faults(example, tmp_path):
             assert job.wait() != 0
             assert step == 0 or re.search(resumed[example].format(step), job.output), job.output
         step = saved_step(tmp_path)
-    output = run(2, [*program, step + 1000])
+    seldom = ["--save-seconds", 60] * (example == "estimator")  # it saves at its end anyway
+    output = run(2, [*program, step + 1000, *seldom])
     assert re.search(resumed[example].format(step), output)
     assert accuracy(output) >= 0.95 and saved_step(tmp_path) == step + 1000
 
