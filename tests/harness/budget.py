@@ -20,12 +20,17 @@ _IN_CI = [
     (r"test_lightning.py::test_(\d_\w+\[1\]|a_classifier_learns\[(4-1|5-.)\])", []),
     (r"test_lightning.py::test_(the_example$|a_script_for_ray_lightning.*under Tune)", []),
     (r"test_failures_reach_the_driver.*num_workers", []),
+    (r"test_lightning.py::test_([278]_|a_classifier_learns|one_workers_exception)", []),
+    (r"test_a_fault_ends_the_job_and_is_named\[(hook-(exception|finish)|ddp-finish)", []),
+    (r"test_a_busy_rank_gets_a_notice|test_two_executors_at_once|test_a_hundred_resets", []),
+    (r"test_every_collective_and_dtype\[NCCL (2.4|too old)|test_memory_runs_out\[1\+1", []),
+    (r"test_keras/test_sharding.py.*\[on:1\b", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.
     (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),
     (r"test_static_sets_and_communicators|test_a_stall_report_names_only_members", ["tf1.15"]),
     (r"test_strip.py::test_the_command|test_the_manuals_job", ["tf1.15"]),
     (r"test_install.py::test_(first_use|a_read_only_cache)", ["tf1.15"]),
-    (r"test_elastic/test_tensorflow.py.*\[keras\]", ["tf1.15"]),
+    (r"test_elastic/test_tensorflow.py.*\[(keras|tensorflow)\]", ["tf1.15"]),
     (r"test_a_rank_leaves_while_others_train", ["tf1.15"]),
     (r"test_memory_is_flat", ["tf1.15"]),  # the leg of the `alone` marker
     # The library matters here, and not the framework. Open MPI gets the layouts of several hosts,
@@ -35,6 +40,10 @@ _IN_CI = [
     (r"test_(engine/test_(faults|engine|bitwise)|core/test_timeline).py.*\d\+\d", ["tf1.15"]),
     (r"test_(engine/test_(faults|engine|bitwise)|core/test_timeline).py", ["latest"]),
     (r"test_tensorflow/test_(allreduce|broadcast\w+|errors|sessions).py.*\[on:2\+1", ["tf1.15"]),
+    # The oldest and the newest TensorFlow stand for the one between them.
+    (r"\[on:1[]-]", ["tf1.15", "latest", "torch"]),
+    (r"test_(graph_identity|sharding_own_copy|strip|objects).py", ["tf1.15", "latest"]),
+    (r"test_tensorflow/test_(optimizer|replica_check|send_receive).py", ["tf1.15", "latest"]),
 ]
 _QUICK = [
     r"^(?!.*gpu).*\[on:2[]-]",  # the GPU doubles need a newer compiler than the package does

@@ -101,8 +101,8 @@ class GradientExchange:
         present = [i for i, grad in enumerate(grads) if grad is not None]
         shared = [i for i in present if not self.is_local(sources[i])]
         for i in shared:
+            _refuse_dynamic_table(sources[i], grads[i])
             if isinstance(grads[i], tf.IndexedSlices):
-                _refuse_dynamic_table(sources[i])
                 details = dict(error=NotImplementedError, variable=names[i].path)
                 self.options.check(combinations.TENSORFLOW, combinations.SPARSE, **details)
         for i in shared if xla_library.is_compiling() else []:
@@ -144,9 +144,11 @@ class GradientExchange:
         return functools.partial(shares.reduce, self._reducer, whole=whole)
 
 
-def _refuse_dynamic_table(source: Any) -> None:
-    """tensorflow-recommenders-addons' variable declares no rows, and holds a step's lookups."""
-    if tf.TensorShape(source.shape).num_elements() == 0:
+def _refuse_dynamic_table(source: Any, grad: Any) -> None:
+    """A variable of tensorflow-recommenders-addons holds the rows that a step has looked up."""
+    is_sparse = isinstance(grad, tf.IndexedSlices)
+    has_no_rows = is_sparse and tf.TensorShape(source.shape).num_elements() == 0
+    if has_no_rows or type(source).__module__.startswith("tensorflow_recommenders_addons."):
         raise ValueError(
             f"{compat.variable_path(source)!r} has no fixed rows, as a dynamic embedding, so a row "
             "of its gradient may belong to another id on each rank. Give it to register_local_var."
