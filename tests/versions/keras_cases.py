@@ -103,6 +103,8 @@ def resuming(folder):
     if hvd.rank() == 0:
         path = str(folder / ("model.keras" if IS_KERAS_3 else "model.h5"))
         model.save(path)
+        if IS_STANDALONE:
+            keras.backend.clear_session()  # as the other rank does, for its new model
         model = hvd.load_model(path)
     else:
         model = distributed()

@@ -27,7 +27,7 @@ def _tensorflow(major, minor):
         requirements.append("protobuf<3.21")
     if version in _KERAS_FOR_NUMPY_1:
         requirements.append(_KERAS_FOR_NUMPY_1[version])
-    python = "3.7" if version < (2, 12) else "3.11"
+    python = "3.7" if version < (2, 11) else "3.10" if version == (2, 11) else "3.11"
     return Release(f"tf{major}.{minor}", python, tuple(requirements), "tensorflow.keras")
 
 
