@@ -15,7 +15,7 @@ from hvd_tf._core.process_sets import id_of
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._keras import threads
 from hvd_tf._keras.accumulation import KerasAccumulator, Pass, id_of_variable
-from hvd_tf._keras.compat import Keras, optimizers
+from hvd_tf._keras.compat import Keras, is_building_its_graph, optimizers
 from hvd_tf._keras.updates import UpdateCounter
 from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf, v1
@@ -288,7 +288,8 @@ class GradientReducer:
 
 
 def _names(sources: Sequence[Any]) -> Optional[List[keys.VariableKey]]:
-    return None if keys.v1_graph() is None else variable_names.keys_without_numbers(sources)
+    is_before_callbacks = keys.v1_graph() is not None or is_building_its_graph()
+    return variable_names.keys_without_numbers(sources) if is_before_callbacks else None
 
 
 def _is_traceable(origin: Origin) -> bool:

@@ -14,7 +14,7 @@ import re
 import sys
 from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
 
-from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow.compat import function_name, outermost_graph, tf, v1
 
 keras = tf.keras  # for what is made before there is any object to go by
 _PACKAGE = re.compile(r"(tensorflow(_core)?\.python\.keras|(tf_)?keras(\.src)?)(?=\.)")
@@ -117,6 +117,12 @@ def _keras_in(package: str) -> Keras:
     numbers = tuple(map(int, version.split(".")[:2]))
     # Later TensorFlows still hold a copy of 2.5's Keras, and some scripts import from it.
     return Keras(package, min(numbers, (2, 5)) if package.startswith("tensorflow") else numbers)
+
+
+def is_building_its_graph() -> bool:
+    """Before 2.2, even an eager program may train in one graph that Keras builds ahead."""
+    graph = None if tf.executing_eagerly() else outermost_graph(v1.get_default_graph())
+    return function_name(graph) == "keras_graph"
 
 
 def imported_tf_keras() -> Any:
