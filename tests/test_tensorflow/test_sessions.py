@@ -276,6 +276,9 @@ def test_each_rank_resumes_its_own_local_variable(tmp_path, helper):
                 values.append(s.run(own))
 
     def model_fn(features, mode):
+        if mode != "train":
+            own = v1.get_variable("own", [])
+            return tf.estimator.EstimatorSpec(mode, {"own": own[None]}, loss=tf.identity(own))
         step, loss, own = build()
         hook = v1.train.FinalOpsHook(own)
         hooks.append(hook)
@@ -287,6 +290,8 @@ def test_each_rank_resumes_its_own_local_variable(tmp_path, helper):
             estimator = tf.estimator.Estimator(model_fn, config=hvd.run_config(str(tmp_path)))
             estimator.train(lambda: tf.constant(0), [hvd.BroadcastGlobalVariablesHook(0)], steps=1)
             values.append(hooks[-1].final_ops_values)
+            assert estimator.evaluate(lambda: tf.constant(0), steps=1)["loss"] == values[-1]
+            assert next(estimator.predict(lambda: tf.constant(0)))["own"] == values[-1]
         else:
             train()
     assert values == [x * (hvd.rank() + 1) for x in (1, 2.5, 4.25)]

@@ -13,6 +13,7 @@ from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.session import checkpoint_copies
 from hvd_tf._tensorflow.session.config import session_config
 from hvd_tf._tensorflow.session.join_hook import JoinHook
+from hvd_tf._tensorflow.session.local_checkpoints import RestoringHook
 from hvd_tf._tensorflow.session.monitored import BroadcastGlobalVariablesHook
 from hvd_tf._tensorflow.session.saving import AfterStepHook, SavingHook
 
@@ -122,15 +123,21 @@ def _evaluate_graph(run: Any, estimator: Any, **parts: Any) -> Any:
         _check_has_model(estimator, parts["checkpoint_path"], parts["all_hooks"])
         own = checkpoint_copies.private_folder(private.given_model_dir(estimator)).name
         parts["output_dir"] = os.path.join(own, os.path.basename(parts["output_dir"]))
+        parts["all_hooks"] = [
+            *parts["all_hooks"],
+            RestoringHook(private.given_model_dir(estimator)),
+        ]
     return run(estimator, **parts)
 
 
 def _predict(predict: Any, estimator: Any, *args: Any, **kwargs: Any) -> Any:
+    bound = inspect.signature(predict).bind(estimator, *args, **kwargs)
     if _is_follower(estimator):
-        given = inspect.signature(predict).bind(estimator, *args, **kwargs).arguments
+        given, folder = bound.arguments, private.given_model_dir(estimator)
         checkpoint = given.get("checkpoint_path") or estimator.latest_checkpoint()
-        _check_has_model(estimator, checkpoint, given.get("hooks") or [])
-    return predict(estimator, *args, **kwargs)
+        given["hooks"] = [*(given.get("hooks") or []), RestoringHook(folder)]
+        _check_has_model(estimator, checkpoint, given["hooks"])
+    return predict(*bound.args, **bound.kwargs)
 
 
 def _check_has_model(estimator: Any, checkpoint: Optional[str], hooks: Sequence[Any]) -> None:

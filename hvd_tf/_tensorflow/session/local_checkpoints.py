@@ -23,8 +23,7 @@ class LocalCheckpoints(v1.train.SessionRunHook):  # type: ignore[name-defined]
             return None
         ids = replica_set.local_state(v1.get_default_graph(), v1.global_variables())
         variables = [each for each in v1.global_variables() if id(each) in ids]
-        folder = os.path.join(checkpoint_dir, f"rank_{job.rank()}")
-        return cls(folder, variables) if variables else None
+        return cls(_folder(checkpoint_dir), variables) if variables else None
 
     def after_create_session(self, session: Any, coord: Any = None) -> None:
         state = tf.train.get_checkpoint_state(self.folder)
@@ -44,3 +43,24 @@ class LocalCheckpoints(v1.train.SessionRunHook):  # type: ignore[name-defined]
 
     def _step(self, session: Any) -> Optional[int]:
         return None if self._global_step is None else int(session.run(self._global_step))
+
+
+class RestoringHook(v1.train.SessionRunHook):  # type: ignore[name-defined]
+    """For a graph with no optimizer, where only the saved names show which variables are local."""
+
+    def __init__(self, checkpoint_dir: str) -> None:
+        self._folder = _folder(checkpoint_dir)
+
+    def begin(self) -> None:
+        latest = tf.train.latest_checkpoint(self._folder)
+        names = dict(tf.train.list_variables(latest)) if latest else {}
+        variables = [each for each in v1.global_variables() if each.op.name in names]
+        self._local = LocalCheckpoints(self._folder, variables) if variables else None
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if self._local:
+            self._local.after_create_session(session)
+
+
+def _folder(checkpoint_dir: Any) -> str:
+    return os.path.join(checkpoint_dir, f"rank_{job.rank()}")
