@@ -56,9 +56,9 @@ def combine(groups: Sequence[Group], session: Any, process_set: Any) -> List[Any
         if states and job.rank() == max(states, key=lambda rank: sum(map(len, states[rank]))):
             try:
                 results[place] = _results(group, states, session)
-            except ValueError as error:
+            except Exception as error:  # from the script's own `result` too. All ranks must raise
                 failure = failure or error
-    outcome = results, failure and str(failure)
+    outcome = results, failure and (str(failure) or repr(failure))
     for theirs, problem in objects.allgather_object(outcome, name=_NAME, process_set=process_set):
         if problem:
             raise failure or ValueError(problem)
