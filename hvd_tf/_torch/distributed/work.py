@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from hvd_tf._torch import compat
 from hvd_tf._torch.distributed import futures
+from hvd_tf._torch.ops import join
 from hvd_tf._torch.ops.operation import Operation, keep_for
 
 # Takes the operation's result, and writes it to the outputs.
@@ -27,7 +28,7 @@ class CallOrder:
     """Numbers a group's collectives, and knows those that are not over."""
 
     def __init__(self) -> None:
-        self._numbers = itertools.count(1)
+        self._joins, self._numbers = join.completed, itertools.count(1)
         self.lane = futures.Lane()
         self.undelivered: Dict[Collective, None] = {}  # an ordered set
         self.stream: Any = None  # on which calls are delivered, once one was on a GPU
@@ -39,6 +40,8 @@ class CallOrder:
         if self.running_callbacks and compat.is_in_backward():
             for finished in list(self.running_callbacks):
                 finished.wait()
+        if self._joins != join.completed:  # a rank that had joined has missed calls
+            self._joins, self._numbers = join.completed, itertools.count(1)
         return next(self._numbers)
 
 

@@ -233,3 +233,14 @@ def test_a_stated_rank_or_size_must_be_ours():
     assert output.count("rank=1 and world_size=3, but under MPI this process is rank 1 of 2") == 3
     assert output.count("rank=1 and world_size=2, but under MPI this process is rank 0 of 2") == 3
     assert output.count("sum 2") == 6
+
+
+@on(2)
+def test_calls_pair_up_again_after_a_join():
+    start()
+    for _ in range(2 * hvd.rank()):
+        dist.all_reduce(torch.ones(1))
+    hvd.join()
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    assert total == 2
