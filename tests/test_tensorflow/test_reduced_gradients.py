@@ -32,6 +32,22 @@ def test_the_norm_of_a_gradient_with_repeated_rows_is_that_of_one_process():
         assert_allclose(*s.run([tf.linalg.global_norm([grad]) for grad in grads]), 1e-6)
 
 
+@on(2)
+def test_minimize_merges_repeated_rows_only_for_a_rule_that_sums_them():
+    class Squaring(v1.train.GradientDescentOptimizer):
+        def _resource_apply_sparse_duplicate_indices(self, grad, handle, indices):
+            return handle.scatter_sub(tf.IndexedSlices(grad**2, indices))
+
+    for kind, rows in [(v1.train.AdagradOptimizer, 4), (Squaring, 8)]:
+        with session() as s, v1.variable_scope("", use_resource=True):
+            (shared, own), (alone, whole) = lookup_loss(IDS[hvd.rank()]), lookup_loss(sum(IDS, []))
+            steps = [hvd.DistributedOptimizer(kind(0.1)).minimize(own), kind(0.1).minimize(whole)]
+            (gather,) = [op for op in s.graph.get_operations() if op.type == "HvdTfAllgather"]
+            s.run(v1.global_variables_initializer())
+            assert len(s.run([steps, gather.outputs[0]])[1]) == rows
+            assert_allclose(*s.run([shared, alone]), 1e-6)
+
+
 @on(1)
 def test_our_cond_leaves_the_kind_of_control_flow_alone():
     with control_flow(2), session() as s:

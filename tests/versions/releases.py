@@ -25,6 +25,8 @@ def _tensorflow(major, minor):
     requirements = [f"{package}=={major}.{minor}.*"]
     if version < (2, 9):  # these allow a protobuf that cannot read their generated code
         requirements.append("protobuf<3.21")
+    if version == (2, 11):  # this one a NumPy that it was not built for
+        requirements.append("numpy<2")
     if version == (2, 20):  # and this one a protobuf with which it cannot write graph.pbtxt
         requirements.append("protobuf<7")
     if version in _KERAS_FOR_NUMPY_1:

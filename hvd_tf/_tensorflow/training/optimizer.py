@@ -10,7 +10,13 @@ from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf, v1, v1_optimizer
 from hvd_tf._tensorflow.ops import keys, raw, xla_library
-from hvd_tf._tensorflow.training import overflows, pass_tracking, variable_marks, variables
+from hvd_tf._tensorflow.training import (
+    overflows,
+    pass_tracking,
+    repeated_rows,
+    variable_marks,
+    variables,
+)
 from hvd_tf._tensorflow.training.accumulation import Accumulator, after
 from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, densified
 from hvd_tf._tensorflow.training.replica_set import Replicas
@@ -83,6 +89,12 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
     def _note_sharing(self, sources: Iterable[Any], is_shared: bool) -> None:
         for source in sources:
             variable_marks.note_sharing(source, id_of(self._options.process_set), is_shared)
+
+    @compat.entry_point
+    def minimize(self, *args: Any, **kwargs: Any) -> Any:
+        """The script never sees these gradients, so their repeated rows may be merged."""
+        with self._exchange.merging_rows(repeated_rows.are_summed_by(self._optimizer)):
+            return super().minimize(*args, **kwargs)
 
     @compat.entry_point
     def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> List[Tuple[Any, Any]]:
