@@ -38,6 +38,9 @@ def built(source: Path, what: str, link_flags: Sequence[str] = ()) -> str:
     # The digest leaves out the paths, so that two installs of one TensorFlow share a build.
     facts = [tf.version.GIT_VERSION, platform.machine(), platform.libc_ver(), tf.version.VERSION]
     facts += [flag for flag in flags if not flag.startswith(("-I", "-L"))]
+    # Builds of one release, such as tensorflow and tensorflow-cpu, export different symbols.
+    linked = Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.so*")
+    facts += sorted({path.stat().st_size for path in linked})
     digest = hashlib.sha256(repr(facts).encode())
     for path in [_HEADER, *sorted([source, *source.parent.glob("*.h")])]:
         digest.update(path.read_bytes())
