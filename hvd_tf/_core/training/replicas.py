@@ -19,7 +19,7 @@ REPAIRED = (
 # An optimizer checks its replicas after this update, which leaves time for a script that broadcasts
 # after its first steps, and from there once in a period. Both count updates, never time, so that
 # all ranks check together.
-FIRST_CHECK, PERIOD = 8, 1000
+FIRST_CHECK, PERIOD = 8, 2000
 
 
 def is_due(updates: int) -> bool:

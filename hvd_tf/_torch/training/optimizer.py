@@ -48,7 +48,7 @@ def DistributedOptimizer(
         process_set: The ranks that train together. On the others, ``step`` is local.
         sharded: Whether each rank updates only a share of the weights. See docs/sharding.md.
         check_replicas: Whether to compare the ranks' trainable parameters, after the 8th update
-            and every 1000th from there. Those that differ get the first rank's values and state.
+            and every 2000th from there. Those that differ get the first rank's values and state.
 
     Raises:
         TypeError: ``optimizer`` is not one.
