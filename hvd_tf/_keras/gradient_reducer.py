@@ -34,6 +34,7 @@ _MAY_BE_SUMMED = (
     f"are the same on all ranks, but were changed or passed on since any reduction. {_REMEDY}"
 )
 _PARTLY_SUMMED = "With op=Sum, the gradient of {!r} would be counted twice in part: {}. " + _REMEDY
+_MIXED = f"With op=Sum, a gradient that mixes reduced and local ones would count twice. {_REMEDY}"
 _PARTLY_ACCUMULATED = (
     "With backward_passes_per_step, either all gradients that are applied together must come from "
     "this optimizer's compute_gradients, or none."
@@ -185,6 +186,11 @@ class GradientReducer:
                 is_unknown = ~is_same & tf.reduce_any(matters[: len(shared)])
                 is_unknown |= tf.reduce_any(matters[len(shared) :])
                 values = assertions.passed_on(values, is_unknown, _MAY_BE_SUMMED)
+                # One that comes from a sum, and yet differs, has a part of this rank's own too.
+                from_sums = [k for k, i in enumerate(shared) if found.doubtful[i].is_in_graph]
+                if from_sums:
+                    is_mixed = ~tf.reduce_all(tf.gather(same, from_sums))
+                    values = assertions.passed_on(values, is_mixed, _MIXED)
                 for i, grad in zip(compared, values):
                     grads[i] = grad
         if tf.executing_eagerly() or is_same is True:

@@ -177,12 +177,14 @@ def test_a_gradient_that_was_summed_over_another_set_is_reduced(reducer, op):
 def test_a_sum_of_reduced_and_local_gradients_is_refused():
     weight, optimizer = scalar(), summing()
 
-    def step():
-        both = gradients([2.0], [weight], hvd.Sum) + gradients([3.0], [weight])
+    def step(slope):
+        both = gradients([2.0], [weight], hvd.Sum) + gradients([slope], [weight])
         optimizer.apply_gradients([(sum(both), weight)])
 
-    with pytest.raises(ValueError, match="mixes reduced and local ones"):
-        traced(step)()
+    # TensorFlow 1.15 does not name a tape's ops, so only the values show it there.
+    error = tf.errors.InvalidArgumentError if IS_1 else ValueError
+    with pytest.raises(error, match="mixes reduced and local ones"):
+        traced(step)(tf.constant(3.0))
 
 
 @on(2)

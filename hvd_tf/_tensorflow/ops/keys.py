@@ -26,7 +26,7 @@ def base(kind: str, name: Optional[str], tensors: Sequence[Any], ignore_name_sco
         return name.rpartition("/")[2]
     if name:
         # The numbers that TensorFlow appends to a repeated scope shift just as op names do.
-        scope = re.sub(r"_\d+(?=/|$)", "", graph.get_name_scope())
+        scope = re.sub(r"_\d+(?=/|$)", "", graph.get_name_scope() or "")
         return f"{scope}/{name}" if scope else name
     # A function that was traced on its own counts from one, and may later run inside another.
     function = compat.function_name(compat.outermost_graph(graph))

@@ -180,7 +180,7 @@ def _warn_of_next_trainable_variable(graph: Any, place: str) -> None:
     def add_to_collection(name: str, value: Any) -> None:
         type(graph).add_to_collection(graph, name, value)
         # The standalone Keras calls its optimizers' slots trainable, and makes them in this scope.
-        is_slot = re.match(r"training(_\d+)?/", graph.get_name_scope())
+        is_slot = re.match(r"training(_\d+)?/", graph.get_name_scope() or "")
         if name == v1.GraphKeys.TRAINABLE_VARIABLES and not is_slot:
             del graph.add_to_collection
             # A resource variable joins the collection before it has a name, but its op has one.
