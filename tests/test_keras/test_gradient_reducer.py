@@ -184,7 +184,7 @@ def test_a_sum_of_reduced_and_local_gradients_is_refused():
     # TensorFlow 1.15 does not name a tape's ops, so only the values show it there.
     error = tf.errors.InvalidArgumentError if IS_1 else ValueError
     with pytest.raises(error, match="mixes reduced and local ones"):
-        traced(step)(tf.constant(3.0))
+        traced(step)(tf.constant(3.0 + hvd.rank()))
 
 
 @on(2)
