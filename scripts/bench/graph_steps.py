@@ -6,6 +6,7 @@ import resource
 import sys
 import time
 from typing import Any, Callable, Dict, List, Tuple
+from unittest import mock
 
 import cases
 import numpy as np
@@ -83,7 +84,10 @@ class Case:
         self.initializers.append(table.initializer)
         loss = tf.reduce_sum(tf.gather(table, self.variable(ids[rank])))
         optimizer = self.hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.1))
-        ((grad, _),) = optimizer.compute_gradients(loss, [table])
+        # The exchange of `minimize`, which may merge repeated rows, without the update.
+        with mock.patch.object(optimizer, "apply_gradients") as apply:
+            optimizer.minimize(loss, var_list=[table])
+        ((grad, _),) = apply.call_args[0][0]
 
         def check(session: Any) -> Any:
             indices, values = session.run([grad.indices, grad.values])

@@ -25,13 +25,22 @@ _IN_CI = [
     (r"test_a_busy_rank_gets_a_notice|test_two_executors_at_once|test_a_hundred_resets", []),
     (r"test_every_collective_and_dtype\[NCCL (2.4|too old)|test_memory_runs_out\[1\+1", []),
     (r"test_keras/test_sharding.py.*\[on:1\b", []),
+    (r"test_tensors_over_2_gib|test_resuming_after_faults|test_session\[2\+1", []),
+    (r"test_mpi_never_writes_to_the_output_of_a_failed_call\[1\+1\+1|test_run\[1\]", []),
+    (r"test_(idle_and_waiting_ranks_are_quiet|a_busy_root_gets_a_notice_at_most)\[1\+2", []),
+    (r"test_a_script_grows_and_loses_rank_0\[sharded|test_one_rank_has_an_extra.*\[1\+1", []),
+    (r"test_a_random_mix_of_collectives\[1\+1\+1\+1\+1|test_a_rank_is_frozen\[2-1\+2", []),
+    (r"test_hosts_and_their_gpus|test_init_under_torchrun_on_two_hosts", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.
     (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),
     (r"test_static_sets_and_communicators|test_a_stall_report_names_only_members", ["tf1.15"]),
     (r"test_strip.py::test_the_command|test_the_manuals_job", ["tf1.15"]),
     (r"test_install.py::test_(first_use|a_read_only_cache)", ["tf1.15"]),
     (r"test_elastic/test_tensorflow.py.*\[(keras|tensorflow)\]", ["tf1.15"]),
-    (r"test_a_rank_leaves_while_others_train", ["tf1.15"]),
+    (r"test_a_rank_leaves_while_others_train|test_a_canned_estimator", ["tf1.15"]),
+    (r"test_a_horovod_script_runs_unchanged", ["tf1.15", "tf2.15"]),
+    (r"test_examples.py::test_keras$", ["latest"]),
+    (r"test_the_shim_compiles_without_warnings\[shim", ["latest"]),
     (r"test_memory_is_flat", ["tf1.15"]),  # the leg of the `alone` marker
     # The library matters here, and not the framework. Open MPI gets the layouts of several hosts,
     # and MPICH the others.
@@ -40,6 +49,8 @@ _IN_CI = [
     (r"test_(engine/test_(faults|engine|bitwise)|core/test_timeline).py.*\d\+\d", ["tf1.15"]),
     (r"test_(engine/test_(faults|engine|bitwise)|core/test_timeline).py", ["latest"]),
     (r"test_tensorflow/test_(allreduce|broadcast\w+|errors|sessions).py.*\[on:2\+1", ["tf1.15"]),
+    (r"test_tensorflow/test_(estimator|generated_programs).py.*\[on:2\+1", ["tf1.15", "latest"]),
+    (r"test_(tensorflow|keras|core)/.*\[on:\d\+", ["latest"]),
     # The oldest and the newest TensorFlow stand for the one between them.
     (r"\[on:1[]-]", ["tf1.15", "latest", "torch"]),
     (r"test_(graph_identity|sharding_own_copy|strip|objects).py", ["tf1.15", "latest"]),
