@@ -56,6 +56,7 @@ def test_only_the_root_resumes(family, suffix, name, tmp_path):
     def fresh(seed):
         return build(hvd.DistributedOptimizer(adam(family), name), seed, **MADE_UP)
 
+    reset_names()  # `first` trains with no broadcast, which would pair the names
     whole, first = build(adam(family)), fresh(0)
     for model, is_shared in [(whole, False), (first, True)]:
         fit(model, is_shared)

@@ -250,11 +250,10 @@ def test_a_local_variable_and_its_slots_are_not_broadcast(helper):
 
 
 @on(2)
-@pytest.mark.parametrize("helper", ["monitored", "supervisor", "estimator"])
+@pytest.mark.parametrize(
+    "helper", ["monitored", "supervisor", *["estimator"] * hasattr(tf, "estimator")]
+)
 def test_each_rank_resumes_its_own_local_variable(tmp_path, helper):
-    if helper == "estimator" and not hasattr(tf, "estimator"):
-        pytest.skip("TensorFlow 2.15 was the last with Estimator")
-
     def build():
         shared, own = (v1.get_variable(x, initializer=0.0) for x in ("shared", "own"))
         inner = v1.train.MomentumOptimizer(1.0, 0.5)
