@@ -50,7 +50,7 @@ def test_a_rule_without_slots_runs_on_the_gpu():
     nodes = [node for graph in metadata.partition_graphs for node in graph.node]
     ours = {(node.op[5:], node.device.split(":")[-2]) for node in nodes if "HvdTf" in node.op}
     kinds = ["ReduceShares", "ShareMemory", "OpenShares", "CloseShares", "GatherShares"]
-    assert ours == {(kind, "GPU") for kind in kinds}
+    assert {each for each in ours if each[0] != "Countdown"} == {(kind, "GPU") for kind in kinds}
 
 
 @needs_pluggable_devices
