@@ -109,7 +109,7 @@ class GradientReducer:
         names = _names(sources) if self.options.sharded else None
         split = Split()
         if fresh and optimizers.is_content_with_shares(optimizer):
-            split = Split(fresh, self.sharding.is_first(sources))
+            split = Split(fresh)
         passes = self._own_passes(grads, known, is_same)
         if not passes:
             with self.exchange.merging_rows(optimizers.sums_repeated_rows(optimizer)):

@@ -15,6 +15,7 @@ from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
 from hvd_tf._keras.compat import Keras, keras_of, keras_of_class
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf
+from hvd_tf._tensorflow.training.sharding import replaced
 
 _ELEMENTWISE = {
     *("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax"),
@@ -160,16 +161,9 @@ def iterations_of(optimizer: Any) -> Any:
 def counting_by(optimizer: Any, counter: Any) -> Iterator[None]:
     """Has the rule read and advance this variable. The learning rate still gets ``iterations``."""
     inner = innermost(optimizer)
-    own, attribute = vars(inner), _iterations_attribute(inner)
-    stand_ins = {attribute: counter, **_rate_by(inner, own[attribute])}
-    before = {name: own[name] for name in stand_ins if name in own}
-    own.update(stand_ins)
-    try:
+    attribute = _iterations_attribute(inner)
+    with replaced(inner, {attribute: counter, **_rate_by(inner, vars(inner)[attribute])}):
         yield
-    finally:
-        for name in stand_ins:
-            del own[name]
-        own.update(before)
 
 
 def _rate_by(optimizer: Any, iterations: Any) -> Dict[str, Any]:

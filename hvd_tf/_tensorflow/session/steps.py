@@ -5,6 +5,7 @@ import threading
 from typing import Any, Dict, FrozenSet, Iterator, Optional
 
 from hvd_tf._tensorflow.compat import runs, v1
+from hvd_tf._tensorflow.ops import nodes
 
 # Any other op that takes a variable may write to it.
 _READS = {
@@ -50,15 +51,7 @@ class Steps:
         # An input thread waits for steps to empty its queue, so no save may wait for that thread.
         if all(op.type.startswith("QueueEnqueue") for op in ops):
             return False
-        seen, stack = set(ops), list(ops)
-        while stack:
-            op = stack.pop()
-            if op in self._writers:
-                return True
-            earlier = {*op.control_inputs, *(tensor.op for tensor in op.inputs)} - seen
-            seen |= earlier
-            stack += earlier
-        return False
+        return not self._writers.isdisjoint(nodes.with_earlier(ops))
 
     @contextlib.contextmanager
     def _step(self) -> Iterator[None]:

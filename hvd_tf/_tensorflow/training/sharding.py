@@ -115,10 +115,6 @@ class Sharding:
             if self._may_split(source)
         }
 
-    def is_first(self, sources: Sequence[Any]) -> Any:
-        """The first update needs no whole gradients: ``update`` gathers them if it must."""
-        return 0
-
     def _may_split(self, source: Any) -> bool:
         weight = compat.backing(source)
         return (
