@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "mpi/ucx_api.h"
+#include "carrier/ucx_api.h"
 
 using namespace hvdtf::ucx;
 

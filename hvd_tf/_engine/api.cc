@@ -6,14 +6,14 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "carrier/mpi.h"
+#include "carrier/ucx.h"
 #include "collectives/share_memory.h"
 #include "collectives/shares.h"
 #include "handle.h"
 #include "hvdtf.h"
 #include "job.h"
 #include "kernels/cpu.h"
-#include "mpi/library.h"
-#include "mpi/ucx.h"
 #include "util/buffer_pool.h"
 
 namespace hvdtf {

@@ -3,15 +3,15 @@
 #include "collectives/join_placeholders.h"
 #include "request/signature.h"
 #include "transport/metadata.h"
-#include "transport/mpi/eager_allreduce.h"
-#include "transport/mpi/mpi_transport.h"
+#include "transport/network/eager_allreduce.h"
+#include "transport/network/network_transport.h"
 #include "transport/shm/shm_transport.h"
 
 namespace hvdtf {
 
 std::unique_ptr<Transport> Executor::make_host_transport(const Channel& channel) {
   if (topology_.host_count() == 1) return std::make_unique<ShmTransport>(topology_, segment_);
-  return std::make_unique<MpiTransport>(channel, segment_, [this] {
+  return std::make_unique<NetworkTransport>(channel, segment_, [this] {
     if (may_offer_ahead_) leader_->offer_ahead();
   });
 }

@@ -4,7 +4,7 @@ import math
 
 from harness.hosts import Link
 
-# These follow the engine: negotiation/eager.h and transport/mpi/router.cc.
+# These follow the engine: negotiation/eager.h and transport/network/router.cc.
 RADIX = 8
 EAGER_BYTES = 8 * 2**10
 SPARE_BYTES = 128 * 2**10

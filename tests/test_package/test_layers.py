@@ -102,7 +102,7 @@ def test_one_package_imports_tensorflow():
 
 
 def test_the_engines_folders_include_only_those_below():
-    layers = ["util", "kernels", "mpi", "request", "gpu", "negotiation", "transport"]
+    layers = ["util", "kernels", "carrier", "request", "gpu", "negotiation", "transport"]
     layers += ["collectives", "point_to_point", "monitor"]
     assert {*layers} == {path.name for path in (PACKAGE / "_engine").iterdir() if path.is_dir()}
     for level, layer in enumerate(layers):

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "mpi/channel.h"
+#include "carrier/channel.h"
 #include "util/polling.h"
 
 namespace hvdtf {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "mpi/transfers.h"
+#include "carrier/transfers.h"
 #include "negotiation/offer.h"
 
 namespace hvdtf {

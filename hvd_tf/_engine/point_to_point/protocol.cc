@@ -23,13 +23,13 @@ void note_match(Request& request, int peer, uint64_t number) {
 Protocol::Protocol(const Channel& channel, ShmLink& shm, GpuMessages& gpu, PendingRequests& pending)
     : topology_(channel.topology),
       shm_(shm),
-      mpi_(channel),
+      network_(channel),
       gpu_(gpu),
       pending_(pending),
       reader_([this](const Packet& packet) { read(packet); }) {}
 
 Link& Protocol::link_to(int rank) {
-  return topology_.host_of[rank] == topology_.host ? static_cast<Link&>(shm_) : mpi_;
+  return topology_.host_of[rank] == topology_.host ? static_cast<Link&>(shm_) : network_;
 }
 
 Protocol::Peer& Protocol::peer(int rank) {
@@ -72,7 +72,7 @@ bool Protocol::flush(int rank) {
 
 bool Protocol::progress() {
   bool has_moved = shm_.receive(reader_);
-  if (topology_.host_count() > 1) has_moved |= mpi_.receive(reader_);
+  if (topology_.host_count() > 1) has_moved |= network_.receive(reader_);
   if (gpu_.is_downloading()) {
     for (auto& [send, bytes] : gpu_.take_downloads()) start_stream({send, 0, std::move(bytes)});
   }
@@ -82,7 +82,7 @@ bool Protocol::progress() {
 
 bool Protocol::needs_polling() const {
   const bool awaits_packets = !pending_.empty() || (has_left_ && open_peers_ > 0);
-  return !unflushed_.empty() || mpi_.is_transferring() || gpu_.is_downloading() ||
+  return !unflushed_.empty() || network_.is_transferring() || gpu_.is_downloading() ||
          (topology_.host_count() > 1 && awaits_packets);
 }
 

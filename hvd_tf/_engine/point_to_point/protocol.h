@@ -4,7 +4,7 @@
 
 #include "point_to_point/gpu_messages.h"
 #include "point_to_point/matcher.h"
-#include "point_to_point/mpi_link.h"
+#include "point_to_point/network_link.h"
 #include "point_to_point/shm_link.h"
 #include "request/pending.h"
 
@@ -32,7 +32,7 @@ class Protocol {
   // Fails what is unmatched. From now on, this rank answers every peer with a goodbye.
   void leave();
   // After a fault. The caller fails the requests.
-  void abandon() { mpi_.abandon(); }
+  void abandon() { network_.abandon(); }
 
   // Whether something is due that wakes no thread: room in an inbox, a copy from the GPU, or
   // anything from MPI.
@@ -95,7 +95,7 @@ class Protocol {
 
   const Topology& topology_;
   ShmLink& shm_;
-  MpiLink mpi_;
+  NetworkLink network_;
   GpuMessages& gpu_;
   PendingRequests& pending_;
   const Link::Reader reader_;

@@ -1,4 +1,4 @@
-#include "point_to_point/mpi_link.h"
+#include "point_to_point/network_link.h"
 
 namespace hvdtf {
 namespace {
@@ -6,14 +6,15 @@ namespace {
 constexpr size_t kWindow = 64;
 }  // namespace
 
-MpiLink::Transfer& MpiLink::add(Queues& queues, int rank) {
+NetworkLink::Transfer& NetworkLink::add(Queues& queues, int rank) {
   if (spares_.empty()) spares_.emplace_back(new Buffer);
   Transfer& added = queues[rank].emplace_back(Transfer{std::move(spares_.back()), 0});
   spares_.pop_back();
   return added;
 }
 
-bool MpiLink::send(int rank, const Packet& packet, std::string_view head, std::string_view tail) {
+bool NetworkLink::send(int rank, const Packet& packet, std::string_view head,
+                       std::string_view tail) {
   if (outgoing_.count(rank) && outgoing_[rank].size() == kWindow) return false;
   Transfer& out = add(outgoing_, rank);
   const size_t bytes = packet.write(head, tail, &out.buffer->packet);
@@ -22,7 +23,7 @@ bool MpiLink::send(int rank, const Packet& packet, std::string_view head, std::s
   return true;
 }
 
-bool MpiLink::collect(Queues& queues, const Reader& read) {
+bool NetworkLink::collect(Queues& queues, const Reader& read) {
   bool has_any = false;
   for (auto each = queues.begin(); each != queues.end();) {
     std::deque<Transfer>& queue = each->second;
@@ -38,7 +39,7 @@ bool MpiLink::collect(Queues& queues, const Reader& read) {
   return has_any;
 }
 
-bool MpiLink::receive(const Reader& read) {
+bool NetworkLink::receive(const Reader& read) {
   bool has_any = false;
   // A probe and not a receive from any source, for the reasons in monitor/mailbox.cc.
   for (size_t count = 0, misses = 0; count < kWindow && misses < 2; ++count) {
@@ -54,7 +55,7 @@ bool MpiLink::receive(const Reader& read) {
   return has_any;
 }
 
-void MpiLink::abandon() {
+void NetworkLink::abandon() {
   for (Queues* queues : {&incoming_, &outgoing_}) {
     for (auto& [peer, queue] : *queues) {
       for (Transfer& transfer : queue) abandoned_.push_back(std::move(transfer.buffer));

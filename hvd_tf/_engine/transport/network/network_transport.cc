@@ -1,4 +1,4 @@
-#include "transport/mpi/mpi_transport.h"
+#include "transport/network/network_transport.h"
 
 #include <cstring>
 #include <tuple>
@@ -13,8 +13,8 @@ namespace {
 constexpr size_t kLeastWindowBytes = 3 * (256 << 10);
 }  // namespace
 
-MpiTransport::MpiTransport(const Channel& channel, SharedSegment& segment,
-                           std::function<void()> on_drain)
+NetworkTransport::NetworkTransport(const Channel& channel, SharedSegment& segment,
+                                   std::function<void()> on_drain)
     : topology_(channel.topology),
       segment_(segment),
       pings_(channel),
@@ -24,7 +24,7 @@ MpiTransport::MpiTransport(const Channel& channel, SharedSegment& segment,
       remote_alltoall_(channel) {}
 
 // Each leader pings the next host while it answers the one before.
-Duration MpiTransport::measure_round_trip() {
+Duration NetworkTransport::measure_round_trip() {
   const int hosts = topology_.host_count();
   const int next = topology_.hosts[(topology_.host + 1) % hosts][0];
   const int previous = topology_.hosts[(topology_.host + hosts - 1) % hosts][0];
@@ -42,7 +42,7 @@ Duration MpiTransport::measure_round_trip() {
   return shortest;
 }
 
-Window& MpiTransport::window() {
+Window& NetworkTransport::window() {
   if (window_) return *window_;
   char* shared = segment_.buffers.slot(0, segment_.barrier.step());
   Duration round_trip;
@@ -55,8 +55,8 @@ Window& MpiTransport::window() {
   return window_.emplace(kLeastWindowBytes + 2 * router_.rotation_bytes(), round_trip);
 }
 
-NetworkPipeline::Stages MpiTransport::reduction_stages(LocalReduction& local,
-                                                       const JoinedRanks& joined) {
+NetworkPipeline::Stages NetworkTransport::reduction_stages(LocalReduction& local,
+                                                           const JoinedRanks& joined) {
   contributing_hosts_.clear();
   contributing_sizes_.clear();
   for (int host = 0; host < topology_.host_count(); ++host) {
@@ -83,8 +83,8 @@ NetworkPipeline::Stages MpiTransport::reduction_stages(LocalReduction& local,
   return stages;
 }
 
-void MpiTransport::allreduce(const Reductions& reductions, const JoinedRanks& joined,
-                             const Progress& progress) {
+void NetworkTransport::allreduce(const Reductions& reductions, const JoinedRanks& joined,
+                                 const Progress& progress) {
   LocalReduction local(topology_, segment_, scratch_.data(), reductions, joined);
   NetworkPipeline::Stages stages = reduction_stages(local, joined);
   stages.route = [&](const Chunk& chunk, std::vector<Route>& routes) {
@@ -98,7 +98,7 @@ void MpiTransport::allreduce(const Reductions& reductions, const JoinedRanks& jo
   progress(reductions.size());
 }
 
-void MpiTransport::reducescatter(const Reductions& reductions) {
+void NetworkTransport::reducescatter(const Reductions& reductions) {
   LocalReduction local(topology_, segment_, scratch_.data(), reductions, {});
   NetworkPipeline::Stages stages = reduction_stages(local, {});
   stages.route = [&](const Chunk& chunk, std::vector<Route>& routes) {
@@ -107,7 +107,7 @@ void MpiTransport::reducescatter(const Reductions& reductions) {
   pipeline_.run(spans_of(reductions), stages, window());
 }
 
-void MpiTransport::broadcast(const Broadcasts& broadcasts) {
+void NetworkTransport::broadcast(const Broadcasts& broadcasts) {
   const LocalBroadcast local(topology_.rank, segment_.input_publisher, broadcasts);
   const bool forwards = router_.should_forward(broadcasts);
   NetworkPipeline::Stages stages;
@@ -119,14 +119,14 @@ void MpiTransport::broadcast(const Broadcasts& broadcasts) {
   pipeline_.run(spans_of(broadcasts), stages, window());
 }
 
-void MpiTransport::alltoall(const Alltoall& alltoall) {
+void NetworkTransport::alltoall(const Alltoall& alltoall) {
   remote_alltoall_.start(alltoall, window());
   remote_alltoall_.make_progress();
   local_alltoall(topology_, segment_, alltoall, [&] { remote_alltoall_.make_progress(); });
   poll_until([&] { return remote_alltoall_.make_progress() || (segment_.fault().check(), false); });
 }
 
-void MpiTransport::abort() {
+void NetworkTransport::abort() {
   pings_.cancel();
   pipeline_.cancel();
   remote_alltoall_.cancel();

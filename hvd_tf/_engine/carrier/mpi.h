@@ -1,8 +1,8 @@
 // The few MPI calls that the engine makes, on whichever library mpi4py loaded.
 #pragma once
 
+#include "carrier/channel.h"
 #include "hvdtf.h"
-#include "mpi/channel.h"
 
 namespace hvdtf {
 

@@ -1,4 +1,4 @@
-#include "transport/mpi/network_pipeline.h"
+#include "transport/network/network_pipeline.h"
 
 #include <utility>
 

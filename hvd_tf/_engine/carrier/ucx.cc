@@ -1,4 +1,4 @@
-#include "mpi/ucx.h"
+#include "carrier/ucx.h"
 
 #include "util/polling.h"
 

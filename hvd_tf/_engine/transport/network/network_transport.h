@@ -1,8 +1,8 @@
 #pragma once
 
-#include "transport/mpi/network_pipeline.h"
-#include "transport/mpi/remote_alltoall.h"
-#include "transport/mpi/router.h"
+#include "transport/network/network_pipeline.h"
+#include "transport/network/remote_alltoall.h"
+#include "transport/network/router.h"
 
 namespace hvdtf {
 
@@ -11,10 +11,10 @@ class LocalReduction;
 // Moves host memory between ranks on several hosts: through shared memory within each host, and
 // once for each host over MPI's point-to-point calls. MPI's own collectives spin, cannot be
 // cancelled, and do not fix the order of summing.
-class MpiTransport : public Transport {
+class NetworkTransport : public Transport {
  public:
   // See NetworkPipeline for on_drain.
-  MpiTransport(const Channel& channel, SharedSegment& segment, std::function<void()> on_drain);
+  NetworkTransport(const Channel& channel, SharedSegment& segment, std::function<void()> on_drain);
 
   void allreduce(const Reductions&, const JoinedRanks&, const Progress&) override;
   void reducescatter(const Reductions&) override;

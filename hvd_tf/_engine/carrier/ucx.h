@@ -6,8 +6,8 @@
 #include <unordered_set>
 #include <vector>
 
-#include "mpi/channel.h"
-#include "mpi/ucx_api.h"
+#include "carrier/channel.h"
+#include "carrier/ucx_api.h"
 
 namespace hvdtf {
 

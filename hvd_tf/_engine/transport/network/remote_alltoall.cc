@@ -1,4 +1,4 @@
-#include "transport/mpi/remote_alltoall.h"
+#include "transport/network/remote_alltoall.h"
 
 #include <cstring>
 

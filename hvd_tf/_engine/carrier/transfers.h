@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "mpi/channel.h"
+#include "carrier/channel.h"
 
 namespace hvdtf {
 

@@ -5,15 +5,15 @@
 #include <memory>
 #include <vector>
 
-#include "mpi/transfers.h"
+#include "carrier/transfers.h"
 #include "point_to_point/link.h"
 
 namespace hvdtf {
 
 // Between hosts. Each packet is one MPI message, in a buffer of the link's own.
-class MpiLink final : public Link {
+class NetworkLink final : public Link {
  public:
-  explicit MpiLink(const Channel& channel) : channel_(channel) {}
+  explicit NetworkLink(const Channel& channel) : channel_(channel) {}
 
   size_t most_body_bytes() const override { return sizeof(Buffer::body); }
   bool send(int rank, const Packet& packet, std::string_view head, std::string_view tail) override;

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "mpi/transfers.h"
+#include "carrier/transfers.h"
 #include "util/range.h"
 
 namespace hvdtf {

@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "transport/chunker.h"
-#include "transport/mpi/inter_host_exchange.h"
-#include "transport/mpi/window.h"
+#include "transport/network/inter_host_exchange.h"
+#include "transport/network/window.h"
 #include "transport/shm/segment.h"
 
 namespace hvdtf {

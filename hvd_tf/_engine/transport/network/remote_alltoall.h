@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "mpi/transfers.h"
-#include "transport/mpi/window.h"
+#include "carrier/transfers.h"
+#include "transport/network/window.h"
 #include "transport/transport.h"
 
 namespace hvdtf {

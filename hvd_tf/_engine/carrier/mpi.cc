@@ -1,4 +1,4 @@
-#include "mpi/library.h"
+#include "carrier/mpi.h"
 
 #include <unistd.h>
 

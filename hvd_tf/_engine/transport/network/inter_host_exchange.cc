@@ -1,4 +1,4 @@
-#include "transport/mpi/inter_host_exchange.h"
+#include "transport/network/inter_host_exchange.h"
 
 #include <utility>
 

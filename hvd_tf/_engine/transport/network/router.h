@@ -1,7 +1,7 @@
 #pragma once
 
 #include "transport/chunker.h"
-#include "transport/mpi/inter_host_exchange.h"
+#include "transport/network/inter_host_exchange.h"
 
 namespace hvdtf {
 

@@ -1,4 +1,4 @@
-#include "transport/mpi/eager_allreduce.h"
+#include "transport/network/eager_allreduce.h"
 
 #include <utility>
 

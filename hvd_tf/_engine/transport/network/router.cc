@@ -1,4 +1,4 @@
-#include "transport/mpi/router.h"
+#include "transport/network/router.h"
 
 namespace hvdtf {
 namespace {
