@@ -159,6 +159,9 @@ def show(names: List[str], smallest: int, largest: int) -> None:
             print(line, flush=True)
 
     say(f"Ranks: {ranks}. Hosts: {hosts}. Transport: {_info.cpu_transport()} ({mpi.version(MPI)}).")
+    rdma = _info.rdma_notice()
+    if rdma:
+        say(f"RDMA: {rdma}")
     wrong_in_all = 0
     for name in names:
         say(f"\n{name}, float32 in host memory")

@@ -1,12 +1,12 @@
 """``python -m hvd_tf info``: what was found and what will be used. Run it under mpirun too."""
 
 import importlib.util
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Optional
 
 import hvd_tf
 from hvd_tf._core import gpu, job
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import mpi
+from hvd_tf._core.bootstrap import mpi, network
 
 
 def _tensorflow() -> str:
@@ -45,6 +45,17 @@ def cpu_transport() -> str:
     return "shared memory" + (f", and MPI between {hosts} hosts" if hosts > 1 else "")
 
 
+def rdma_notice() -> Optional[str]:
+    """A collective. It names the RDMA devices that MPI has not opened."""
+    MPI, topology = mpi.start(), job.current()
+    found = dict(zip(topology.hostnames, mpi.gather(MPI.COMM_WORLD, network.unused_rdma_devices())))
+    hosts = [f"{', '.join(devices)} on {host}" for host, devices in found.items() if devices]
+    if not hosts or len(topology.host_sizes) == 1:
+        return None
+    more = f", and on {len(hosts) - 1} more hosts" * (len(hosts) > 1)
+    return f"MPI does not use {hosts[0]}{more}. See docs/clusters.md for the causes."
+
+
 def _gpu_transport(ranks: List[Dict[str, Any]]) -> str:
     if not all(rank["gpu"] for rank in ranks):
         return "not available, since a rank has no GPU"
@@ -56,6 +67,7 @@ def show() -> None:
     hvd_tf.init()
     MPI = mpi.start()
     ranks = mpi.gather(MPI.COMM_WORLD, _this_rank())
+    rdma = rdma_notice()
     if job.rank() != 0:
         return
     facts = {
@@ -68,6 +80,8 @@ def show() -> None:
         "CPU tensors": cpu_transport(),
         "GPU tensors": _gpu_transport(ranks),
     }
+    if rdma:
+        facts["RDMA"] = rdma
     for number, rank in enumerate(ranks):
         facts[f"Rank {number}"] = f"{rank['host']}, {rank['gpu'] or 'no GPU'}"
     print("\n".join(f"{name + ':':<13}{value}" for name, value in facts.items()))

@@ -3,13 +3,30 @@
 import os
 import shlex
 import shutil
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from pathlib import Path
-from typing import Iterable, List, Sequence
+from typing import Callable, Dict, Iterable, List, Mapping, Optional, Sequence, Tuple
 
-from hvd_tf._launcher import hosts, slurm
+from hvd_tf._launcher import fan_out, hosts, slurm
 from hvd_tf._launcher.plan import Plan
+
+# Where users name a remote shell in place of ssh, and more arguments for it: for Open MPI 4 and 5,
+# MPICH and Intel MPI. The agent obeys these, so mpirun must not get them as well.
+_SHELL_VARIABLES = (
+    "OMPI_MCA_plm_rsh_agent",
+    "PRTE_MCA_plm_ssh_agent",
+    "HYDRA_LAUNCHER_EXEC",
+    "I_MPI_HYDRA_BOOTSTRAP_EXEC",
+)
+_ARGUMENT_VARIABLES = (
+    "OMPI_MCA_plm_rsh_args",
+    "PRTE_MCA_plm_ssh_args",
+    "HYDRA_LAUNCH_EXTRA_ARGS",  # Kubeflow's spelling
+    "HYDRA_LAUNCHER_EXTRA_ARGS",
+    "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
+)
+VARIABLES = _SHELL_VARIABLES + _ARGUMENT_VARIABLES
+_NAME_MARK = "hvdrun-host="  # login scripts may print too
 
 
 def mpirun_name(destination: str) -> str:
@@ -23,16 +40,21 @@ class Agent:
 
     def __init__(self, plan: Plan, folder: Path) -> None:
         self._hosts = list(plan.remote_hosts)
-        self.has_local_ranks = len(self._hosts) < len(plan.hosts)
         self._seconds = plan.start_timeout or float(os.environ.get("HOROVOD_START_TIMEOUT") or 30)
-        asks_for_ssh = plan.ssh_port or plan.ssh_identity_file
-        self.uses_srun = bool(self._hosts) and not asks_for_ssh and slurm.holds(self._hosts)
+        self._names: Dict[str, str] = {}  # what each host calls itself
+        self._is_closed = threading.Event()
+        self._senders: List[threading.Thread] = []
+        self.has_local_ranks = len(self._hosts) < len(plan.hosts)
+        shell = _chosen_shell() if self._hosts else None
+        asks_for_shell = plan.ssh_port or plan.ssh_identity_file or shell
+        self.uses_srun = bool(self._hosts) and not asks_for_shell and slurm.holds(self._hosts)
+        self._tool = "srun" if self.uses_srun else os.path.basename((shell or ["ssh"])[0])
         lines = [
             "#!/bin/sh",
             'while [ "${1#-}" != "$1" ]; do shift; done',  # options that mpirun adds for ssh
             "host=$1; shift",
             *self._renamings(),
-            *(_srun_lines() if self.uses_srun else _ssh_lines(plan)),
+            *(_srun_lines() if self.uses_srun else _shell_lines(plan, shell or ["ssh"])),
         ]
         self.path = folder / "agent"
         self.path.write_text("\n".join(lines) + "\n")
@@ -40,50 +62,84 @@ class Agent:
 
     def _renamings(self) -> Iterable[str]:
         """Shell text that turns mpirun's name for a host back into the user's."""
+        names = {mpirun_name(destination): destination for destination in self._hosts}
+        for name, destination in list(names.items()):
+            names.setdefault(name.partition(".")[0], destination)  # Open MPI drops the domain
         yield "case $host in"
-        names = [(mpirun_name(destination), destination) for destination in self._hosts]
-        # Open MPI drops a name's domain.
-        for name, destination in names + [(n.partition(".")[0], d) for n, d in names]:
-            yield f"  {shlex.quote(name)}) host={shlex.quote(destination)} ;;"
+        for name, destination in names.items():
+            if name != destination:
+                yield f"  {shlex.quote(name)}) host={shlex.quote(destination)} ;;"
         yield "esac"
 
     def check_hosts(self) -> None:
         """mpirun would wait without a word for a host that does not answer."""
-        problems = "".join(self.run_on_remote_hosts("true"))
-        if problems and self.uses_srun:
-            raise RuntimeError(f"srun cannot reach every host:{problems}")
+        results = self._run(dict.fromkeys(self._hosts, f"echo {_NAME_MARK}`uname -n`"))
+        problems = fan_out.problems(results)
         if problems:
-            raise RuntimeError(f"ssh cannot reach every host without a password:{problems}")
+            how = " without a password" if self._tool == "ssh" else ""
+            raise RuntimeError(f"{self._tool} cannot reach every host{how}:{problems}")
+        for host, result in results.items():
+            self._names[host] = result.output.rpartition(_NAME_MARK)[2].partition("\n")[0].strip()
 
-    def run_on_remote_hosts(self, command: str) -> List[str]:
-        """Returns a line for each host on which the command failed."""
+    def run_together(
+        self, scripts: Mapping[str, str], here: Callable[[], None], report: Callable[[str], None]
+    ) -> threading.Thread:
+        """Runs each script on the host that calls itself by that name, and ``here`` meanwhile.
 
-        def problem(host: str) -> str:
-            try:
-                result = subprocess.run(
-                    [str(self.path), host, command],
-                    input="",
-                    capture_output=True,
-                    text=True,
-                    errors="replace",
-                    timeout=self._seconds,
-                    start_new_session=True,  # out of the reach of Ctrl-C
-                )
-            except subprocess.TimeoutExpired:
-                return f"\n  {host}: no answer in {self._seconds:g} s"
-            return f"\n  {host}: {result.stderr.strip()}" if result.returncode else ""
+        Connecting to many hosts takes seconds, so the scripts wait until all hosts are connected.
+        The thread that is returned ends by calling ``report``, if some hosts have failed.
+        """
+        commands = {
+            host: quote(["sh", "-c", f"{fan_out.AWAIT_RELEASE}; {scripts[name]}"])
+            for host, name in self._names.items()
+            if name in scripts
+        }
 
-        with ThreadPoolExecutor(32) as pool:
-            return list(filter(None, pool.map(problem, self._hosts)))
+        def run() -> None:
+            problems = fan_out.problems(self._run(commands, here))
+            if problems and not self._is_closed.is_set():
+                report(problems)
+
+        self._senders.append(threading.Thread(target=run, name="hvd_tf agent", daemon=True))
+        self._senders[-1].start()
+        return self._senders[-1]
+
+    def close(self) -> None:
+        """Gives up on the commands that still run."""
+        self._is_closed.set()
+        for thread in self._senders:
+            thread.join()
+
+    def _run(
+        self, commands: Mapping[str, str], on_release: Optional[Callable[[], None]] = None
+    ) -> Dict[str, fan_out.Result]:
+        words = {host: [str(self.path), host, command] for host, command in commands.items()}
+        return fan_out.run(words, self._seconds, self._is_closed, on_release)
 
 
-def _ssh_lines(plan: Plan) -> List[str]:
-    options = ["-x", "-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=no"]
+def _first_set(names: Sequence[str]) -> Tuple[str, str]:
+    return next(((name, os.environ[name]) for name in names if os.environ.get(name)), ("", ""))
+
+
+def _chosen_shell() -> Optional[List[str]]:
+    """As in Open MPI, colons part the alternatives, and the first that exists is taken."""
+    name, text = _first_set(_SHELL_VARIABLES)
+    alternatives = [each.split() for each in text.split(":") if each.strip()]
+    found = [words for words in alternatives if shutil.which(words[0])]
+    if alternatives and not found:
+        raise ValueError(f"{name} names no program that can be run: {text!r}.")
+    return found[0] if found else None
+
+
+def _shell_lines(plan: Plan, shell: List[str]) -> List[str]:
+    options = [*shell[1:], *shlex.split(_first_set(_ARGUMENT_VARIABLES)[1])]
+    if os.path.basename(shell[0]) == "ssh":  # it takes the first value of an option, so the user's
+        options += ["-x", "-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=no"]
     if plan.ssh_port:
         options += ["-p", str(plan.ssh_port)]
     if plan.ssh_identity_file:
         options += ["-i", os.path.expanduser(plan.ssh_identity_file)]
-    return [f'exec {quote([shutil.which("ssh") or "ssh", *options])} "$host" "$@"']
+    return [f'exec {quote([shutil.which(shell[0]) or shell[0], *options])} "$host" "$@"']
 
 
 def _srun_lines() -> List[str]:

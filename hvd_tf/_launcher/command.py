@@ -10,7 +10,7 @@ from typing import Dict, List, NoReturn, Tuple
 from hvd_tf._core import features
 from hvd_tf._elastic.discovery import HostDiscovery
 from hvd_tf._elastic.policy import Policy
-from hvd_tf._launcher import flags, plan
+from hvd_tf._launcher import flags, hosts, plan
 from hvd_tf._launcher.elastic.launch import ElasticLaunch
 from hvd_tf._launcher.elastic.script import choose_discovery
 from hvd_tf._launcher.launch import launch
@@ -27,6 +27,9 @@ def main(as_horovodrun: bool = False) -> NoReturn:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
         parser.error("give the command to run, as in: hvdrun -np 2 python train.py")
+    if arguments.hosts and ":" in command[0] and hosts.is_entry(command[0]):
+        listed = f"{arguments.hosts.rstrip(',')},{command[0]}"
+        parser.error(f"put commas between the hosts, and no spaces, as in: -H {listed}")
     if arguments.num_proc is None and not plan.is_in_allocation():
         parser.error("say how many processes to start, with -np")
     # Until the job starts, and takes the signals over. Exiting removes our temporary files.

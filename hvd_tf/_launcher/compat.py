@@ -10,9 +10,11 @@ import sys
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Tuple
 
+from hvd_tf._core.bootstrap import interfaces
 from hvd_tf._core.bootstrap.compat import Library
+from hvd_tf._launcher.agent import VARIABLES as AGENT_VARIABLES
 from hvd_tf._launcher.agent import Agent, mpirun_name
-from hvd_tf._launcher.plan import Plan
+from hvd_tf._launcher.plan import HOSTFILE_VARIABLES, Plan
 
 # Open MPI puts this before every piece of output, and we ask Hydra for the same.
 TAG = re.compile(rb"\[[\w@.-]+,(\d+)\]<std(?:out|err)>:")
@@ -30,7 +32,14 @@ _OF_AN_OUTER_JOB = re.compile(
     r"OMPI_COMM_WORLD_|PMI_(RANK|SIZE|FD|PORT|JOBID)$|MPI_LOCAL|TORCHELASTIC_RUN_ID$"
     r"|PMIX_(RANK|NAMESPACE|SERVER_URI\w*)$|I_MPI_PMI_LIBRARY$"
 )
-_STAYS_HERE = re.compile(r"BASH_FUNC_|OLDPWD$|.*CUDA_VISIBLE_DEVICES|HOROVOD_SECRET_KEY$")
+_STAYS_HERE = re.compile(
+    r"BASH_FUNC_|OLDPWD$|HOSTNAME$|.*CUDA_VISIBLE_DEVICES|HOROVOD_SECRET_KEY$"
+    r"|NVIDIA_(VISIBLE_DEVICES|DRIVER_CAPABILITIES)$|K_MPI_JOB_ROLE$"  # of Kubeflow's launcher
+)
+# What `--version` prints, for the mpiruns whose flags we know.
+_SAYS_OPEN_MPI = re.compile(r"Open ?(MPI|RTE)")
+_SAYS_HYDRA = re.compile(r"HYDRA build details|Intel\(R\) MPI")
+_OPEN_MPI_CONCURRENT_HOSTS = 128  # its default
 # In a process of its own, since importing mpi4py.MPI decides who will finalize it.
 _PROBE = """
 import json
@@ -85,11 +94,12 @@ def find(python: str = sys.executable) -> Mpirun:
         "mpirun.openmpi" if library.open_mpi else "mpiexec.hydra", "mpirun"
     ):
         says = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-        if bool(re.search("Open ?(MPI|RTE)", says)) == bool(library.open_mpi):
+        if (_SAYS_OPEN_MPI if library.open_mpi else _SAYS_HYDRA).search(says):
             return Mpirun(path, library)
     raise RuntimeError(
-        f"mpi4py uses {library.version} ({library.path}), but its mpirun is not beside it or on "
-        "PATH."
+        f"mpi4py uses {library.version} ({library.path}), but no mpirun of "
+        f"{'Open MPI' if library.open_mpi else 'Hydra'} is beside it or on PATH. If this MPI has "
+        "another launcher, such as srun or a Cray's mpiexec, start the job with that."
     )
 
 
@@ -97,9 +107,10 @@ def environment(plan: Plan) -> Dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not _OF_AN_OUTER_JOB.match(name)}
     env.update(plan.variables)
     env.setdefault("PYTHONUNBUFFERED", "1")
-    if plan.interfaces:
-        env["NCCL_SOCKET_IFNAME"] = ",".join(plan.interfaces)
-    return env
+    chosen = interfaces.variables(plan.interfaces)
+    if "UCX_NET_DEVICES" in env:  # the user's list of devices is the more exact
+        chosen.pop("UCX_NET_DEVICES", None)
+    return {**env, **chosen}
 
 
 def forwarded_names(env: Dict[str, str], agent: Agent) -> List[str]:
@@ -114,6 +125,8 @@ def command(
 ) -> Tuple[List[str], Dict[str, str]]:
     """The arguments that come before the program, and the environment."""
     env = environment(plan)
+    for name in AGENT_VARIABLES + HOSTFILE_VARIABLES:  # our agent and hostfile follow these
+        env.pop(name, None)
     forwarded = forwarded_names(env, agent)
     options_for = _open_mpi if mpirun.library.open_mpi else _hydra
     options = options_for(mpirun.library, plan, agent, hostfile, env, forwarded)
@@ -143,6 +156,10 @@ def _open_mpi(
     if agent.uses_srun:  # Slurm would kill a daemon that left its step behind
         settings["OMPI_MCA_orte_leave_session_attached"] = "1"
         settings["PRTE_MCA_prte_leave_session_attached"] = "1"
+    if len(plan.hosts) > _OPEN_MPI_CONCURRENT_HOSTS:
+        # A daemon that stays attached counts as still starting, and mpirun would crash at once.
+        for name in ("OMPI_MCA_plm_rsh_num_concurrent", "PRTE_MCA_plm_ssh_num_concurrent"):
+            settings[name] = str(len(plan.hosts))
     if plan.interfaces:
         names = ["OMPI_MCA_btl_tcp"]
         if library.open_mpi < 5:
@@ -178,13 +195,12 @@ def _hydra(
     if not {"-launcher", "-bootstrap"} & set(plan.mpi_arguments):
         # Left to itself in an allocation, Hydra would call srun, even for "localhost".
         options += ["-launcher", "ssh", "-launcher-exec", str(agent.path)]
-    if plan.interfaces:
-        options += ["-iface", plan.interfaces[0]] if plan.remote_hosts else []
-        env.setdefault("UCX_NET_DEVICES", ",".join(plan.interfaces))
+    if plan.interfaces and plan.remote_hosts:
+        options += ["-iface", plan.interfaces[0]]
     if library.is_intel:
         # Intel MPI binds ranks by default, and lets a scheduler's counts override the hostfile.
         if not any(name.startswith("I_MPI_PIN") for name in env):
             env["I_MPI_PIN"] = "0"
         env.setdefault("I_MPI_JOB_RESPECT_PROCESS_PLACEMENT", "0")
         options[0] = "-machinefile"  # its -f ignores the counts
-    return [*options, "-genvlist", ",".join({*forwarded, "UCX_NET_DEVICES"} & set(env))]
+    return [*options, "-genvlist", ",".join(forwarded)]

@@ -30,6 +30,7 @@ IGNORED = [*TUNING, "gloo", "jsrun", "disable-cache", "log-level", "log-with-tim
 # These mean nothing unless --min-np or --host-discovery-script is given.
 ELASTIC = ["max-np", "slots-per-host", "elastic-timeout", "gloo-timeout-seconds", "reset-limit"]
 ELASTIC += ["blacklist-cooldown-range"]
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}  # when they are in quotes
 _LEVELS = ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"]
 # The config file's sections, each with the prefix that turns its keys into the names of flags.
 _SECTIONS = {
@@ -56,7 +57,7 @@ def parser(version: Optional[str]) -> argparse.ArgumentParser:
     add = result.add_argument
     add("-v", "--version", action="version", version=version or hvd_tf.__version__)
     add("-cb", "--check-build", action="store_true", help="show what is available, and exit")
-    add("-np", "--num-proc", type=int, metavar="N", help="how many processes; Slurm or LSF can say")
+    add("-np", "--num-proc", type=int, metavar="N", help="how many processes; a scheduler can say")
     where = result.add_mutually_exclusive_group().add_argument
     where("-H", "--hosts", help="as node1:4,node2:4; by default, the allocation or this machine")
     where("-hostfile", "--hostfile", help="lines of host, host:2 or host slots=2")
@@ -150,10 +151,19 @@ def _settings(config: Dict[str, Any], path: str) -> Iterator[Tuple[str, Any]]:
     for section, prefix in _SECTIONS.items():
         for key, value in _mapping(config.get(section), f"{path}: {section}").items():
             name = section if key == "enabled" else prefix + key
+            if isinstance(value, str) and name in ("stall_check", "timeline_mark_cycles"):
+                value = _TRUTHS.get(value.strip().lower(), value)
             if name == "stall_check" and not isinstance(value, int):
                 raise ValueError(
                     f"{path}: stall_check's enabled must be true or false, not {value!r}."
                 )
-            if name.endswith("_seconds") and not isinstance(value, (int, float, type(None))):
-                raise ValueError(f"{path}: {key} must be a number, not {value!r}.")
-            yield name, value
+            is_number = name.endswith("_seconds") and value is not None
+            yield name, _number(value, f"{path}: {key}") if is_number else value
+
+
+def _number(value: Any, where: str) -> float:
+    """YAML gives text for a number in quotes, and for one such as 1e3."""
+    try:
+        return value if isinstance(value, (int, float)) else float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{where} must be a number, not {value!r}.") from None

@@ -28,8 +28,8 @@ def read_text(path: str, what: str) -> str:
     return text
 
 
-def from_file(path: str) -> Hosts:
-    return _require_slot(_collect(_lines(read_text(path, "hostfile"), path), path), path)
+def from_file(path: str, slots: int = 1) -> Hosts:
+    return _require_slot(_collect(_lines(read_text(path, "hostfile"), path), path, slots), path)
 
 
 def from_discovery(text: str, slots: int, source: str) -> Hosts:
@@ -63,6 +63,11 @@ def _collect(entries: Iterable[Tuple[str, str]], source: str, slots: int = 1) ->
     for where, entry in entries:
         entry = " ".join(entry.split())
         match = _ENTRY.fullmatch(entry)
+        if not match and " " in entry and all(map(is_entry, entry.split())):
+            raise ValueError(
+                f"{where}: {entry[:200]!r} holds several hosts. "
+                f"Put {'commas between them' if source == 'hosts' else 'each on its own line'}."
+            )
         if entry and not match:
             raise ValueError(
                 f"{where}: expected host, host:2 or host slots=2, not {entry[:200]!r}. "
@@ -73,6 +78,11 @@ def _collect(entries: Iterable[Tuple[str, str]], source: str, slots: int = 1) ->
             name = (match["user"] or "") + host.lower() + (match["zone"] or "")
             hosts[name] = hosts.get(name, 0) + int(match["short"] or match["long"] or slots)
     return _merge_aliases(hosts, source)
+
+
+def is_entry(word: str) -> bool:
+    """Whether it reads as a host. A bare number is more likely a count that lacks its colon."""
+    return bool(_ENTRY.fullmatch(word)) and not word.isdecimal()
 
 
 def _ipv6(text: str, where: str) -> str:

@@ -10,13 +10,14 @@ import tempfile
 from pathlib import Path
 from typing import Optional, Sequence
 
-from hvd_tf._core import settings
+from hvd_tf._core import open_files, settings
 from hvd_tf._launcher import compat, output, wrapper
 from hvd_tf._launcher.agent import Agent, quote
 from hvd_tf._launcher.monitor import Listener, Monitor
 from hvd_tf._launcher.plan import Plan
 
 _PR_SET_PDEATHSIG = 1
+_FILES_FOR_A_HOST = 4  # mpirun holds the three streams of its ssh, and a connection
 
 
 def launch(
@@ -32,6 +33,7 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="hvdrun-") as name:
         agent = Agent(plan, Path(name))
         agent.check_hosts()
+        open_files.allow(_FILES_FOR_A_HOST * len(plan.hosts))
         command, env = compat.command(mpirun, plan, agent, Path(name, "hosts"))
         mark = f"hvdrun-{secrets.token_hex(8)}"
         command += wrapper.command(program, mark, env.get("PATH", os.defpath))

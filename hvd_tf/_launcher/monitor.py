@@ -5,7 +5,6 @@ import contextlib
 import math
 import os
 import selectors
-import shlex
 import signal
 import subprocess
 import sys
@@ -26,6 +25,7 @@ _FORWARDED = [signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGABRT]
 _FORWARDED += [signal.SIGTSTP, signal.SIGCONT]
 _KILL_SECONDS = 5.0
 _POLL_SECONDS = 0.05
+_MOST_RANKS_NAMED = 32
 
 
 class Monitor:
@@ -77,8 +77,10 @@ class Monitor:
     def _end(self) -> None:
         running = set(self._shells) - self._ended
         if self._stopped_by and running and self._selector.get_map():
-            print(f"hvdrun: killing the ranks that still run: {sorted(running)}.", file=sys.stderr)
-            self._send("KILL", running | self._held)
+            more = len(running) - _MOST_RANKS_NAMED
+            named = f"{sorted(running)[:_MOST_RANKS_NAMED]}{f' and {more} more' * (more > 0)}"
+            print(f"hvdrun: killing the ranks that still run: {named}.", file=sys.stderr)
+            self._send("KILL", running | self._held).join(_KILL_SECONDS)
             # mpirun now ends by itself. Open MPI's crashes if it gets a signal meanwhile.
             self._deadline = time.monotonic() + _KILL_SECONDS
             self._relay(takes_signals=False)
@@ -89,6 +91,7 @@ class Monitor:
             stop()
             self._deadline = time.monotonic() + _KILL_SECONDS
             self._relay(takes_signals=False)
+        self._agent.close()
         self._selector.close()
         self._printer.close()
 
@@ -165,17 +168,17 @@ class Monitor:
             self._send(self._mpirun.signal_for_ranks(number).name[3:], running, holds=True)
 
     def _send(self, name: str, ranks: Iterable[int], holds: bool = False) -> threading.Thread:
-        """Signals ranks. Returns the thread that reaches the other hosts, which may be slow."""
-        script = wrapper.kill_script([self._shells[rank] for rank in ranks], name, holds)
+        """Signals ranks. Returns the thread that does it, since other hosts may be slow."""
+        scripts = wrapper.kill_scripts([self._shells[rank] for rank in sorted(ranks)], name, holds)
 
-        def send_to_remote_hosts() -> None:
-            problems = "".join(self._agent.run_on_remote_hosts(f"sh -c {shlex.quote(script)}"))
+        def send_here() -> None:
+            if self._agent.has_local_ranks and os.uname().nodename in scripts:
+                script = scripts[os.uname().nodename]
+                subprocess.run(["/bin/sh", "-c", script], start_new_session=True)
+
+        def report(problems: str) -> None:
             # Slurm sends SIGCONT when it cancels a job, and by then it refuses our srun.
-            if problems and name != "CONT":
+            if name != "CONT":
                 print(f"hvdrun: SIG{name} did not reach every host:{problems}", file=sys.stderr)
 
-        thread = threading.Thread(target=send_to_remote_hosts, daemon=True)
-        thread.start()
-        if self._agent.has_local_ranks:
-            subprocess.run(["/bin/sh", "-c", script], start_new_session=True)
-        return thread
+        return self._agent.run_together(scripts, send_here, report)

@@ -1,6 +1,7 @@
 """Turns mpirun's output into whole lines that carry their rank."""
 
 import contextlib
+import os
 import re
 import sys
 import time
@@ -74,11 +75,30 @@ class Printer:
         self._plan = plan
         self._open_in_files: Set[Tuple[str, int]] = set()
         self._open_on_console: Optional[Tuple[str, Optional[int]]] = None
-        for rank in range(plan.size):
-            self.add_rank(rank)
+        self._has_lost_output = False
+        for rank in range(plan.size):  # before the job starts, a failure is still an error
+            self._make_files(rank)
 
     def add_rank(self, rank: int) -> None:
-        """Makes its files, if it is to have any."""
+        """For one that joins a running job."""
+        with self._surviving_failure():
+            self._make_files(rank)
+
+    @contextlib.contextmanager
+    def _surviving_failure(self) -> Iterator[None]:
+        """A full disk must not end the training. Later lines are tried again."""
+        try:
+            yield
+        except OSError as error:
+            if not self._has_lost_output:
+                self._has_lost_output = True
+                notice = (
+                    f"hvdrun: cannot write to {self._plan.output_folder} ({error}). The job goes "
+                    "on, but its files will lack some output.\n"
+                )
+                self.show("stderr", None, os.fsencode(notice))
+
+    def _make_files(self, rank: int) -> None:
         if self._plan.output_folder:
             self._folder(rank).mkdir(parents=True, exist_ok=True)
             for stream in ("stdout", "stderr"):
@@ -104,7 +124,7 @@ class Printer:
             _write(self._open_on_console[0], b"\n")
 
     def _append(self, stream: str, rank: int, prefix: bytes, text: bytes) -> None:
-        with open(self._folder(rank) / stream, "ab") as file:
+        with self._surviving_failure(), open(self._folder(rank) / stream, "ab") as file:
             file.write(text if (stream, rank) in self._open_in_files else prefix + text)
         self._open_in_files.discard((stream, rank))
         if not text.endswith(_ENDS):
@@ -117,6 +137,6 @@ class Printer:
 
 def _write(stream: str, text: bytes) -> None:
     console = getattr(sys, stream)
-    with contextlib.suppress(BrokenPipeError):  # `| head` must not end the training
+    with contextlib.suppress(OSError):  # neither `| head` nor a full disk may end the training
         console.write(text.decode(errors="backslashreplace"))
         console.flush()

@@ -7,6 +7,16 @@ from typing import Dict, Optional, Sequence
 from hvd_tf._launcher import hosts as host_lists
 from hvd_tf._launcher import slurm
 
+# Where Open MPI 4 and 5, MPICH and Intel MPI look for a hostfile. Kubeflow's MPIJob sets one.
+HOSTFILE_VARIABLES = (
+    "OMPI_MCA_orte_default_hostfile",
+    "PRTE_MCA_prte_default_hostfile",
+    "HYDRA_HOST_FILE",
+    "I_MPI_HYDRA_HOST_FILE",
+)
+# Some versions of Kubeflow leave the slots out of that file, and state them here.
+_SLOTS_VARIABLES = ("OMPI_MCA_orte_set_default_slots", "I_MPI_PERHOST")
+
 
 @dataclasses.dataclass
 class Plan:
@@ -39,7 +49,12 @@ def interface_names(lists: Sequence[str]) -> Sequence[str]:
 
 def is_in_allocation() -> bool:
     """Whether a scheduler has given this job hosts, and so a number of processes."""
-    return bool(_lsf_hosts()) or slurm.is_in_allocation()
+    return bool(_lsf_hosts() or _default_hostfile()) or slurm.is_in_allocation()
+
+
+def _default_hostfile() -> Optional[str]:
+    paths = (os.environ.get(name, "") for name in HOSTFILE_VARIABLES)
+    return next((path for path in paths if path not in ("", "none")), None)
 
 
 def _lsf_hosts() -> str:
@@ -64,4 +79,8 @@ def find_slots(
         return host_lists.from_file(hostfile)
     if hosts or _lsf_hosts():
         return host_lists.from_list(hosts or _lsf_hosts())
+    default = None if slurm.is_in_allocation() else _default_hostfile()
+    if default:
+        counts = (os.environ.get(name, "") for name in _SLOTS_VARIABLES)
+        return host_lists.from_file(default, int(next(filter(str.isdecimal, counts), "1")))
     return slurm.slots(ranks) or {"localhost": ranks or 1}

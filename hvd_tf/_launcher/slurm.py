@@ -1,5 +1,6 @@
 """The hosts of a Slurm allocation, and the srun command that reaches them."""
 
+import functools
 import os
 import re
 import subprocess
@@ -59,6 +60,7 @@ def tasks_per_node(text: str) -> List[int]:
     return counts
 
 
+@functools.lru_cache(maxsize=None)  # an elastic job asks for each worker
 def _expand(nodes: str) -> List[str]:
     if "[" not in nodes:  # so a job on one node needs no Slurm commands, which containers lack
         return nodes.split(",")

@@ -40,14 +40,15 @@ def command(program: Sequence[str], mark: str, path: str) -> List[str]:
     return ["/bin/sh", "-c", "; ".join(lines)]
 
 
-def kill_script(processes: Iterable[Process], name: str, holds: bool) -> str:
-    """Shell text for any host, which signals the process groups of the ranks that run there."""
+def kill_scripts(processes: Iterable[Process], name: str, holds: bool) -> Dict[str, str]:
+    """By host name, shell text that signals the process groups of the ranks that run there."""
     by_host: Dict[str, List[int]] = {}
     for host, pid in processes:
         by_host.setdefault(host, []).append(pid)
-    cases = ""
+    scripts = {}
     for host, pids in by_host.items():
         hold = f"kill -{_HOLD} {' '.join(map(str, pids))}; " if holds else ""
-        cases += f"{shlex.quote(host)}) {hold}kill -{name} {' '.join(f'-{p}' for p in pids)} ;; "
-    # A rank may have ended meanwhile.
-    return f'case "$(uname -n)" in {cases}esac 2>/dev/null; true'
+        groups = " ".join(f"-{pid}" for pid in pids)
+        # A rank may have ended meanwhile.
+        scripts[host] = f"{{ {hold}kill -{name} {groups}; }} 2>/dev/null; true"
+    return scripts

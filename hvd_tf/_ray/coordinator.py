@@ -1,7 +1,7 @@
 """The actor that is the job's key-value store, and carries the workers' messages to the driver."""
 
 import asyncio
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List
 
 import ray
 
@@ -36,19 +36,8 @@ class Coordinator:
 
 
 class CoordinatorStore(Store):
-    """A worker's copy of the store. New entries travel with the barrier, in one call."""
-
     def __init__(self, coordinator: Any) -> None:
         self._coordinator = coordinator
-        self._entries: Dict[str, str] = {}
-        self._unsent: Dict[str, str] = {}
 
-    def set(self, key: str, value: str) -> None:
-        self._unsent[key] = value
-
-    def get(self, key: str) -> Optional[str]:
-        return self._entries.get(key)
-
-    def barrier(self) -> None:
-        unsent, self._unsent = self._unsent, {}
-        self._entries.update(ray.get(self._coordinator.barrier.remote(unsent)))
+    def exchange(self, entries: Dict[str, str]) -> Dict[str, str]:
+        return ray.get(self._coordinator.barrier.remote(entries))

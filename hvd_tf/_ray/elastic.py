@@ -11,6 +11,7 @@ from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import ray
 
+from hvd_tf._core.bootstrap import interfaces
 from hvd_tf._core.bootstrap.driver_link import Message
 from hvd_tf._elastic.discovery import HostDiscovery
 from hvd_tf._elastic.driver import Driver
@@ -56,8 +57,7 @@ class ElasticGroup:
     ) -> None:
         self._policy, self._cpus, self._gpus = policy, cpus, gpus
         self._discovery = discovery or _NodeDiscovery(cpus, gpus)
-        names = ",".join(sorted(nics or []))
-        self._env = {"UCX_NET_DEVICES": names, "NCCL_SOCKET_IFNAME": names} if names else {}
+        self._env: Dict[str, Any] = interfaces.variables(sorted(nics or []))
         self._env.update(env, HOROVOD_ELASTIC="1")
 
     def wait_for_slots(self) -> None:

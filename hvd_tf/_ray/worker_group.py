@@ -9,6 +9,7 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
 import ray
 from ray.exceptions import RayActorError, RayError
 
+from hvd_tf._core.bootstrap import interfaces
 from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._ray.coordinator import Coordinator
 from hvd_tf._ray.placement import Placement
@@ -45,8 +46,7 @@ class WorkerGroup:
             _require(calls, settings.timeout_s, "started", placement.shortage)
             hosts = self._rank_by_host(ray.get(calls))
 
-            nics = ",".join(sorted(settings.nics or []))
-            shared = {"UCX_NET_DEVICES": nics, "NCCL_SOCKET_IFNAME": nics} if nics else {}
+            shared = interfaces.variables(sorted(settings.nics or []))
             size = len(self.workers)
             calls = [
                 worker._connect.remote(rank, size, self.coordinator, {**env, **shared, **extra_env})

@@ -1,11 +1,11 @@
 """Starts one process for each host named, and joins them through a store of files."""
 
+import json
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
-from urllib.parse import quote
 
 from harness.arrays import allreduce
 
@@ -18,17 +18,15 @@ class FileStore(Store):
     def __init__(self, folder, rank, size):
         self._folder, self._rank, self._size, self._barriers = Path(folder), rank, size, 0
 
-    def set(self, key, value):
-        (self._folder / quote(key, safe="")).write_text(value)
-
-    def get(self, key):
-        path = self._folder / quote(key, safe="")
-        return path.read_text() if path.exists() else None
-
-    def barrier(self):
+    def exchange(self, entries):
         self._barriers += 1
-        self.set(f"barrier{self._barriers}-{self._rank}", "")
-        while len(list(self._folder.glob(f"barrier{self._barriers}-*"))) < self._size:
+        draft = self._folder / f"draft{self._rank}"
+        draft.write_text(json.dumps(entries))
+        draft.rename(self._folder / f"barrier{self._barriers}-{self._rank}")
+        while True:
+            paths = list(self._folder.glob(f"barrier{self._barriers}-*"))
+            if len(paths) == self._size:
+                return {k: v for path in paths for k, v in json.loads(path.read_text()).items()}
             time.sleep(0.01)
 
 

@@ -40,6 +40,7 @@ def test_the_status_is_the_failing_ranks(start, end, expected):
 def test_flags_win_over_the_config_file_and_tuning_gets_one_notice(tmp_path):
     config = "controller: Gloo\nparams:\n  cache_capacity: 9\nother: 1\n"
     config += "stall_check:\n  enabled: false\n  warning_time_seconds: 5\n"
+    config += "  shutdown_time_seconds: '70'\n"
     (tmp_path / "c.yaml").write_text(config)
     flags = [
         "--stall-check-warning-time-seconds",
@@ -59,9 +60,10 @@ def test_flags_win_over_the_config_file_and_tuning_gets_one_notice(tmp_path):
         *flags,
         "sh",
         "-c",
-        "echo $HOROVOD_STALL_CHECK_TIME_SECONDS $HOROVOD_STALL_CHECK_DISABLE",
+        "echo $HOROVOD_STALL_CHECK_TIME_SECONDS $HOROVOD_STALL_CHECK_DISABLE"
+        " $HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
     )
-    assert status == 0 and re.search(r"\d\d:\d\d \d{4}\[0\]<stdout>:9.0 1\n", text), text
+    assert status == 0 and re.search(r"\d\d:\d\d \d{4}\[0\]<stdout>:9.0 1 70.0\n", text), text
     (notice,) = re.findall("hvdrun: .*", text)
     assert all(flag in notice for flag in ["--cache-capacity", "--fusion-threshold-mb", "--gloo"])
 
@@ -72,6 +74,7 @@ def test_flags_win_over_the_config_file_and_tuning_gets_one_notice(tmp_path):
         ("true", 2, "with -np"),
         ("-np 2", 2, "give the command"),
         ("-np 3 -H localhost:2 true", 1, "3 processes .* 2 slots"),
+        ("-np 2 -H a:1 b:1 true", 2, "put commas between the hosts.* -H a:1,b:1"),
         ("-np 1 --min-np 2 true", 1, "but are 2, 1 and inf"),
         ("-np 1 --host-discovery-script false true", 1, "'false' exited with status 1"),
         ("-np 1 --cycle-time-ms -1 true", 1, "must not be negative"),

@@ -86,6 +86,7 @@ def test_this_machine_under_two_names():
     [
         ("2001:db8::2:4", "IPv6 address in brackets"),
         ("[node1]:2", r"\[node1\] is not an IPv6 address"),
+        ("a:1 b:1", "several hosts. Put commas"),
         ("-o@a:1", "expected host"),
         ("me@a,you@a", "both me@a and you@a"),
     ],

@@ -47,3 +47,13 @@ def test_a_progress_bar_shows_its_latest_update(tmp_path):
         assert all(line.count("<stderr>:") == 1 for line in job.output.splitlines()), job.output
     saved = (tmp_path / "rank.1" / "stderr").read_bytes().replace(b"[1]<stderr>:", b">")
     assert saved == b">\r>00% [00:01]\r>10% [00:01] done\n"
+
+
+@pytest.mark.legs("tf1.15")
+def test_a_full_disk_does_not_end_the_job(tmp_path):
+    (tmp_path / "rank.0").mkdir()
+    (tmp_path / "rank.0" / "stdout").symlink_to("/dev/full")
+    status, text = hvdrun("-np", 2, "--output-filename", tmp_path, "seq", 3)
+    assert status == 0 and lines_of(0, text) == lines_of(1, text) == ["1", "2", "3"], text
+    assert text.count("No space left on device") == 1
+    assert (tmp_path / "rank.1" / "stdout").read_text().count("\n") == 3

@@ -73,6 +73,20 @@ def test_a_read_only_cache():
     )
 
 
+def test_first_use_on_a_file_system_without_locks(tmp_path):
+    """The compiler is a stand-in, since the real one would take a minute."""
+    compiler = tmp_path / "c++"
+    compiler.write_text('#!/bin/sh\necho compiled >"$4"\n')
+    compiler.chmod(0o755)
+    program = "import errno, fcntl, os; from hvd_tf._tensorflow.ops import build\n"
+    program += "def flock(*_): raise OSError(errno.ENOSYS, 'Function not implemented')\n"
+    program += f"os.environ.update(HVD_TF_CACHE={str(tmp_path)!r}, CXX={str(compiler)!r})\n"
+    program += "fcntl.flock = flock; build.built(build._SHIM / 'ops.cc', 'ops')"
+    result = attempt("-c", program)
+    assert result.returncode == 0, result.stdout
+    assert [path.read_text() for path in tmp_path.glob("*.so")] == ["compiled\n"]
+
+
 def test_without_mpi(tmp_path):
     """This is how mpi4py fails when it finds no library."""
     (tmp_path / "mpi4py").mkdir()

@@ -112,4 +112,4 @@ class _ExitHandler:
         if is_stopping and not mpi.start().Is_finalized():
             with contextlib.suppress(RuntimeError):  # it reports that a peer is exiting too
                 self._close()
-        mpi.finalize_if_from_store()
+        mpi.finalize_if_from_store(self._close)

@@ -1,4 +1,4 @@
-"""Does for ranks without mpirun what mpirun would: a barrier, and noticing that one has died.
+"""Does for ranks without mpirun what mpirun would: swapping entries, and noticing a death.
 
 Each rank keeps a TCP connection to a thread of rank 0. When one
 connection closes, that thread tells the other ranks whose it was.
@@ -14,10 +14,13 @@ import socket
 import struct
 import threading
 import time
+import zlib
 from typing import Callable, Dict, List, Optional, Sequence
 
+from hvd_tf._core import open_files
+
 _BARRIER, _LAST_BARRIER, _LOST, _WELCOME = b"b", b"x", b"l", b"w"
-_RANK = struct.Struct("!I")
+_RANK = _LENGTH = struct.Struct("!I")
 _GREETING_SECONDS = 5
 _KEEPALIVE_SECONDS = 60
 _RETRY_SECONDS = 0.05
@@ -35,15 +38,35 @@ def _keep(connection: socket.socket) -> None:
 
 def _read(connection: socket.socket, size: int) -> bytes:
     """Fewer bytes mean that the other end is gone."""
+    data = bytearray()
     with contextlib.suppress(OSError):
-        return connection.recv(size, socket.MSG_WAITALL)
-    return b""
+        while len(data) < size:
+            piece = connection.recv(size - len(data))
+            if not piece:
+                break
+            data += piece
+    return bytes(data)
+
+
+def _pack(entries: Dict[str, str]) -> bytes:
+    """Rank 0 sends all hosts' addresses to every rank. They are much alike, and compress well."""
+    body = zlib.compress(json.dumps(entries).encode())
+    return _LENGTH.pack(len(body)) + body
+
+
+def _read_entries(connection: socket.socket) -> Optional[Dict[str, str]]:
+    """None means that the other end is gone."""
+    with contextlib.suppress(struct.error, zlib.error):
+        (size,) = _LENGTH.unpack(_read(connection, _LENGTH.size))
+        return json.loads(zlib.decompress(_read(connection, size)))
+    return None
 
 
 class Hub:
     """Rank 0's side. It listens only until every rank has connected."""
 
     def __init__(self, size: int) -> None:
+        open_files.allow(size)
         family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
         self._listener = socket.create_server(
             ("", 0), family=family, backlog=size, dualstack_ipv6=family == socket.AF_INET6
@@ -64,16 +87,19 @@ class Hub:
         with selectors.DefaultSelector() as selector:
             for rank, connection in self._connections.items():
                 selector.register(connection, selectors.EVENT_READ, rank)
-            arrivals = b""
+            arrivals = 0
+            everyones: Dict[str, str] = {}
             while True:
                 for key, _ in selector.select():
                     message = _read(self._connections[key.data], 1)
-                    if not message:
+                    entries = _read_entries(self._connections[key.data])
+                    if entries is None:
                         return self._tell_all(_LOST + _RANK.pack(key.data))
-                    arrivals += message
-                    if len(arrivals) == self._size:
-                        self._tell_all(message)
-                        arrivals = b""
+                    arrivals += 1
+                    everyones.update(entries)
+                    if arrivals == self._size:
+                        self._tell_all(message + _pack(everyones))
+                        arrivals, everyones = 0, {}
 
     def _admit(self, connection: socket.socket) -> None:
         connection.settimeout(_GREETING_SECONDS)
@@ -97,37 +123,41 @@ class Hub:
 class Link:
     """One rank's connection. ``on_loss`` gets the rank that has died, on another thread."""
 
-    def __init__(
-        self, connection: socket.socket, token: str, on_loss: Callable[[int], None]
-    ) -> None:
-        self.token = token  # differs for each attempt of a job
+    def __init__(self, connection: socket.socket, on_loss: Callable[[int], None]) -> None:
         self._connection, self._on_loss = connection, on_loss
-        self._releases: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._releases: queue.SimpleQueue[Optional[Dict[str, str]]] = queue.SimpleQueue()
         _keep(connection)
         threading.Thread(target=self._listen, name="hvd_tf link", daemon=True).start()
 
-    def barrier(self, is_last: bool = False, seconds: Optional[float] = None) -> bool:
-        """False if a rank is lost, or late. After the last one, ranks may go without notice."""
+    def exchange(
+        self, entries: Dict[str, str], is_last: bool = False, seconds: Optional[float] = None
+    ) -> Optional[Dict[str, str]]:
+        """A barrier that gives all ranks' entries, or None if a rank is lost or late.
+
+        After the last one, ranks may go without notice.
+        """
         with contextlib.suppress(OSError):  # the listening thread reports it
-            self._connection.sendall(_LAST_BARRIER if is_last else _BARRIER)
+            self._connection.sendall((_LAST_BARRIER if is_last else _BARRIER) + _pack(entries))
         try:
-            is_released = self._releases.get(timeout=seconds)
+            everyones = self._releases.get(timeout=seconds)
         except queue.Empty:
-            return False
-        if not is_released:
-            self._releases.put(False)  # for later barriers
-        return is_released
+            return None
+        if everyones is None:
+            self._releases.put(None)  # for later barriers
+        return everyones
 
     def _listen(self) -> None:
         is_over = False
         while True:
             message = _read(self._connection, 1)
-            if message not in (_BARRIER, _LAST_BARRIER):
+            is_release = message in (_BARRIER, _LAST_BARRIER)
+            everyones = _read_entries(self._connection) if is_release else None
+            if everyones is None:
                 break
             is_over |= message == _LAST_BARRIER
-            self._releases.put(True)
+            self._releases.put(everyones)
         lost = _read(self._connection, _RANK.size)
-        self._releases.put(False)
+        self._releases.put(None)
         if not is_over:
             self._on_loss(_RANK.unpack(lost)[0] if len(lost) == _RANK.size else 0)
 
@@ -154,7 +184,7 @@ def connect(
                 connection.settimeout(max(deadline - time.monotonic(), _GREETING_SECONDS))
                 if _read(connection, 1) == _WELCOME:
                     cleanup.pop_all()
-                    return Link(connection, token, on_loss)
+                    return Link(connection, on_loss)
         if time.monotonic() > deadline:
             raise RuntimeError(
                 f"Rank {rank} could not join rank 0 on {host}, port {port}, in {seconds:g} s. The "

@@ -3,15 +3,16 @@
 import ctypes
 import functools
 import json
+import mmap
 import os
 import socket
 import sys
-from typing import Any, List, Optional
+from typing import Any, Callable, List, Optional
 
 import numpy as np
 
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import compat, launchers, pmi
+from hvd_tf._core.bootstrap import compat, interfaces, launchers, libfabric, pmi
 from hvd_tf._core.bootstrap.store import Store
 
 _is_ours = False  # whether we imported mpi4py.MPI first, and so have to finalize MPI
@@ -28,7 +29,9 @@ def start() -> Any:
     if not MPI.Is_initialized():
         if compat.would_abort_in_init(MPI):
             launchers.refuse_protocol(compat.describe(MPI))
+        interfaces.choose(compat.describe(MPI))
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    libfabric.prefer_systems(compat.describe(MPI))
     if MPI.COMM_WORLD.size == 1 and not _is_from_store:
         compat.unlink_library_segments(is_alone=True)
         launchers.require_size_of_one(compat.describe(MPI))
@@ -64,7 +67,9 @@ def start_from_store(
     require_startable_from_store()
     MPI = _import()
     compat.forget_outer_launcher()
-    pmi.Server(store, rank, size, host or socket.gethostname())
+    interfaces.choose(compat.describe(MPI))
+    hosts = pmi.exchange_hosts(store, rank, size, host or socket.gethostname())
+    pmi.Server(store, rank, hosts).serve_this_process()
     # Through ctypes, because mpi4py would hold the GIL, which the server's thread needs.
     provided = ctypes.byref(ctypes.c_int())
     ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided)
@@ -87,9 +92,12 @@ def has_started() -> bool:
     return _import().Is_initialized()
 
 
-def finalize_if_from_store() -> None:
+def finalize_if_from_store(end_threads: Callable[[], None]) -> None:
     """The engine finalizes MPI after Python has ended, which is too late for our PMI server."""
     if _store_to_leave and not start().Is_finalized() and _store_to_leave.leave():
+        # MPI_Finalize would end them through our callback. But MPICH turns its locks off before
+        # that, so a thread that is inside MPI never unlocks, and destroying the mutex aborts.
+        end_threads()
         ctypes.CDLL(start().__file__).MPI_Finalize()
 
 
@@ -125,7 +133,9 @@ def gather(comm: Any, value: Any) -> List[Any]:
     mine = json.dumps(value).encode()
     sizes = np.empty(comm.size, np.intc)
     comm.Allgather(np.array([len(mine)], np.intc), sizes)
-    everything = bytearray(int(sizes.sum()))
-    comm.Allgatherv(bytearray(mine), [everything, sizes.tolist()])
     ends = np.cumsum(sizes)
+    # Not on the heap, for the reason in the engine's carrier/pages.h.
+    everything, own = mmap.mmap(-1, int(ends[-1])), mmap.mmap(-1, len(mine))
+    own.write(mine)
+    comm.Allgatherv([own, start().BYTE], [everything, sizes.tolist(), start().BYTE])
     return [json.loads(everything[end - size : end]) for size, end in zip(sizes, ends)]

@@ -15,20 +15,34 @@ _FINALIZE_REPLY = "finalize_ack rc=0"
 
 
 class Server:
-    """Answers this process's MPI library on a socket pair, so no port is opened.
+    """Answers one rank's MPI library on a socket pair, so no port is opened.
 
-    Making one is a collective. Ranks that give the same ``host`` share memory.
+    ``hosts`` names each rank's host. Ranks with the same one share memory.
     """
 
-    def __init__(self, store: Store, rank: int, size: int, host: str) -> None:
-        self._store, self._size = store, size
-        self._known = {_MAPPING_KEY: _exchange_mapping(store, rank, size, host)}
-        ours, theirs = socket.socketpair()
-        os.environ.update(PMI_FD=str(theirs.detach()), PMI_RANK=str(rank), PMI_SIZE=str(size))
-        threading.Thread(target=self._serve, args=[ours], name="hvd_tf PMI", daemon=True).start()
-        atexit.register(_acknowledge_exit, ours, os.getpid())
+    def __init__(self, store: Store, rank: int, hosts: Sequence[str]) -> None:
+        self._store, self._size = store, len(hosts)
+        self._known = {_MAPPING_KEY: process_mapping(hosts)}
+        self._unsent: Dict[str, str] = {}
+        if len(self._known[_MAPPING_KEY]) >= _LONGEST_VALUE:
+            raise ValueError(
+                f"The places of these {len(hosts)} ranks are too irregular to describe to MPI. "
+                "Give each host's ranks consecutive numbers."
+            )
+        self._connection, theirs = socket.socketpair()
+        self.descriptor = theirs.detach()  # the library's end
+        self.variables = dict(
+            PMI_FD=str(self.descriptor), PMI_RANK=str(rank), PMI_SIZE=str(len(hosts))
+        )
 
-    def _serve(self, connection: socket.socket) -> None:
+    def serve_this_process(self) -> None:
+        os.environ.update(self.variables)
+        threading.Thread(target=self.serve, name="hvd_tf PMI", daemon=True).start()
+        atexit.register(_acknowledge_exit, self._connection, os.getpid())
+
+    def serve(self) -> None:
+        """Returns when the library has closed its end, or has asked to abort."""
+        connection = self._connection
         # Closing the socket makes MPI fail, where a request without a reply would make it wait.
         with connection, connection.makefile("r") as requests:
             for line in requests:
@@ -42,14 +56,14 @@ class Server:
         """None for a request to abort, or to spawn processes."""
         command, key = request.get("cmd", ""), request.get("key", "")
         if command == "put":
-            self._known[key] = request["value"]
-            self._store.set(f"pmi/{key}", request["value"])
+            self._known[key] = self._unsent[key] = request["value"]
             return "put_result rc=0"
         if command == "get":
-            value = self._known.get(key) or self._store.get(f"pmi/{key}")
+            value = self._known.get(key)
             return f"get_result {'rc=-1 msg=not_found' if value is None else f'rc=0 value={value}'}"
         if command == "barrier_in":
-            self._store.barrier()
+            self._known.update(self._store.exchange(self._unsent))
+            self._unsent = {}
             return "barrier_out rc=0"
         return {
             "init": "response_to_init pmi_version=1 pmi_subversion=1 rc=0",
@@ -70,20 +84,10 @@ def _acknowledge_exit(connection: socket.socket, pid: int) -> None:
         connection.sendall(f"cmd={_FINALIZE_REPLY}\n".encode())
 
 
-def _exchange_mapping(store: Store, rank: int, size: int, host: str) -> str:
-    """Only rank 0 reads every host, or the store's load would grow with the size squared."""
-    store.set(f"host/{rank}", host)
-    store.barrier()
-    if rank == 0:
-        store.set("mapping", process_mapping([str(store.get(f"host/{r}")) for r in range(size)]))
-    store.barrier()
-    mapping = str(store.get("mapping"))
-    if len(mapping) >= _LONGEST_VALUE:
-        raise ValueError(
-            f"The places of these {size} ranks are too irregular to describe to MPI. "
-            "Give each host's ranks consecutive numbers."
-        )
-    return mapping
+def exchange_hosts(store: Store, rank: int, size: int, host: str) -> List[str]:
+    """A collective that gives each rank's host."""
+    hosts = store.exchange({str(rank): host})
+    return [hosts[str(each)] for each in range(size)]
 
 
 def process_mapping(hosts: Sequence[str]) -> str:

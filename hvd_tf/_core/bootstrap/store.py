@@ -1,25 +1,21 @@
-"""What a job needs in place of mpirun: a key-value store that all ranks can reach."""
+"""What a job needs in place of mpirun: a way for all ranks to swap keys and values."""
 
 import abc
-from typing import Optional
+from typing import Dict
 
 
 class Store(abc.ABC):
     """One rank's connection to the store. Calls come from one thread at a time, not always the
-    main one, and until the process ends: MPI_Finalize may run one more barrier.
+    main one, and until the process ends: MPI_Finalize may run one more exchange.
     """
 
     @abc.abstractmethod
-    def set(self, key: str, value: str) -> None:
-        """Stores a value. Other ranks need to see it only after the next barrier."""
+    def exchange(self, entries: Dict[str, str]) -> Dict[str, str]:
+        """Waits for all ranks to call it, and returns the entries that they have brought.
 
-    @abc.abstractmethod
-    def get(self, key: str) -> Optional[str]:
-        """The value that any rank set before the last barrier, or None. It must not wait."""
-
-    @abc.abstractmethod
-    def barrier(self) -> None:
-        """Returns when all ranks have called it equally often. If it raises, MPI's start fails."""
+        It should be one request, since a request for each key would grow with the job's size
+        squared. If it raises, MPI's start fails.
+        """
 
     def leave(self) -> bool:
         """Runs at exit. False if a rank has died, since MPI_Finalize would wait for it."""

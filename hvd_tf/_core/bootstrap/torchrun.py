@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import os
 import time
-from typing import Any, Optional
+from typing import Any, Dict
 
 from hvd_tf._core import settings
 from hvd_tf._core.bootstrap import compat, hub, launchers, mpi, stop_signals
@@ -19,8 +19,10 @@ _has_started = False
 
 
 class _TorchStore(Store):
+    """PyTorch's store only says where the hub is. The hub carries the rest."""
+
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        self._store, self._rank = store, rank
+        self._rank = rank
         seconds = store.timeout.total_seconds()
         server = hub.Hub(size) if rank == 0 else None
         if server:
@@ -30,27 +32,18 @@ class _TorchStore(Store):
         self._link = hub.connect(
             rank, lambda: store.get(_INVITATION_KEY).decode(), addresses, seconds, self._end
         )
-        if not self._link.barrier(seconds=seconds):
+        if self._link.exchange({}, seconds=seconds) is None:
             missing = f" Missing: {server.missing_ranks()}." if server else ""
             raise RuntimeError(f"Not all {size} ranks joined the job in {seconds:g} s.{missing}")
 
-    def _key(self, key: str) -> str:
-        return f"hvd_tf/{self._link.token}/{key}"
-
-    def set(self, key: str, value: str) -> None:
-        self._store.set(self._key(key), value)
-        self._store.check([self._key(key)])  # set does not wait for the server
-
-    def get(self, key: str) -> Optional[str]:
-        is_set = self._store.check([self._key(key)])
-        return self._store.get(self._key(key)).decode() if is_set else None
-
-    def barrier(self) -> None:
-        if not self._link.barrier():
+    def exchange(self, entries: Dict[str, str]) -> Dict[str, str]:
+        everyones = self._link.exchange(entries)
+        if everyones is None:
             raise RuntimeError("A rank has died.")
+        return everyones
 
     def leave(self) -> bool:
-        return self._link.barrier(is_last=True)
+        return self._link.exchange({}, is_last=True) is not None
 
     def _end(self, lost_rank: int) -> None:
         """No launcher need do it, and this rank may be waiting where no error can reach it."""

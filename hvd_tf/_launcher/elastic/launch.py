@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any, Callable, List, Optional, Sequence
 
-from hvd_tf._core import settings
+from hvd_tf._core import open_files, settings
 from hvd_tf._core.bootstrap import driver_link
 from hvd_tf._core.bootstrap.driver_link import Message
 from hvd_tf._elastic.driver import Driver
@@ -73,14 +73,13 @@ class ElasticLaunch:
             agent = Agent(self._plan.on({worker.host: 1}), folder)
             command = [str(agent.path), worker.host, quote(["exec", *command])]
             env = {name: env[name] for name in compat.forwarded_names(env, agent)}
-        if self._plan.interfaces:
-            env.setdefault("UCX_NET_DEVICES", ",".join(self._plan.interfaces))
         env.update(
             HOROVOD_ELASTIC="1",
             HOROVOD_HOSTNAME=hosts.without_user(worker.host),
             HOROVOD_LOCAL_RANK=str(worker.slot),
         )
         self._printer.add_rank(worker.number)
+        open_files.allow(2 * len(self._driver.workers))
         if self._plan.verbose:
             _announce(f"starting {worker}: {quote(command)}")
         task = dict(

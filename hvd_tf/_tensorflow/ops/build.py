@@ -1,5 +1,6 @@
 """Compiles our libraries for TensorFlow on first use, once for each version of it and of ours."""
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -50,7 +51,9 @@ def built(source: Path, what: str, link_flags: Sequence[str] = ()) -> str:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with open(target.with_suffix(".lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            # The lock only saves work, and some clusters' file systems have none.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
             if not target.exists():
                 _compile(source, what, flags, target)
     except OSError as error:
@@ -69,8 +72,8 @@ def _cache_folder() -> Path:
 
 def _compile(source: Path, what: str, flags: List[str], target: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    # The draft is named by host, since some network file systems lock only within one.
-    draft = target.with_suffix(f".{platform.node()}.tmp")
+    # The draft is this process's own, since the lock may be missing, or hold within one host only.
+    draft = target.with_suffix(f".{platform.node()}.{os.getpid()}.tmp")
     command = [*compiler, str(source), f"-I{_HEADER.parent}", "-o", str(draft), *flags]
     print(f"hvd_tf: compiling {what} for TensorFlow {tf.version.VERSION}, once.", file=sys.stderr)
     try:

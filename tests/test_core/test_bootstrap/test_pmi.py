@@ -20,6 +20,7 @@ def test_a_store_forms_a_job(tmp_path):
             assert status != 0 and job.output.count("cannot start without mpirun") == 3
             return
         assert status == 0, job.output
+        assert 0 < len(list(tmp_path.glob("barrier*-0"))) <= 8  # one rank's requests
         assert sorted(job.output.splitlines()) == [
             "rank 0: local 0 of 2, sum 3",
             "rank 0: outlived its peers' scripts",
