@@ -5,7 +5,6 @@ import sys
 from typing import Any, Optional
 
 from hvd_tf._core import job
-from hvd_tf._core.bootstrap import driver_link
 
 
 class ProcessSet:
@@ -86,7 +85,7 @@ def id_of(process_set: Any) -> int:
 
 def has_peers(process_set: Any) -> bool:
     """Whether this rank has anyone to exchange gradients with, or may have after a reset."""
-    job.current()
-    if id_of(process_set) == 0 and driver_link.is_elastic():
+    is_elastic = job.current().is_elastic
+    if id_of(process_set) == 0 and is_elastic:
         return True
     return len(process_set.ranks) > 1 and process_set.included()

@@ -22,6 +22,7 @@ class Topology(NamedTuple):
     local_rank: int  # this rank's place among its neighbours
     slot: int  # what scripts get as the local rank. It differs only in an elastic job
     neighbours: List[Neighbour]  # by local rank, this one included
+    is_elastic: bool = False  # whether the ranks may change while this process lives
 
     @property
     def size(self) -> int:
@@ -80,4 +81,5 @@ def discover(comm: Communicator, host_comm: Communicator) -> Topology:
         local_rank=host_comm.rank,
         slot=host_comm.rank if comm.slot is None else comm.slot,
         neighbours=[Neighbour(*facts) for _, *facts in here],
+        is_elastic=comm.is_elastic,
     )

@@ -12,12 +12,13 @@ or removed at the next commit.
 
 import itertools
 import queue
+import signal
 import time
 from typing import Any, Callable, List, Optional, Tuple
 
 from hvd_tf._core.bootstrap.driver_link import Message
 from hvd_tf._elastic.discovery import Poller
-from hvd_tf._elastic.membership import Membership
+from hvd_tf._elastic.membership import Membership, arrange
 from hvd_tf._elastic.policy import Policy
 from hvd_tf._elastic.slots import Slots
 from hvd_tf._elastic.worker import Phase, Process, Worker, describe_exit
@@ -26,6 +27,9 @@ _TICK_SECONDS = 0.1
 _START_SECONDS = 30  # for a first sign of life, which ssh or Ray may delay
 # Errors that come back without a commit in between are the script's, and no reset will cure them.
 _MOST_ERRORS_IN_A_ROW = 5
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+# Other signals may come from outside, or from a batch that always exhausts the memory.
+_MOST_KILLS_IN_A_ROW = 20
 
 
 class Driver:
@@ -48,7 +52,7 @@ class Driver:
         self._slots = Slots(policy)
         self._membership: Optional[Membership] = None
         self._has_founders = self._has_synced = False
-        self._errors_in_a_row = 0
+        self._resets = self._errors_in_a_row = self._kills_in_a_row = 0
         self._failure: Optional[str] = None
         # It stands still while the driver does, so that no worker is blamed for that silence.
         self._now = 0.0
@@ -72,6 +76,12 @@ class Driver:
                 self._take_events()
         if self._failure:
             raise RuntimeError(self._failure)
+        last = self._membership.workers if self._membership and self._has_synced else []
+        if last and last[0].first_rank != 0:
+            self._announce(
+                "the job has ended with no worker that started as rank 0. Whatever the script set "
+                "up under `if hvd.rank() == 0`, such as its checkpoints, stopped with that worker."
+            )
 
     def drop(self, worker: Worker) -> None:
         if worker.phase != Phase.DROPPED:
@@ -100,9 +110,9 @@ class Driver:
         elif worker.phase == Phase.DROPPED:
             pass
         elif kind == "ready":
-            worker.phase = Phase.READY
-            if message["has_committed"]:
-                self._errors_in_a_row = 0
+            worker.phase, worker.first_rank = Phase.READY, message["first_rank"]
+            if message["has_advanced"]:
+                self._errors_in_a_row = self._kills_in_a_row = 0
             if message["error"] and membership and not membership.failure:
                 self._announce(f"{worker} asks for a reset: {message['error']}")
                 self._errors_in_a_row += 1
@@ -111,6 +121,7 @@ class Driver:
             membership.gather(worker.rank, message["ranks"], message["value"])
         elif kind == "synced":
             worker.has_state = worker.has_trained = self._has_synced = True
+            worker.first_rank = message["first_rank"]
         elif kind == "leave":
             worker.phase = Phase.LEAVING
 
@@ -125,7 +136,10 @@ class Driver:
             return
         # A shell reports a signal as 128 plus its number, and a signal is not the script's error.
         is_error = status is not None and 0 < status < 128
-        self._errors_in_a_row += is_error and worker.rank is not None
+        if status is not None and worker.rank is not None and self._membership:
+            is_crash = (-status if status < 0 else status - 128) in _CRASHES
+            self._errors_in_a_row += is_error or is_crash
+            self._kills_in_a_row += not self._membership.has_lost_worker
         self._lose(worker, describe_exit(status), is_error)
         if is_error and worker.rank is not None and not (worker.is_founder or worker.has_trained):
             self._announce(
@@ -230,16 +244,20 @@ class Driver:
             self.drop(worker)
         self._membership, self._has_founders = None, False
 
-    def _count_reset(self) -> int:
-        number = next(self._memberships)
+    def _count_reset(self) -> None:
+        self._resets += 1
         cause = self._membership and self._membership.failure or "the hosts have changed."
-        if number > self._policy.reset_limit:
-            raise RuntimeError(f"The job has passed its limit of {number - 1} resets: {cause}")
+        if self._resets > self._policy.reset_limit:
+            limit = self._policy.reset_limit
+            raise RuntimeError(f"The job has passed its limit of {limit} resets: {cause}")
         if self._errors_in_a_row >= _MOST_ERRORS_IN_A_ROW:
             raise RuntimeError(
                 f"{self._errors_in_a_row} errors came with no commit between: {cause}"
             )
-        return number
+        if self._kills_in_a_row >= _MOST_KILLS_IN_A_ROW:
+            raise RuntimeError(
+                f"{self._kills_in_a_row} losses came with no commit between: {cause}"
+            )
 
     def _form(self, ready: List[Worker]) -> None:
         chosen = list(filter(self._slots.holds, ready))
@@ -248,14 +266,17 @@ class Driver:
         if not any(worker.has_state for worker in chosen):
             # These have lost their slots, but stay until the others have their state.
             chosen += [worker for worker in ready if worker.has_state]
-        number = self._count_reset()
+        last = self._membership
+        is_reset = last is not None and (last.stage == "train" or last.failure is not None)
+        if is_reset:
+            self._count_reset()
         for worker in ready:
             if worker not in chosen:
                 worker.rank = None
                 self.drop(worker)
-        is_first = not self._membership
         self._short_since = self._failure = None
-        self._membership = Membership(number, chosen)
-        self._membership.workers[0].has_state |= is_first
-        if number:
-            self._announce(f"after reset {number}, the job's size is {len(chosen)}.")
+        ranks, stage = arrange(chosen, self._slots.holds)
+        self._membership = Membership(next(self._memberships), ranks, stage, is_elastic=True)
+        ranks[0].has_state |= last is None
+        if is_reset:
+            self._announce(f"after reset {self._resets}, the job's size is {len(chosen)}.")

@@ -1,27 +1,54 @@
 """One membership of an elastic job: its ranks, and the gathers with which they start."""
 
 import time
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 from hvd_tf._elastic.worker import Phase, Worker
 
 
+def arrange(workers: Sequence[Worker], stays: Callable[[Worker], bool]) -> Tuple[List[Worker], str]:
+    """The workers by rank, and the stage of their membership. A host's ranks are consecutive.
+
+    A script chooses its writer once, with ``if hvd.rank() == 0``. So rank 0 belongs to the worker
+    that saw it then, and passes to a new worker in three memberships:
+
+        set up   the new worker is rank 0, and runs the script up to ``hvd.elastic.run``
+        sync     the oldest worker that has the state is rank 0, since states sync from there
+        train    the new worker is rank 0 again
+
+    Until such a worker comes, the oldest one that has the state trains as rank 0.
+    """
+    ordered = sorted(workers, key=lambda worker: (not worker.has_state, worker.number))
+    first, stage = ordered[0], "train"
+    writers = [x for x in ordered if stays(x) and x.first_rank == 0]
+    writers += [x for x in ordered if stays(x) and x.first_rank is None]
+    if first.has_state and writers:
+        if writers[0].has_state:
+            first = writers[0]
+        elif writers[0].first_rank is None:
+            first, stage = writers[0], "set up"
+        else:
+            stage = "sync"
+    by_host: Dict[str, List[Worker]] = {}
+    for worker in sorted(ordered, key=lambda worker: worker is not first):
+        by_host.setdefault(worker.host, []).append(worker)
+    return [worker for neighbours in by_host.values() for worker in neighbours], stage
+
+
 class Membership:
-    def __init__(self, number: int, workers: Sequence[Worker]) -> None:
-        """Rank 0 is the oldest worker that has the state. A host's ranks are consecutive."""
-        by_host: Dict[str, List[Worker]] = {}
-        for worker in sorted(workers, key=lambda worker: (not worker.has_state, worker.number)):
-            by_host.setdefault(worker.host, []).append(worker)
-        self.number = number
-        self.workers = [worker for neighbours in by_host.values() for worker in neighbours]
+    def __init__(self, number: int, workers: Sequence[Worker], stage: str, **facts: Any) -> None:
+        """``workers`` are in the order of their ranks. Each is told its place, and the facts."""
+        self.number, self.workers, self.stage = number, list(workers), stage
         self.failure: Optional[str] = None
         self.has_lost_worker = self.is_update_announced = False
         self._gathers: Dict[Tuple[int, ...], Dict[int, Any]] = {}
-        hosts = [host for host, each in enumerate(by_host.values()) for _ in each]
-        for rank, worker in enumerate(self.workers):
+        numbers: Dict[str, int] = {}
+        hosts = [numbers.setdefault(worker.host, len(numbers)) for worker in workers]
+        is_under_way = any(worker.first_rank is not None for worker in workers)
+        facts.update(membership=number, hosts=hosts, stage=stage, is_under_way=is_under_way)
+        for rank, worker in enumerate(workers):
             worker.rank, worker.phase = rank, Phase.RUNNING
-            place = dict(membership=number, rank=rank, hosts=hosts, slot=worker.slot)
-            worker.process.send(dict(place, kind="assign"))
+            worker.process.send(dict(facts, kind="assign", rank=rank, slot=worker.slot))
 
     def announce_update(self) -> None:
         """The ranks will stop at their next commit."""

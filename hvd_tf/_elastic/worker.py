@@ -44,6 +44,7 @@ class Worker:
     rank: Optional[int] = None  # None unless it is in the current membership
     has_state: bool = False
     has_trained: bool = False
+    first_rank: Optional[int] = None  # what its script saw after the first init, once it has said
     _unread: bytes = b""
 
     def __str__(self) -> str:

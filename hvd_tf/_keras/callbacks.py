@@ -5,7 +5,7 @@ from typing import Any, Dict, List, Optional
 import numpy as np
 
 from hvd_tf._core import objects
-from hvd_tf._core.bootstrap import driver_link
+from hvd_tf._core.bootstrap import progress
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training import replicas
 from hvd_tf._keras import batch_norm, replication
@@ -61,7 +61,7 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         # An elastic state has done it, and a new worker would broadcast without the survivors.
-        self.broadcast_done |= driver_link.is_elastic() and self.model in synced_models
+        self.broadcast_done |= progress.syncs() > 0 and self.model in synced_models
         if not self.broadcast_done:
             batch_norm.check_layers(self.model)
             replication.check_options(self.model)
@@ -127,11 +127,12 @@ class CheckReplicasCallback(Callback):
         self._schedule, self._every_n_steps = replicas.Schedule(every_n_steps), every_n_steps
         self._supports_tf_logs = True
         self._check: Any = None  # the op, in graph mode; an eager check runs at once
+        self._syncs = progress.syncs()
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._check = None
-        if driver_link.is_elastic():  # a new worker counts from its own start
-            self._schedule = replicas.Schedule(self._every_n_steps)
+        if self._syncs != progress.syncs():  # a new elastic worker counts from its own start
+            self._schedule, self._syncs = replicas.Schedule(self._every_n_steps), progress.syncs()
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self._schedule.is_due():

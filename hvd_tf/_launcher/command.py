@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import re
 import shlex
 import signal
 import sys
@@ -30,6 +31,8 @@ def main(as_horovodrun: bool = False) -> NoReturn:
     if arguments.hosts and ":" in command[0] and hosts.is_entry(command[0]):
         listed = f"{arguments.hosts.rstrip(',')},{command[0]}"
         parser.error(f"put commas between the hosts, and no spaces, as in: -H {listed}")
+    if re.match(r"[A-Za-z_]\w*=", command[0]):  # horovodrun gave the command to a shell
+        command = ["env", *command]
     if arguments.num_proc is None and not plan.is_in_allocation():
         parser.error("say how many processes to start, with -np")
     # Until the job starts, and takes the signals over. Exiting removes our temporary files.

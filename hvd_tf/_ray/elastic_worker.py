@@ -27,7 +27,7 @@ def log(info: Dict[str, Any]) -> None:
     Example:
         >>> ray_logger.log({"loss": loss})
     """
-    if driver_link.is_elastic():
+    if driver_link.exists():
         driver_link.connect().tell("log", info=base64.b64encode(cloudpickle.dumps(info)).decode())
 
 

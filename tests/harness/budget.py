@@ -32,6 +32,7 @@ _IN_CI = [
     (r"test_a_random_mix_of_collectives\[1\+1\+1\+1\+1|test_a_rank_is_frozen\[2-1\+2", []),
     (r"test_sigterm_reaches_every_rank\[ssh|test_the_report_of_many_unreachable", []),
     (r"test_hosts_and_their_gpus|test_init_under_torchrun_on_two_hosts", []),
+    (r"test_a_batch_that_always_kills.*SIGKILL", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.
     (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),
     (r"test_static_sets_and_communicators|test_a_stall_report_names_only_members", ["tf1.15"]),

@@ -86,7 +86,7 @@ def check_framework(folder, kind):
         first, second = job.wait_until_training(2)
         start = time.time()
         send_signal(first, signal.SIGKILL)
-        assert job.wait_until_training(2, start)[0]["pid"] == second["pid"]
+        assert job.wait_until_training(2, start)[1]["pid"] == second["pid"]
         job.finish(elastic_frameworks.alone, 1e-6)
 
 

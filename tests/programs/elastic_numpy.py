@@ -18,6 +18,7 @@ import psutil
 from harness.arrays import allreduce
 
 import hvd_tf as hvd
+from hvd_tf._core.bootstrap import membership
 from hvd_tf._core.elastic.run import run
 from hvd_tf._core.elastic.state import ObjectState
 
@@ -63,9 +64,9 @@ def resources():
     )
 
 
-def maybe_die(place):
+def maybe_die(place, rank=None):
     with contextlib.suppress(FileNotFoundError):
-        if Path("die").read_text() == f"{place} {hvd.rank()}":
+        if Path("die").read_text() == f"{place} {hvd.rank() if rank is None else rank}":
             Path("die").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -94,14 +95,23 @@ def train(state, pause):
         time.sleep(pause)
 
 
+def as_member(comm, *args, usual=membership.as_member):
+    """Its block starts the engine."""
+    with usual(comm, *args) as found:
+        maybe_die("start", comm.rank)
+        yield found
+
+
 def main(pause):
+    membership.as_member = contextlib.contextmanager(as_member)
     hvd.init()
+    is_writer = hvd.rank() == 0
     # As if only rank 0 had loaded a checkpoint.
     state = State(step=0, weights=np.arange(WEIGHTS) * (hvd.rank() == 0))
     state.register_reset_callbacks([lambda: maybe_die("reset")])
     train(state, pause)
     np.save(f"weights{hvd.rank()}", state.weights)
-    say("done", step=state.step)
+    say("done", step=state.step, is_writer=is_writer)
 
 
 if __name__ == "__main__":

@@ -26,15 +26,28 @@ def test_a_death_in_each_part_of_a_step_and_of_a_reset(tmp_path):
     with numpy_job(tmp_path, {"alpha": 2, "beta": 1}) as job:
         ranks = job.wait_until_training(3)
         assert "All workers start again" in job.output
-        for place in "commit 0", "commit 2", "sync 0", "reset 0":
+        for place in "commit 0", "commit 2", "sync 0", "reset 0", "start 1":
             start, before = time.time(), {event["pid"]: event["slot"] for event in ranks}
             job.write("die", place)
             if not place.startswith("commit"):
                 send_signal(ranks[2], signal.SIGKILL)
             ranks = job.wait_until_training(3, start)
             assert not (tmp_path / "die").exists()
-            assert ranks[0]["slot"] == before[ranks[0]["pid"]]  # a survivor, on its own GPU
+            kept = [event for event in ranks if event["pid"] in before]
+            assert kept and all(x["slot"] == before[x["pid"]] for x in kept)  # on their own GPUs
         job.finish()
+        assert "exited with" not in job.output and "started as rank 0" not in job.output
+        assert [event["rank"] for event in job.events("done") if event["is_writer"]] == [0]
+
+
+def test_a_job_that_ends_without_its_writer_says_so(tmp_path):
+    flags = ["--min-np", 1, "--blacklist-cooldown-range", 3600, 3600]
+    with numpy_job(tmp_path, {"localhost": 2}, flags) as job:
+        ranks, start = job.wait_until_training(2), time.time()
+        send_signal(ranks[0], signal.SIGKILL)
+        job.wait_until_training(1, start)
+        job.finish()
+        assert "ended with no worker that started as rank 0" in job.output
 
 
 def test_a_host_that_is_cut_off_and_one_that_replaces_all_others(tmp_path):

@@ -50,6 +50,32 @@ def test_the_limits_on_resets_and_on_waiting(tmp_path):
     assert status == 1 and "needs 3 workers, but has had only 2" in output, output
 
 
+@pytest.mark.parametrize(
+    "name, words", [("SIGSEGV", "5 errors came"), ("SIGKILL", "20 losses came")]
+)
+def test_a_batch_that_always_kills_its_worker_ends_the_job(tmp_path, name, words):
+    program = f"""{START}
+import resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+@run
+def train(state):
+    for state.step in range(state.step, 10):
+        state.commit()
+        if state.step == 3 and hvd.rank() == 1:
+            os.kill(os.getpid(), signal.{name})
+        allreduce(1)
+train(State(step=0))
+"""
+    status, output = outcome(tmp_path, program, ["--min-np", 2])
+    assert status == 1 and f"{words} with no commit between" in output, output
+
+
+@pytest.mark.parametrize("flags", [[], ["--min-np", 1]], ids=["fixed", "elastic"])
+def test_a_command_may_start_with_variables(flags):
+    with Hvdrun(1, ["-np", 1, *flags, "A=b c", "D=", "sh", "-c", 'echo "[$A]"']) as job:
+        assert job.wait() == 0 and "[b c]" in job.output, job.output
+
+
 def test_the_last_good_list_of_hosts_stands(tmp_path):
     with numpy_job(tmp_path, {"localhost": 2}, ["--max-np", 2]) as job:
         job.wait_until_training(2)

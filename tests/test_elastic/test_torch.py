@@ -26,6 +26,31 @@ def test_the_example_learns_although_a_worker_is_killed(tmp_path):
         assert float(re.findall(r"epoch 20 .*accuracy: ([\d.]+)", job.output)[0]) >= 0.95
 
 
+def test_a_torch_distributed_group_is_made_again_after_a_reset(tmp_path):
+    program = """
+import pytest, torch, torch.distributed as dist, hvd_tf.torch.ddp
+from programs.elastic_numpy import State, run
+from hvd_tf._core.errors import HostsUpdatedInterrupt
+dist.init_process_group("hvd_tf")
+@run
+def train(state):
+    if state.step:
+        with pytest.raises(RuntimeError, match="from before a reset"):
+            dist.all_reduce(torch.ones(1))
+        dist.destroy_process_group()
+        dist.init_process_group("hvd_tf")
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    state.step += 1
+    print(f"sum {state.step}: {total.item()}")
+    if state.step == 1:
+        raise HostsUpdatedInterrupt
+train(State(step=0))
+"""
+    with elastic.ElasticJob(tmp_path, {"localhost": 2}, ["-c", program]) as job:
+        assert job.wait() == 0 and job.output.count("sum 2: 2.0") == 2, job.output
+
+
 @on(3)
 def test_the_sampler_divides_what_is_left():
     order = list(range(20))

@@ -194,6 +194,10 @@ def dtype_problem(dtype: str, reduction: Optional[int] = None) -> Optional[str]:
     return problem.decode() if problem else None
 
 
+class EngineError(RuntimeError):
+    """The engine could not start, stop, or change its process sets."""
+
+
 def check(failure: Optional[bytes]) -> None:
     if failure is not None:
-        raise RuntimeError(f"hvd_tf: {failure.decode(errors='replace')}")
+        raise EngineError(f"hvd_tf: {failure.decode(errors='replace')}")

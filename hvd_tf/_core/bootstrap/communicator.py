@@ -12,6 +12,7 @@ class Communicator(abc.ABC):
     handle: int  # what the engine calls it
     # In an elastic job, this rank's local rank, which stays when its neighbours come and go.
     slot: Optional[int] = None
+    is_elastic = False
 
     @abc.abstractmethod
     def gather(self, value: Any) -> List[Any]:

@@ -21,7 +21,8 @@ HEARTBEAT = b"\0"  # JSON holds no such byte, so it may come in the middle of a 
 HEARTBEAT_SECONDS = 0.5
 
 
-def is_elastic() -> bool:
+def exists() -> bool:
+    """Whether a driver has started this process, and not a launcher of MPI's."""
     return VARIABLE in os.environ or connect.cache_info().currsize > 0
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Any, List, Optional, Sequence
+from typing import Any, List, Sequence
 
 from hvd_tf._core.binding import library
 from hvd_tf._core.bootstrap import driver_link, interfaces
@@ -31,20 +31,12 @@ _UCX_DEFAULTS = {
 _ROUND_TRIPS = 20
 
 
-class Progress:
-    """How far this worker has come."""
-
-    has_synced = False
-    # The driver is told these two when the worker next asks for a place.
-    has_committed = False
-    error: Optional[str] = None
-
-
 class ElasticCommunicator(Communicator):
     def __init__(self, place: driver_link.Message, job_ranks: Sequence[int], handle: int) -> None:
         self._place, self._job_ranks = place, list(job_ranks)
         self.rank, self.size = self._job_ranks.index(place["rank"]), len(job_ranks)
         self.handle, self.slot = handle, place["slot"]
+        self.is_elastic = place["is_elastic"]
 
     def _ask(self, ranks: Sequence[int], value: Any) -> driver_link.Message:
         reply = driver_link.connect().ask("gather", ranks=ranks, value=value)
@@ -79,16 +71,6 @@ class ElasticCommunicator(Communicator):
 
     def free(self) -> None:
         """It holds nothing."""
-
-
-def await_place() -> driver_link.Message:
-    """Returns once every rank of the last membership has stopped or died."""
-    report = dict(has_committed=Progress.has_committed, error=Progress.error)
-    Progress.has_committed, Progress.error = False, None
-    place = driver_link.connect().ask("ready", **report)
-    if place["kind"] != "assign":
-        raise RuntimeError(place["reason"])
-    return place
 
 
 def open_carrier(place: driver_link.Message, comm: Communicator) -> List[bytes]:

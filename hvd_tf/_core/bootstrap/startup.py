@@ -17,6 +17,7 @@ from hvd_tf._core.bootstrap import (
     membership,
     mpi,
     mpi_communicator,
+    progress,
     registry,
     torchrun,
 )
@@ -60,12 +61,12 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     while True:
         try:
             with _notice_if_slow(limits.report):
-                (_join_elastic_job if driver_link.is_elastic() else _join_mpi_job)(comm, limits)
+                (_join_elastic_job if driver_link.exists() else _join_mpi_job)(comm, limits)
                 return _finish_start(sets, is_dynamic)
-        except HorovodInternalError as error:  # a rank has died meanwhile
-            if not driver_link.is_elastic():
+        except (HorovodInternalError, library.EngineError) as error:  # a rank has died meanwhile
+            if not driver_link.exists():
                 raise
-            elastic.Progress.error = str(error)
+            progress.note_error(error)
             library.engine().hvdtf_fail(str(error).encode())  # it may have started after the notice
             shutdown()
 
@@ -92,7 +93,7 @@ def _join_elastic_job(comm: Any, limits: settings.StallLimits) -> None:
         raise ValueError(f"An elastic job has no MPI, so init takes no comm, but got {comm!r}.")
     elastic.find_ucx()  # before the others stop training for this worker's sake
     exiting.install_elastic(shutdown)
-    place = elastic.await_place()
+    place = progress.await_place()
     close()
     everyone = elastic.ElasticCommunicator(place, range(len(place["hosts"])), 0)
     addresses = elastic.open_carrier(place, everyone)
@@ -114,6 +115,8 @@ def _finish_start(sets: List[Any], is_dynamic: bool) -> None:
         raise
     tested_versions.warn_on_rank_0()
     registry.start(_comms[0], sets, is_dynamic)
+    if driver_link.exists():
+        progress.note_start()
 
 
 @contextlib.contextmanager

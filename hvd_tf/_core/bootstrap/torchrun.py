@@ -7,7 +7,7 @@ import time
 from typing import Any, Dict
 
 from hvd_tf._core import settings
-from hvd_tf._core.bootstrap import compat, hub, launchers, mpi, stop_signals
+from hvd_tf._core.bootstrap import compat, driver_link, hub, launchers, mpi, stop_signals
 from hvd_tf._core.bootstrap.store import Store
 
 VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
@@ -63,7 +63,7 @@ def has_started() -> bool:
 
 def needs_store(size: int) -> bool:
     """Whether a job of this size has yet to form, and no launcher of MPI's will form it."""
-    if size <= 1 or mpi.has_started():
+    if size <= 1 or mpi.has_started() or driver_link.exists():
         return False
     # In these two cases, MPI's variables describe an outer process.
     is_child = multiprocessing.current_process().name != "MainProcess"

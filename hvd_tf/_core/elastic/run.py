@@ -5,8 +5,9 @@ import functools
 import warnings
 from typing import Any, Callable
 
+from hvd_tf._core import job
 from hvd_tf._core.binding import call_site, calls, library
-from hvd_tf._core.bootstrap import driver_link, elastic, startup
+from hvd_tf._core.bootstrap import progress, startup
 from hvd_tf._core.errors import HorovodInternalError, HostsUpdatedInterrupt
 
 
@@ -29,18 +30,23 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(func)
     def wrapper(state: Any, *args: Any, **kwargs: Any) -> Any:
+        if not job.current().is_elastic:
+            state.sync()
+            return func(state, *args, **kwargs)
+        progress.note_end_of_set_up()
         is_reset = False
         while True:
             try:
-                if is_reset:
+                if is_reset and progress.stage() == "train":
                     state.on_reset()
                 _sync(state)
                 return func(state, *args, **kwargs)
             except Exception as error:
                 is_update = isinstance(error, HostsUpdatedInterrupt)
-                if not (driver_link.is_elastic() and (is_update or _is_lost_peer(error))):
+                if not (is_update or _is_lost_peer(error)):
                     raise
-                elastic.Progress.error = None if is_update else str(error)
+                if not is_update:
+                    progress.note_error(error)
             # This comes first, so that no collective still writes to what is being restored.
             startup.restart()
             if not is_update:
@@ -51,22 +57,22 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _sync(state: Any) -> None:
-    if not driver_link.is_elastic():
-        return state.sync()
     # Scripts take a step before they make their state, so that the optimizer has its slots. A new
     # worker takes that step while the others wait here, and a join lets it finish without them.
     last = (ctypes.c_int32 * 1)()
     calls.Call(library.JOIN, "", call_site.here(), answer=last).wait()
-    if not elastic.Progress.has_synced and library.engine().hvdtf_query(b"has_had_absences", 0):
+    if not progress.syncs() and library.engine().hvdtf_query(b"has_had_absences", 0):
         warnings.warn(
             "This worker ran collectives before hvd.elastic.run, and the workers that were already "
             "training brought nothing to them. Keep any result that matters in the state.",
             RuntimeWarning,
             stacklevel=3,
         )
-    state.sync()
-    elastic.Progress.has_synced = True
-    driver_link.connect().tell("synced")
+    if progress.stage() != "set up":
+        state.sync()
+        progress.note_sync(state)
+    if progress.stage() != "train":
+        raise HostsUpdatedInterrupt
 
 
 def _is_lost_peer(error: Exception) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from hvd_tf._core import job, objects, reductions
 from hvd_tf._core.binding import call_site, calls, library
-from hvd_tf._core.bootstrap import driver_link, elastic
+from hvd_tf._core.bootstrap import driver_link, progress
 from hvd_tf._core.errors import HostsUpdatedInterrupt
 
 
@@ -46,7 +46,7 @@ class State:
         """Saves, then calls ``check_host_updates``. Every rank calls it at the same step."""
         self.save()
         self.check_host_updates()
-        elastic.Progress.has_committed = True
+        progress.note_commit(self)
 
     def check_host_updates(self) -> None:
         """A collective, at which workers join the job or leave it.
@@ -54,7 +54,7 @@ class State:
         Raises:
             HostsUpdatedInterrupt: On every rank, if the job has workers to add or to remove.
         """
-        if not driver_link.is_elastic():
+        if not (job.is_initialized() and job.current().is_elastic):
             return
         # Every rank takes part, so that a commit that returns on one rank has been saved on all.
         flag = np.array(driver_link.connect().has_update)

@@ -11,7 +11,6 @@ import weakref
 from typing import Any, Callable, Dict, Iterable, List, Optional, Sequence, Set, Tuple
 
 from hvd_tf._core import job
-from hvd_tf._core.bootstrap.driver_link import is_elastic
 from hvd_tf._core.process_sets import id_of
 from hvd_tf._core.training import replicas
 from hvd_tf._tensorflow import compat
@@ -188,7 +187,7 @@ class Replicas(abc.ABC):
             return
         later = passes - (passes - first) % period
         self.schedule = passes, later + period
-        is_aligned = not is_elastic() or Replicas._synced_in is job.current()
+        is_aligned = not job.current().is_elastic or Replicas._synced_in is job.current()
         if self.options.check_replicas and is_aligned and self.exchange.has_peers():
             self.schedule = passes, later + period * self._check(session)
 

@@ -95,6 +95,7 @@ class Group(dist.ProcessGroup):
         if not ranks and torchrun.needs_store(self.size()):
             torchrun.start(options.store, self.rank(), self.size())
         startup.init()
+        self._topology = job.current()
         self.process_set = registry.among_members(ranks) if ranks else global_process_set
         if not ranks:
             require_place(self.rank(), self.size())
@@ -122,6 +123,12 @@ class Group(dist.ProcessGroup):
         return _FEATURES
 
     def _key(self) -> str:
+        if self._topology.is_elastic and self._topology is not job.current():
+            raise RuntimeError(
+                "This torch.distributed group is from before a reset of the elastic job. Call "
+                "destroy_process_group and init_process_group at the top of the function that "
+                "hvd.elastic.run decorates, and build DistributedDataParallel after them."
+            )
         return f"<call {self._order.next_number()} of torch.distributed group {self._id}>"
 
     def _reduction(self, opts: Any, like: torch.Tensor) -> Reduction:
