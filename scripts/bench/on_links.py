@@ -121,17 +121,13 @@ def overlap(launches: int) -> None:
 def projection(_: Any) -> None:
     link, per_message = Link(100e9, 25e-6), 1e-6
     rows = []
-    for hosts in (8, 64, 1024):
-        one = network_model.predict(4, hosts, link, 1, per_message)
-        # A host's ranks take turns at carrying chunks, and so share the cost of the messages.
-        alone, shared = (
-            network_model.predict(size_of(RESNET), hosts, link, 2, per_message / ranks)
-            for ranks in (1, 8)
-        )
-        rows.append(
-            [f"{hosts:,}", one * 1000, alone * 1000, shared * 1000, limit_ms(RESNET, hosts, link)]
-        )
-    header = ["Hosts", "One float", "ResNet-50, one rank a host", "Eight ranks a host", "Its limit"]
+    for hosts in (8, 64, 1021, 1024):
+        peers = network_model.traffic(size_of(RESNET), hosts).peers
+        one = network_model.predict(4, hosts, link, 1, per_message) * 1000
+        large = network_model.predict(size_of(RESNET), hosts, link, 2, per_message) * 1000
+        limit = limit_ms(RESNET, hosts, link)
+        rows.append([f"{hosts:,}", peers, one, large, limit, 100 * limit / large])
+    header = ["Hosts", "Peers", "One float", "ResNet-50", "Its limit", "% of limit"]
     print_table(
         "Projected for 100 Gbit/s, 25 us, and 1 us of a core for each message", header, rows
     )

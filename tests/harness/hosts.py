@@ -9,8 +9,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-NAMES = ["alpha", "beta", "gamma", "delta", "epsilon", *(f"host{i}" for i in range(6, 33))]
+NAMES = ["alpha", "beta", "gamma", "delta", "epsilon", *(f"host{i}" for i in range(6, 129))]
 SUBNET = "10.203.0"
+# All namespaces share one table of 1,024 learned neighbours.
+_MOST_WITH_ARP = 24
 
 # Stands in for ssh: enters the host's namespace and takes its name.
 AGENT = """#!/bin/sh
@@ -67,6 +69,8 @@ class Hosts:
                 ip("-n", host, "address", "add", f"{SUBNET}.{i + 1}/24", "dev", "eth0")
                 ip("-n", host, "link", "set", "eth0", "up")
                 ip("-n", host, "link", "set", "lo", "up")
+                if len(hosts) > _MOST_WITH_ARP:
+                    self._introduce(i, host)
                 if self._link:
                     route = [
                         f"{SUBNET}.0/24",
@@ -80,6 +84,15 @@ class Hosts:
             self.__exit__()
             raise
         return self
+
+    def _introduce(self, number, host):
+        """Gives the host a fixed Ethernet address, and tells it those of the others."""
+        lines = [f"link set eth0 address 02:00:00:00:00:{number:02x}"] + [
+            f"neighbour add {SUBNET}.{i + 1} lladdr 02:00:00:00:00:{i:02x} dev eth0 nud permanent"
+            for i in range(len(self.names))
+        ]
+        script = "\n".join(lines) + "\n"
+        subprocess.run(["ip", "-n", host, "-batch", "-"], input=script, text=True, check=True)
 
     def _join_by_bridge(self, hosts):
         hub = self._add("hub")

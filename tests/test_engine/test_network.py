@@ -108,6 +108,14 @@ def test_a_random_mix_on_links_with_delay(layout):
 
 
 @pytest.mark.legs("tf1.15")
+@pytest.mark.parametrize("layout", ["1+2+1"])
+def test_a_fabric_that_shakes_hands_for_small_messages(layout):
+    limits = {"OMPI_MCA_btl_tcp_eager_limit": "1024", "OMPI_MCA_btl_tcp_rndv_eager_limit": "1024"}
+    program = [TESTS / "programs" / "soak.py", 150, "handshakes"]
+    assert "150 collectives" in run(layout, program, env={**limits, "UCX_RNDV_THRESH": "1024"})
+
+
+@pytest.mark.legs("tf1.15")
 @pytest.mark.parametrize("layout", ["1+1+1"])
 def test_mpi_never_writes_to_the_output_of_a_failed_call(layout):
     program = [TESTS / "programs" / "gpu_doubles.py", "fails_during_alltoall"]

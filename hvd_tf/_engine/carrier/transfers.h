@@ -15,7 +15,8 @@ class Transfers {
  public:
   enum Tag { kOffer, kToOwner, kFromOwner, kAlltoall, kPacket };
   // Open MPI sends up to 64 KiB over TCP without a handshake. A handshake costs a round trip, and
-  // queues behind the bytes that come the other way.
+  // queues behind the bytes that come the other way. RDMA fabrics shake hands from a few KiB, so
+  // nothing may count on a send finishing before its receive has been posted.
   static constexpr size_t kMessageBytes = 60 << 10;
 
   explicit Transfers(const Channel& channel) : channel_(channel) {}

@@ -35,6 +35,11 @@ inline Formula between_hosts(Formula formula, const int* ranks_of_sources) {
   return formula;
 }
 
+// Between hosts, but not yet between all: the result stands for `ranks`, as one host's would.
+inline Formula within_block(Formula formula, const int* ranks_of_sources, int ranks) {
+  return within_host(between_hosts(formula, ranks_of_sources), ranks);
+}
+
 // The output may be one of the sources, but must not overlap them in any other way. If
 // `streamed_copy` is set, it gets the output too, past the caches.
 void reduce(const Formula& formula, const char* const* sources, int source_count, char* output,

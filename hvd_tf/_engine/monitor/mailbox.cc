@@ -11,12 +11,12 @@ Mailbox::Mailbox(const Channel& channel)
                              : send(0, ControlMessage::kHello);
 }
 
-void Mailbox::send(int rank, ControlMessage::Kind kind, std::string body) {
+void Mailbox::send(int rank, ControlMessage::Kind kind, const std::string& body) {
   if (is_closed_) return;
   if (kind != ControlMessage::kPoll && kind != ControlMessage::kStatus) last_sent_ = Clock::now();
   Transfer& out = outgoing_.emplace_back();
   out.envelope = {static_cast<uint64_t>(kind), body.size()};
-  out.body = std::move(body);
+  out.body.assign(body.begin(), body.end());
   out.envelope_request = channel_.send(&out.envelope, sizeof(Envelope), rank, kEnvelope);
   if (out.body.empty()) return;
   out.body_request = channel_.send(out.body.data(), out.body.size(), rank, kBody);
@@ -59,7 +59,8 @@ std::vector<ControlMessage> Mailbox::receive() {
     while (!queue.empty() &&
            (has_arrived(queue.front(), peer) || has_arrived(queue.front(), peer))) {
       const auto kind = static_cast<ControlMessage::Kind>(queue.front().envelope.kind);
-      messages.push_back({peer, kind, std::move(queue.front().body)});
+      const Pages& body = queue.front().body;
+      messages.push_back({peer, kind, {body.begin(), body.end()}});
       open_peers_ -= kind == ControlMessage::kRelease || kind == ControlMessage::kBye;
       queue.pop_front();
     }

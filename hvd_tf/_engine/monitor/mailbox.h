@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "carrier/channel.h"
+#include "carrier/pages.h"
 #include "util/polling.h"
 
 namespace hvdtf {
@@ -38,7 +39,7 @@ class Mailbox {
   explicit Mailbox(const Channel& channel);
 
   // These do nothing once this rank has sent its last message.
-  void send(int rank, ControlMessage::Kind kind, std::string body = "");
+  void send(int rank, ControlMessage::Kind kind, const std::string& body = "");
   void send_to_others(ControlMessage::Kind kind, const std::string& body = "");
   void close() { is_closed_ = true; }
   bool is_closed() const { return is_closed_; }
@@ -58,7 +59,7 @@ class Mailbox {
   };
   struct Transfer {
     Envelope envelope;
-    std::string body;
+    Pages body;
     std::optional<Carrier::Handle> envelope_request, body_request;
   };
 

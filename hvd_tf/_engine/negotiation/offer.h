@@ -1,11 +1,12 @@
 #pragma once
 
+#include "carrier/pages.h"
 #include "negotiation/table.h"
 
 namespace hvdtf {
 
 // The message of a round: the keys that some hosts have all got ready. Only its used part travels.
-class Offer {
+class Offer : public OnOwnPages {
  public:
   // Returns the bytes to send.
   size_t assign(const NegotiationTable::Batch& batch);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "carrier/pages.h"
 #include "carrier/transfers.h"
 #include "point_to_point/link.h"
 
@@ -25,7 +26,7 @@ class NetworkLink final : public Link {
   void abandon();
 
  private:
-  struct Buffer {
+  struct Buffer : OnOwnPages {
     Packet packet;
     char body[Transfers::kMessageBytes - sizeof(Packet)];
   };

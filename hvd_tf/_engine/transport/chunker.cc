@@ -1,10 +1,6 @@
 #include "transport/chunker.h"
 
 namespace hvdtf {
-namespace {
-// With smaller sections, the cost of each copy and message would outweigh its bytes.
-constexpr size_t kSmallestSection = 4 << 10;
-}  // namespace
 
 Range Chunk::section_of(int rank) const {
   for (const Section& section : sections) {
@@ -13,8 +9,9 @@ Range Chunk::section_of(int rank) const {
   return {0, 0};
 }
 
-Chunker::Chunker(const Topology& topology, size_t chunk_bytes, const std::vector<Span>& spans)
-    : chunk_bytes_(chunk_bytes) {
+Chunker::Chunker(const Topology& topology, size_t chunk_bytes, const std::vector<Span>& spans,
+                 size_t smallest_section)
+    : chunk_bytes_(chunk_bytes), smallest_section_(smallest_section) {
   items_.reserve(spans.size());
   for (size_t i = 0; i < spans.size(); ++i) {
     if (spans[i].bytes > 0) items_.push_back({i, spans[i].bytes, spans[i].rank});
@@ -37,7 +34,7 @@ bool Chunker::cut(Chunk& chunk) {
   chunk.pieces.clear();
   chunk.sections.clear();
   chunk.bytes = 0;
-  const size_t share = std::max(kSmallestSection, chunk_bytes_ / unfinished_ / 16 * 16);
+  const size_t share = std::max(smallest_section_, chunk_bytes_ / unfinished_ / 16 * 16);
   // A chunk never wraps around the queues, so that each host's sections are adjacent.
   do {
     for (; next_queue_ < queues_.size() && chunk.bytes < chunk_bytes_; ++next_queue_) {

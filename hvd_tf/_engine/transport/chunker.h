@@ -37,7 +37,11 @@ class Chunker {
     int rank;  // or Reduction::kEveryRank
   };
 
-  Chunker(const Topology& topology, size_t chunk_bytes, const std::vector<Span>& spans);
+  // With smaller sections, the cost of each copy and message would outweigh its bytes.
+  static constexpr size_t kSmallestSection = 4 << 10;
+
+  Chunker(const Topology& topology, size_t chunk_bytes, const std::vector<Span>& spans,
+          size_t smallest_section = kSmallestSection);
 
   bool is_exhausted() const { return unfinished_ == 0; }
   // Overwrites the chunk with the next one, if there is one.
@@ -59,6 +63,7 @@ class Chunker {
   void take(Queue& queue, size_t until, Chunk& chunk);
 
   const size_t chunk_bytes_;
+  const size_t smallest_section_;
   std::vector<Item> items_;
   std::vector<Queue> queues_;
   size_t next_queue_ = 0;

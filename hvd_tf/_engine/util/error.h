@@ -24,6 +24,11 @@ struct Error : std::runtime_error {
   hvdtf_status status;
 };
 
+// For an algorithm's invariants. A broken one ends the job with a message, and not with wrong sums.
+inline void ensure(bool holds, const char* invariant) {
+  if (!holds) throw std::logic_error(text("a bug in hvd_tf: it is not true that ", invariant));
+}
+
 // Escapes control characters, so that a user's text cannot forge a line or drive a terminal.
 std::string printable(const std::string& raw, size_t most_bytes = 200);
 std::string quote(const std::string& raw);

@@ -4,11 +4,15 @@
 
 namespace hvdtf {
 
-NetworkPipeline::NetworkPipeline(const Channel& channel, SharedSegment& segment,
-                                 std::function<void()> on_drain)
-    : topology_(channel.topology), segment_(segment), on_drain_(std::move(on_drain)) {
+NetworkPipeline::NetworkPipeline(const Channel& channel, const Grid& grid, size_t smallest_section,
+                                 SharedSegment& segment, std::function<void()> on_drain)
+    : topology_(channel.topology),
+      smallest_section_(smallest_section),
+      segment_(segment),
+      on_drain_(std::move(on_drain)),
+      in_hop_(2 * grid.levels()) {
   for (size_t index = 0; index < segment.buffers.result_count; ++index) {
-    buffers_.push_back({index, segment.buffers.result(index), InterHostExchange(channel)});
+    buffers_.push_back({index, segment.buffers.result(index), InterHostExchange(channel, grid)});
     free_.push_back(&buffers_.back());
   }
 }
@@ -41,22 +45,27 @@ void NetworkPipeline::start(Buffer& buffer, const Stages& stages) {
   routes_.clear();
   stages.route(buffer.chunk, routes_);
   if (!carries(buffer)) return;
-  buffer.exchange.start_first_hop(buffer.data, buffer.lane, routes_);
-  in_first_hop_.push_back(&buffer);
+  buffer.exchange.start(buffer.data, buffer.lane, routes_);
+  in_hop_[0].push_back(&buffer);
+  ++carried_;
 }
 
 void NetworkPipeline::make_progress(const Stages& stages) {
-  while (!in_first_hop_.empty() && in_first_hop_.front()->exchange.is_hop_done()) {
-    Buffer& buffer = *in_first_hop_.front();
-    in_first_hop_.pop_front();
-    in_second_hop_.push_back(&buffer);
-    buffer.exchange.start_second_hop([&](Range range, const std::vector<const char*>& partials) {
-      stages.reduce(buffer.chunk, range, partials, buffer.data);
-    });
-  }
-  while (!in_second_hop_.empty() && in_second_hop_.front()->exchange.is_hop_done()) {
-    segment_.returned_in(in_second_hop_.front()->index) = segment_.barrier.step() + 1;
-    in_second_hop_.pop_front();
+  for (size_t hop = 0; hop < in_hop_.size(); ++hop) {
+    std::deque<Buffer*>& queue = in_hop_[hop];
+    for (; !queue.empty() && queue.front()->exchange.is_hop_done(); queue.pop_front()) {
+      Buffer& buffer = *queue.front();
+      buffer.exchange.advance(
+          [&](Range range, int level, const std::vector<const char*>& partials) {
+            stages.reduce(buffer.chunk, range, level, partials, buffer.data);
+          });
+      if (hop + 1 < in_hop_.size()) {
+        in_hop_[hop + 1].push_back(&buffer);
+      } else {
+        segment_.returned_in(buffer.index) = segment_.barrier.step() + 1;
+        --carried_;
+      }
+    }
   }
   if (is_draining_) on_drain_();
 }
@@ -66,7 +75,7 @@ void NetworkPipeline::run(const std::vector<Chunker::Span>& spans, const Stages&
   // A whole number of messages, where a chunk holds several.
   size_t chunk_bytes = segment_.buffers.chunk_bytes;
   if (chunk_bytes > Transfers::kMessageBytes) chunk_bytes -= chunk_bytes % Transfers::kMessageBytes;
-  Chunker chunker(topology_, chunk_bytes, spans);
+  Chunker chunker(topology_, chunk_bytes, spans, smallest_section_);
   Buffer *published = nullptr, *filled = nullptr;  // in the step before
 
   window.restart();
@@ -109,7 +118,7 @@ void NetworkPipeline::run(const std::vector<Chunker::Span>& spans, const Stages&
         return has_returned(*in_flight_.front(), step);
       });
     }
-    if (in_first_hop_.empty() && in_second_hop_.empty()) {
+    if (carried_ == 0) {
       segment_.barrier.wait();
     } else {
       segment_.barrier.wait([&] { make_progress(stages); });

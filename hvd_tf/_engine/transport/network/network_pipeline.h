@@ -12,9 +12,9 @@ namespace hvdtf {
 
 // Moves chunks through a host's result buffers and across the network.
 //
-//   publish -> fill -> first hop -> reduce -> second hop -> collect
-//   `-- one step each, -'  `-- as many steps as the network takes, -'
-//       by all local ranks      by the one local rank that carries the chunk
+//   publish -> fill -> hops up, each with a reduce -> hops down -> collect
+//   `- one step each, -'  `-- as many steps as the network takes, -'
+//    by all local ranks     by the one local rank that carries the chunk
 //
 // A new chunk enters in every step while the window has room, and chunks leave as they return. A
 // host's ranks follow their leader's window. Different hosts need not agree on it.
@@ -25,12 +25,15 @@ class NetworkPipeline {
     std::function<void(const Chunk&, char* result)> fill;
     std::function<void(const Chunk&, std::vector<Route>&)> route;
     // Only for routes that reduce. See InterHostExchange::Reduce.
-    std::function<void(const Chunk&, Range, const std::vector<const char*>&, char* result)> reduce;
+    std::function<void(const Chunk&, Range, int level, const std::vector<const char*>&,
+                       char* result)>
+        reduce;
     std::function<void(const Chunk&, const char* result)> collect;
   };
 
   // on_drain() is called again and again once an operation's last chunk has been sent off.
-  NetworkPipeline(const Channel& channel, SharedSegment& segment, std::function<void()> on_drain);
+  NetworkPipeline(const Channel& channel, const Grid& grid, size_t smallest_section,
+                  SharedSegment& segment, std::function<void()> on_drain);
 
   void run(const std::vector<Chunker::Span>& spans, const Stages& stages, Window& window);
   void cancel();
@@ -55,6 +58,7 @@ class NetworkPipeline {
   void make_progress(const Stages& stages);
 
   const Topology& topology_;
+  const size_t smallest_section_;
   SharedSegment& segment_;
   const std::function<void()> on_drain_;
   bool is_draining_ = false;
@@ -62,8 +66,10 @@ class NetworkPipeline {
   // These two are the same on all of the host's ranks.
   std::vector<Buffer*> free_;  // the last is the likeliest to be in the cache
   std::deque<Buffer*> in_flight_;
-  // The chunks that this rank carries, oldest first, which is the order that messages match in.
-  std::deque<Buffer*> in_first_hop_, in_second_hop_;
+  // By hop, the chunks that this rank carries, oldest first. None overtakes another, since that is
+  // the order that messages match in.
+  std::vector<std::deque<Buffer*>> in_hop_;
+  size_t carried_ = 0;  // in all hops
   std::vector<Route> routes_;
 };
 

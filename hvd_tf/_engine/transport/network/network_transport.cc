@@ -19,8 +19,9 @@ NetworkTransport::NetworkTransport(const Channel& channel, SharedSegment& segmen
       segment_(segment),
       pings_(channel),
       scratch_(segment.buffers.chunk_bytes),
-      router_(channel.topology),
-      pipeline_(channel, segment, std::move(on_drain)),
+      grid_(channel.topology.host_count()),
+      router_(channel.topology, grid_),
+      pipeline_(channel, grid_, router_.smallest_section(), segment, std::move(on_drain)),
       remote_alltoall_(channel) {}
 
 // Each leader pings the next host while it answers the one before.
@@ -52,30 +53,38 @@ Window& NetworkTransport::window() {
   }
   segment_.barrier.wait();
   std::memcpy(&round_trip, shared, sizeof round_trip);
-  return window_.emplace(kLeastWindowBytes + 2 * router_.rotation_bytes(), round_trip);
+  // A chunk takes a round trip at each level, in which a delegate serves its siblings in turn.
+  const size_t least_bytes = kLeastWindowBytes + 2 * grid_.levels() * router_.rotation_bytes();
+  return window_.emplace(least_bytes, grid_.levels() * round_trip);
 }
 
 NetworkPipeline::Stages NetworkTransport::reduction_stages(LocalReduction& local,
                                                            const JoinedRanks& joined) {
-  contributing_hosts_.clear();
-  contributing_sizes_.clear();
-  for (int host = 0; host < topology_.host_count(); ++host) {
-    const std::vector<int>& ranks = topology_.hosts[host];
-    if (!std::all_of(ranks.begin(), ranks.end(), [&](int rank) { return joined.contains(rank); })) {
-      contributing_hosts_.push_back(host);
-      contributing_sizes_.push_back(ranks.size());
-    }
+  ranks_before_.assign(1, 0);
+  for (const std::vector<int>& ranks : topology_.hosts) {
+    const bool has_joined =
+        std::all_of(ranks.begin(), ranks.end(), [&](int rank) { return joined.contains(rank); });
+    ranks_before_.push_back(ranks_before_.back() + (has_joined ? 0 : ranks.size()));
   }
   NetworkPipeline::Stages stages;
   stages.publish = [&](const Chunk& chunk) { local.publish(chunk, local.own_slice(chunk)); };
   stages.fill = [&](const Chunk& chunk, char* result) {
     local.reduce_partially(chunk, local.own_slice(chunk), result);
   };
-  stages.reduce = [&](const Chunk& chunk, Range range, const std::vector<const char*>& partials,
-                      char* result) {
+  stages.reduce = [&](const Chunk& chunk, Range range, int level,
+                      const std::vector<const char*>& partials, char* result) {
     contributions_.clear();
-    for (int host : contributing_hosts_) contributions_.push_back(partials[host]);
-    local.reduce_hosts(chunk, range, contributions_, contributing_sizes_, result);
+    contribution_sizes_.clear();
+    for (size_t digit = 0; digit < partials.size(); ++digit) {
+      const Grid::Block block = grid_.block(grid_.sibling(topology_.host, level, digit), level);
+      const int ranks = ranks_before_[block.end] - ranks_before_[block.begin];
+      if (ranks == 0) continue;  // what it has sent means nothing
+      contributions_.push_back(partials[digit]);
+      contribution_sizes_.push_back(ranks);
+    }
+    if (contributions_.empty()) return;
+    const bool is_final = level + 1 == grid_.levels();
+    local.reduce_hosts(chunk, range, contributions_, contribution_sizes_, is_final, result);
   };
   stages.collect = [&](const Chunk& chunk, const char* result) {
     local.collect(chunk, chunk.all(), result);

@@ -9,8 +9,8 @@ namespace hvdtf {
 class LocalReduction;
 
 // Moves host memory between ranks on several hosts: through shared memory within each host, and
-// once for each host over MPI's point-to-point calls. MPI's own collectives spin, cannot be
-// cancelled, and do not fix the order of summing.
+// once for each host over the carrier's point-to-point calls, by the routes of route.h. MPI's own
+// collectives spin, cannot be cancelled, and do not fix the order of summing.
 class NetworkTransport : public Transport {
  public:
   // See NetworkPipeline for on_drain.
@@ -34,11 +34,13 @@ class NetworkTransport : public Transport {
   char ping_bytes_[2] = {};
   std::optional<Window> window_;
   std::vector<char> scratch_;
+  const Grid grid_;
   Router router_;
   NetworkPipeline pipeline_;
   RemoteAlltoall remote_alltoall_;
-  std::vector<int> contributing_hosts_,
-      contributing_sizes_;  // those with a rank that has not joined
+  // For each host, the ranks of those before it. A host whose ranks have all joined counts as none.
+  std::vector<int> ranks_before_;
+  std::vector<int> contribution_sizes_;
   std::vector<const char*> contributions_;
 };
 

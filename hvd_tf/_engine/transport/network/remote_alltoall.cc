@@ -42,6 +42,7 @@ bool RemoteAlltoall::advance(Direction& direction, size_t until, Post post, Comp
     Message& message = *in_flight.emplace_back(free_.back());
     free_.pop_back();
     const auto [peer, at, total] = cursors.front();
+    message.buffer.reserve(Transfers::kMessageBytes);
     message.buffer.resize(piece_size(total, at, Transfers::kMessageBytes));
     message.peer = peer;
     message.at = at;

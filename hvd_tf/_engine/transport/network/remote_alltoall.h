@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "carrier/pages.h"
 #include "carrier/transfers.h"
 #include "transport/network/window.h"
 #include "transport/transport.h"
@@ -25,7 +26,7 @@ class RemoteAlltoall {
  private:
   struct Message {
     Transfers transfer;
-    std::vector<char> buffer;
+    Pages buffer;
     int peer = 0;
     size_t at = 0;  // in the block
   };

@@ -13,7 +13,9 @@ class Window {
  public:
   // `least_bytes` covers the time that a host, rather than the link, spends on the bytes.
   Window(size_t least_bytes, Duration round_trip)
-      : least_bytes_(least_bytes), round_trip_(round_trip), bytes_(least_bytes) {}
+      : least_bytes_(least_bytes),
+        round_trip_(round_trip),
+        bytes_(std::min(least_bytes, ChunkBuffers::kWindowBytes)) {}
 
   size_t bytes() const { return bytes_; }
 

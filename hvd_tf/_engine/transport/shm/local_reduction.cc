@@ -1,5 +1,7 @@
 #include "transport/shm/local_reduction.h"
 
+#include <numeric>
+
 #include "kernels/cpu.h"
 
 namespace hvdtf {
@@ -114,12 +116,14 @@ void LocalReduction::reduce_whole(const Chunk& chunk) {
 
 void LocalReduction::reduce_hosts(const Chunk& chunk, Range range,
                                   const std::vector<const char*>& partials,
-                                  const std::vector<int>& host_sizes, char* result) {
+                                  const std::vector<int>& sizes, bool is_final, char* result) {
+  const int ranks = std::accumulate(sizes.begin(), sizes.end(), 0);
   for_each_part(chunk, range, [&](const Part& part) {
     for (size_t i = 0; i < partials.size(); ++i)
       sources_[i] = partials[i] + (part.offset - range.begin);
-    reduce(between_hosts(part.of.formula, host_sizes.data()), sources_.data(), partials.size(),
-           result + part.offset, part.count);
+    const Formula formula = is_final ? between_hosts(part.of.formula, sizes.data())
+                                     : within_block(part.of.formula, sizes.data(), ranks);
+    reduce(formula, sources_.data(), partials.size(), result + part.offset, part.count);
   });
 }
 

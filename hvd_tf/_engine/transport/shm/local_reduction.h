@@ -29,9 +29,10 @@ class LocalReduction {
   // On the only host, after every rank has published the whole chunk.
   void reduce_whole(const Chunk& chunk);
 
-  // Reduces the hosts' partial results of a range, which start at `partials`, into `result`.
+  // Reduces partial results of a range, which start at `partials`, into `result`. `sizes` has the
+  // ranks that each stands for. Only a final result is scaled.
   void reduce_hosts(const Chunk& chunk, Range range, const std::vector<const char*>& partials,
-                    const std::vector<int>& host_sizes, char* result);
+                    const std::vector<int>& sizes, bool is_final, char* result);
 
   // Copies a range of the result to the outputs.
   void collect(const Chunk& chunk, Range range, const char* result);
