@@ -11,6 +11,10 @@ def refuse_import(feature: str) -> NoReturn:
     raise ImportError(message(feature))
 
 
+def run_elastic_on_spark(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(message("elastic training on Spark"))
+
+
 class AggregationHelper:
     """Stands for the classes inside Horovod's optimizers that accumulate gradients."""
 

@@ -11,6 +11,7 @@ LEGS = (*_WITH_TENSORFLOW, "torch", "openmpi5")
 _IMPORTABLE_ON = {
     "test_torch": ["torch"],
     "test_ray": ["torch"],
+    "test_spark": ["torch"],
     "test_lightning": ["torch"],
     "test_tensorflow/test_ray.py": ["latest"],
     "test_package/test_interface.py": ["latest", "torch"],

@@ -28,6 +28,7 @@ LAYERS = {
     "_keras": "_core _tensorflow keras",
     "_torch": "_core torch",
     "_ray": "_core _elastic ray",
+    "_spark": "_core pyspark",
     "_lightning": "_ray ray torch lightning",
 }
 # Imported only under torchrun, whose store has no client but PyTorch's.
@@ -39,7 +40,7 @@ def test_a_layer_imports_only_those_below(layer):
     paths = (PACKAGE / layer).rglob("*.py")
     names = {name for path in paths for name in imports(path) if (path.name, name) != EXCEPTION}
     used = {name.split(".")[name.startswith("hvd_tf.")] for name in names}
-    watched = {*LAYERS, "tensorflow", "keras", "torch", "ray", "lightning"}
+    watched = {*LAYERS, "tensorflow", "keras", "torch", "ray", "lightning", "pyspark"}
     assert used & watched <= {layer, *LAYERS[layer].split()}
 
 

@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any, List, NamedTuple, Optional, Sequence
+from typing import Any, List, MutableMapping, NamedTuple, Optional, Sequence
 
 OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
 PMI_SIZE = "PMI_SIZE"
@@ -113,11 +113,11 @@ def has_mpi_launcher() -> bool:
     return not {OPEN_MPI_SIZE, PMI_SIZE, "PMIX_RANK"}.isdisjoint(os.environ)
 
 
-def forget_outer_launcher() -> None:
+def forget_outer_launcher(env: MutableMapping[str, str]) -> None:
     """Removes the variables with which MPI would look for a launcher other than our PMI server."""
-    for name in list(os.environ):
+    for name in list(env):
         if re.match("PMIX?_|OMPI_COMM_WORLD_|MPI_LOCAL|I_MPI_PMI", name):
-            del os.environ[name]
+            del env[name]
 
 
 def unlink_library_segments(is_alone: bool = False) -> None:

@@ -66,7 +66,7 @@ def start_from_store(
         raise ValueError(f"The rank must be from 0 to {size - 1}, not {rank!r}.")
     require_startable_from_store()
     MPI = _import()
-    compat.forget_outer_launcher()
+    compat.forget_outer_launcher(os.environ)
     interfaces.choose(compat.describe(MPI))
     hosts = pmi.exchange_hosts(store, rank, size, host or socket.gethostname())
     pmi.Server(store, rank, hosts).serve_this_process()

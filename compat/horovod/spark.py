@@ -1,3 +1,0 @@
-from hvd_tf._core.unsupported import refuse_import
-
-refuse_import("Spark")

@@ -1,0 +1,1 @@
+"""Starting ranks in the tasks of a Spark barrier stage."""
