@@ -461,3 +461,28 @@ def test_a_training_step_inside_xla_experimental_compile(returns_tensors):
 def test_xla_experimental_compile_in_an_eager_program():
     (result,) = tf.xla.experimental.compile(lambda x: 2 * total(x + hvd.rank()), [tf.ones([2])])
     assert_array_equal(result, [6, 6])
+
+
+@needs_xla
+@on("2+1")
+def test_large_allreduces_leave_before_their_stage_between_hosts():
+    def chain(value):
+        links = [value]
+        for _ in range(3):
+            links.append(links[-1] + 1)
+        return [total(each, f"link {i}") for i, each in own_order([*enumerate(links)])]
+
+    def in_a_loop(value):
+        def body(i, sums):
+            return i + 1, sums + tf.add_n(chain(value + tf.cast(i, tf.float32)))
+
+        return tf.while_loop(lambda i, _: i < 3, body, [0, tf.zeros_like(value)])[1]
+
+    value = tf.fill([1 << 15], float(hvd.rank()))
+    posts = compiled(chain).experimental_get_compiler_ir(value)("hlo").count('"hvd_tf_post"')
+    assert posts == 3
+    expected = sum(rank_sum() + hvd.size() * (i + k) for i in range(3) for k in range(4))
+    assert_array_equal(compiled(in_a_loop)(value), np.full(1 << 15, expected))
+    with pytest.raises(tf.errors.FailedPreconditionError, match="link . *.*shape"):
+        compiled(chain)(tf.zeros([(1 << 15) + hvd.rank()]))
+    assert_array_equal(compiled(in_a_loop)(value), np.full(1 << 15, expected))

@@ -5,8 +5,8 @@ from typing import Any, Iterable, List, Sequence, Set, Tuple
 from hvd_tf._tensorflow.compat import tf, v1
 
 PREFIX = "HvdTf"
-# Saved models hold both names.
-CALL_TARGET = b"hvd_tf_stage"
+# Saved models hold these names.
+CALL_TARGET, POST_TARGET = b"hvd_tf_stage", b"hvd_tf_post"
 _ORIGINAL = "_hvd_tf_original"
 
 
@@ -88,4 +88,5 @@ def original(node: Any) -> Any:
 
 
 def is_custom_call(node: Any) -> bool:
-    return node.op == "XlaCustomCallV2" and node.attr["call_target_name"].s == CALL_TARGET
+    targets = CALL_TARGET, POST_TARGET
+    return node.op == "XlaCustomCallV2" and node.attr["call_target_name"].s in targets

@@ -1,12 +1,16 @@
 // The custom call that runs one stage of a compiled function: it submits all of the stage's
 // collectives, and then waits for them. On a GPU it waits only until their work is queued, and
 // XLA's stream waits for the rest. stage.py writes its configuration.
+//
+// Between hosts, further calls before a stage post its large allreduces, so that they travel while
+// the backward pass goes on. The stage then collects those, instead of submitting them.
 
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
 
 #include "configuration.h"
+#include "posted.h"
 #include "xla/service/custom_call_status_internal.h"
 #include "xla/service/custom_call_target_registry.h"
 
@@ -15,9 +19,12 @@ namespace {
 
 class Stage {
  public:
-  // On a GPU, `stream` is XLA's. It may be null, for the default stream.
+  // On a GPU, `stream` is XLA's. It may be null, for the default stream. A post has no `results`.
   Stage(const void* const* operands, void* const* results, bool on_gpu, void* stream)
-      : operands_(operands + 1), results_(results + 1), on_gpu_(on_gpu), stream_(stream) {}
+      : operands_(operands + 1),
+        results_(results ? results + 1 : nullptr),
+        on_gpu_(on_gpu),
+        stream_(stream) {}
 
   // Returns the first failure, in the form that library.py reads, or nothing.
   std::optional<std::string> run(const Configuration& configuration) {
@@ -28,20 +35,39 @@ class Stage {
     calls.reserve(configuration.collectives.size());
     for (const Collective& collective : configuration.collectives) {
       calls.push_back(bind(collective));
+      calls.back().posted = Posted::take(collective.request.process_set, calls.back().key);
     }
     unfinished_ = calls.size();
-    for (Call& call : calls) submit(call, &call == &calls.back());
+    for (Call& call : calls) {
+      if (call.posted) {
+        call.posted->when_done([this](int status, const char* text) { finish(status, text); });
+      } else {
+        submit(call, &call == &calls.back());
+      }
+    }
 
     std::unique_lock<std::mutex> lock(mutex_);
     changed_.wait(lock, [&] { return unfinished_ == 0 || failure_; });
     if (unfinished_ > 0) {  // as when TensorFlow cancels a step
       is_cancelled_ = true;
       lock.unlock();
+      for (Call& call : calls) {
+        if (call.posted) call.posted->cancel();
+      }
       hvdtf_notice_cancellation();
       lock.lock();
       changed_.wait(lock, [&] { return unfinished_ == 0; });
     }
+    for (const Call& call : calls) {
+      if (call.posted && !failure_) call.posted->copy_to(call.results);
+    }
     return failure_;
+  }
+
+  // Starts the one allreduce of the configuration, on a copy of its input.
+  void post(const Configuration& configuration) {
+    Call call = bind(configuration.collectives.at(0));
+    Posted::start(request_of(call));
   }
 
  private:
@@ -54,6 +80,7 @@ class Stage {
     std::vector<const char*> labels;
     std::vector<int32_t> received_splits;
     void* const* results;
+    std::shared_ptr<Posted> posted;
   };
 
   void check(const Assumption& assumption) {
@@ -68,9 +95,9 @@ class Stage {
   }
 
   Call bind(const Collective& collective) {
-    Call call{this, &collective, collective.key, {}, {}, {}, results_};
+    Call call{this, &collective, collective.key, {}, {}, {}, results_, nullptr};
     for (const Tensor& tensor : collective.tensors) {
-      void* result = *results_++;
+      void* result = results_ ? *results_++ : nullptr;
       // With other rows, the engine asks for the output, and so tells how many there are.
       call.tensors.push_back({tensor.dtype, static_cast<int32_t>(tensor.shape.size()),
                               tensor.shape.data(), tensor.bytes, *operands_++,
@@ -94,7 +121,8 @@ class Stage {
     return call;
   }
 
-  void submit(Call& call, bool is_last) {
+  // Without the callbacks.
+  hvdtf_request request_of(Call& call) const {
     hvdtf_request request = call.collective->request;
     request.key = call.key.data();
     request.key_bytes = call.key.size();
@@ -108,6 +136,11 @@ class Stage {
     request.label_count = call.labels.size();
     request.answer = call.received_splits.data();
     request.needs_everyone = request.kind == HVDTF_ALLGATHER;  // its rows are fixed
+    return request;
+  }
+
+  void submit(Call& call, bool is_last) {
+    hvdtf_request request = request_of(call);
     request.inline_progress = is_last;
     request.context = &call;
     request.allocate = [](void* call, size_t index, int64_t rows, int64_t first_row, size_t) {
@@ -186,6 +219,18 @@ extern "C" void hvdtf_xla_on_gpu(void* stream, void** buffers, const char* text,
   status->message = error.what();
 }
 
-// Saved models hold this name.
+extern "C" void hvdtf_xla_post_on_cpu(void*, const void** operands, const char* text, size_t bytes,
+                                      XlaCustomCallStatus* status) try {
+  Stage(operands, nullptr, false, nullptr).post(Configuration({text, bytes}));
+} catch (const std::exception& error) {
+  status->message = error.what();
+}
+
+// A copy would need device memory, all of which TensorFlow holds. So the stage does all the work.
+extern "C" void hvdtf_xla_post_on_gpu(void*, void**, const char*, size_t, XlaCustomCallStatus*) {}
+
+// Saved models hold these names.
+XLA_REGISTER_CUSTOM_CALL_TARGET_WITH_SYM("hvd_tf_post", hvdtf_xla_post_on_cpu, "Host");
+XLA_REGISTER_CUSTOM_CALL_TARGET_WITH_SYM("hvd_tf_post", hvdtf_xla_post_on_gpu, "CUDA");
 XLA_REGISTER_CUSTOM_CALL_TARGET_WITH_SYM("hvd_tf_stage", hvdtf_xla_on_cpu, "Host");
 XLA_REGISTER_CUSTOM_CALL_TARGET_WITH_SYM("hvd_tf_stage", hvdtf_xla_on_gpu, "CUDA");

@@ -136,18 +136,42 @@ class Lowering:
         return answer
 
     def _stage(self, members: Sequence[Any], collectives: Sequence[stage.Collective]) -> None:
-        operands: List[Any] = []
-        results: List[Any] = []
-        for node, collective in zip(members, collectives):
-            for reference, tensor in zip(node.input, collective.tensors + collective.counters):
-                # The call trusts the traced shape, which a wrong set_shape could have given.
-                name, dtype = self._new_name("operand"), tensor.dtype
-                checked = self._add(name, "EnsureShape", [reference], T=dtype, shape=tensor.shape)
-                operands.append((checked, dtype))
-            results += zip(collective.results, (tensor.dtype for tensor in collective.tensors))
-        outputs = iter(self._call(stage.configuration([], collectives), operands, results))
+        operands = list(map(self._operands, members, collectives))
+        for i in self._to_post(members, collectives):
+            self._call(
+                stage.configuration([], [collectives[i]]), operands[i], [], nodes.POST_TARGET
+            )
+        results = [
+            (shape, tensor.dtype)
+            for x in collectives
+            for shape, tensor in zip(x.results, x.tensors)
+        ]
+        outputs = iter(self._call(stage.configuration([], collectives), sum(operands, []), results))
         for node, collective in zip(members, collectives):
             self._take_results(node, collective, [next(outputs) for _ in collective.results])
+
+    def _operands(self, node: Any, collective: stage.Collective) -> List[Any]:
+        operands = []
+        for reference, tensor in zip(node.input, collective.tensors + collective.counters):
+            # The call trusts the traced shape, which a wrong set_shape could have given.
+            name, dtype = self._new_name("operand"), tensor.dtype
+            checked = self._add(name, "EnsureShape", [reference], T=dtype, shape=tensor.shape)
+            operands.append((checked, dtype))
+        return operands
+
+    def _to_post(
+        self, members: Sequence[Any], collectives: Sequence[stage.Collective]
+    ) -> List[int]:
+        """Those that leave before their stage, in the order in which their inputs were traced."""
+        large = [i for i, each in enumerate(collectives) if each.gains_by_leaving_early()]
+        if len(large) < 2:
+            return []
+        places = {node.name: place for place, node in enumerate(self._definition.node_def)}
+
+        def ready_at(i: int) -> int:
+            return max(places.get(nodes.source_of(name), -1) for name in members[i].input)
+
+        return sorted(large, key=ready_at)[:-1]  # the stage itself follows the last at once
 
     def _take_results(self, node: Any, collective: stage.Collective, results: List[str]) -> None:
         if not results:
@@ -163,7 +187,13 @@ class Lowering:
                 self._outputs[f"{node.name}:{output}:0"] = constant
         nodes.stand_in(node, "IdentityN", results, T=types)
 
-    def _call(self, configuration: bytes, operands: List[Any], results: List[Any]) -> List[str]:
+    def _call(
+        self,
+        configuration: bytes,
+        operands: List[Any],
+        results: List[Any],
+        target: bytes = nodes.CALL_TARGET,
+    ) -> List[str]:
         references, operand_types = zip((self._token, _TOKEN), *operands)
         result_shapes, result_types = zip((tf.TensorShape([]), _TOKEN), *results)
         name = self._new_name("stage")
@@ -171,7 +201,7 @@ class Lowering:
             name,
             "XlaCustomCallV2",
             references,
-            call_target_name=nodes.CALL_TARGET,
+            call_target_name=target,
             backend_config=configuration,
             has_side_effect=True,
             operand_dtypes=list(operand_types),

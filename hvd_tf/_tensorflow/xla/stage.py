@@ -7,6 +7,8 @@ from hvd_tf._core.binding import library as engine
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import nodes, xla_shapes
 
+_EARLY_BYTES = 64 << 10
+
 
 class Assumption(NamedTuple):
     """An answer that is compiled in. Each run checks it, since a model may be loaded elsewhere."""
@@ -36,6 +38,12 @@ class Collective:
         known = [output.shape for output in op.outputs[:count]]
         self.results = xla_shapes.of_results(self.kind, self.set_id, self.tensors, known)
         self._are_first_rows_read = self.kind == "allgather" and _is_read(op.outputs[-1])
+
+    def gains_by_leaving_early(self) -> bool:
+        """That takes two more copies, which cost as much as a whole allreduce on one host."""
+        size = sum(x.shape.num_elements() * x.dtype.size for x in self.tensors)
+        has_peers = job.is_initialized() and job.size() > job.local_size()
+        return self.kind == "allreduce" and size >= _EARLY_BYTES and has_peers
 
     def last_output(self) -> Any:
         """The constant that follows the tensors of an allgather or an alltoall, or else None."""
