@@ -1,9 +1,10 @@
 """The suites on TensorFlow 1.15, where Horovod is the peer."""
 
+import tempfile
 from typing import Any, Dict, List, Sequence
 
 import cases
-from cases import ONE_FLOAT, RESNET, STEPS, TABLE, TRAINING, unsharded
+from cases import ONE_FLOAT, RESNET, SMALL_VARIABLES, STEPS, TABLE, TRAINING, unsharded
 from contest import Contender, Figures, hold, mean_row, print_table
 
 HOROVOD = {
@@ -31,30 +32,38 @@ def peer(module: str, names: Sequence[str], layout: Any = 2, **options: Any) -> 
 def both(
     names: Sequence[str], layout: Any, settings: Sequence[str] = tuple(HOROVOD)
 ) -> Dict[str, Contender]:
-    contenders = {"hvd_tf": ours(names, layout)}
-    for setting in settings:
+    sharded = [name for name in names if name != unsharded(name)]
+    contenders = {"hvd_tf": peer("hvd_tf", names, layout)}
+    if sharded:
+        contenders["sharded"] = ours(sharded, layout)
+    names = [name for name in names if name != SMALL_VARIABLES]
+    for setting in settings if names else []:
         env = {"HOROVOD_CACHE_CAPACITY": "8192", **HOROVOD[setting]}
         contenders[setting] = peer("horovod.tensorflow", names, layout, env=env)
     return contenders
+
+
+def our_time(times: Dict[str, Figures], name: str) -> float:
+    return times["hvd_tf" if name == unsharded(name) else "sharded"][unsharded(name)]
 
 
 def rows_of(times: Dict[str, Figures], names: Sequence[str]) -> List[List[Any]]:
     rows = []
     for name in names:
         theirs = {each: times[each][unsharded(name)] for each in HOROVOD if each in times}
-        mine, usual = times["hvd_tf"][name], theirs["defaults"]
+        mine, usual = our_time(times, name), theirs["defaults"]
         best, setting = min(zip(theirs.values(), theirs))
         rows.append([name, mine, usual, best, setting, usual / mine, best / mine])
     return rows
 
 
 def table(options: Any) -> None:
-    names = options.cases or [*TABLE, *cases.OTHERS, *STEPS]
-    floors = [name for name in names if name not in cases.OTHERS]
-    contenders = {**both(names, options.ranks), "none": peer("none", floors, options.ranks)}
-    if ONE_FLOAT in names:
-        contenders["one thread"] = ours([ONE_FLOAT], options.ranks, env={"SESSION_THREADS": "1"})
-    times = hold(contenders, options.launches)
+    names = options.cases or [*TABLE, *cases.OTHERS, *STEPS, SMALL_VARIABLES]
+    floors = [name for name in names if name in (RESNET, *STEPS, SMALL_VARIABLES)]
+    contenders = both(names, options.ranks, ["defaults", *(options.setting or list(HOROVOD)[1:])])
+    if floors:
+        contenders["none"] = peer("none", floors, options.ranks)
+    times = hold(contenders, options.rounds)
     sums, others, steps = (
         rows_of(times, [name for name in names if name in group])
         for group in (TABLE, cases.OTHERS, STEPS)
@@ -65,11 +74,8 @@ def table(options: Any) -> None:
     for title, rows in zip(titles, (sums, others, steps)):
         if rows:
             print_table(title, HEADER, rows)
-    if ONE_FLOAT in names:
-        rows = rows_of({**times, "hvd_tf": times["one thread"]}, [ONE_FLOAT])
-        print_table("With hvd_tf too in a session of one thread", HEADER, rows)
     if floors:
-        pairs = [(name, times["hvd_tf"][name], times["none"][unsharded(name)]) for name in floors]
+        pairs = [(name, our_time(times, name), times["none"][unsharded(name)]) for name in floors]
         print_table(
             "Against no communication",
             ["Case", "hvd_tf", "No communication", "Times as long"],
@@ -78,7 +84,7 @@ def table(options: Any) -> None:
     if options.plot:
         import plot
 
-        plot.ratios(rows_of(times, names), options.plot)
+        plot.ratios([row for row in sums + others + steps if row[1]], options.plot)
 
 
 def crowded(options: Any) -> None:
@@ -88,7 +94,7 @@ def crowded(options: Any) -> None:
         contenders = both(
             names, ranks, ["defaults", "cycle 0, one thread", "cycle 0.1, fusion 2 MB"]
         )
-        each = rows_of(hold(contenders, options.launches), names)
+        each = rows_of(hold(contenders, options.rounds), names)
         worst = min(each, key=lambda row: row[-1])
         rows.append([ranks, *mean_row(each)[-2:], worst[-1], worst[0]])
     header = ["Ranks", "Ratio to defaults", "Ratio to best", "Lowest ratio to best", "Its case"]
@@ -100,7 +106,7 @@ def growth(options: Any) -> None:
     many, large = cases.GROWTH
     contenders = {name: ours([name]) for name in (few, many, small, large)}
     contenders["none"] = peer("none", [few, many])
-    *own, floor = hold(contenders, options.launches).values()
+    *own, floor = hold(contenders, options.rounds).values()
     times = {name: figure for each in own for name, figure in each.items()}
     times.update({f"{name}: alone": floor[name] for name in (few, many)})
     pairs = {
@@ -122,10 +128,12 @@ def growth(options: Any) -> None:
 
 
 def timeline(options: Any) -> None:
-    contender = Contender("timeline_cost.py", [], env={"HOROVOD_TIMELINE": "DYNAMIC"})
-    off, on = hold({"off and on": contender}, options.launches)["off and on"].values()
-    header = ["Case", "Off", "Recording", "Cost in %"]
-    print_table("The timeline", header, [[TRAINING, off, on, 100 * (on / off - 1)]])
+    with tempfile.NamedTemporaryFile() as trace:
+        recording = ours(["SGD"], env={"HOROVOD_TIMELINE": trace.name})
+        times = hold({"off": ours(["SGD"]), "on": recording}, options.rounds)
+    off, on = (each["SGD"] for each in times.values())
+    header = ["Case", "Off", "Recording", "Times as long"]
+    print_table("The timeline", header, [[TRAINING, off, on, on / off]])
 
 
 def scale(options: Any) -> None:
@@ -135,7 +143,7 @@ def scale(options: Any) -> None:
         for hosts in counts
     }
     columns = [f"{name}: {what}" for name in (one, RESNET) for what in ("messages", "bytes")]
-    measured = [[each[c] for c in columns] for each in hold(contenders, options.launches).values()]
+    measured = [[each[c] for c in columns] for each in hold(contenders, options.rounds).values()]
     rows = [[str(hosts), *row] for hosts, row in zip(counts, measured)]
     header = ["Hosts", "Messages, one tensor", "Bytes", "Messages, 161 tensors", "Bytes"]
     print_table("Control traffic of the busiest host, in a step", header, rows)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cases import RESNET, TABLE, TORCH_SIZES, TRAINING
+from cases import MESSAGES, RESNET, TABLE, TORCH_SIZES, TRAINING
 from contest import Contender, geometric_mean, hold, mean_row, print_table
 
 MIRRORED = {"one call a tensor": "each", "one pack": "0", "packs of 4 MiB": str(4 << 20)}
@@ -11,6 +11,12 @@ DDP = {
     "defaults": {},
     "bucket view": {"BUCKET_VIEW": "1"},
     SMALL_BUCKETS: {"BUCKET_VIEW": "1", "BUCKET_MIB": "5"},
+}
+DDP_FORMS = {
+    "defaults": "ddp",
+    "bucket view": "ddp",
+    "bucket view, `allreduce_hook`": "hook",
+    "bucket view, `hook_then_optimizer`": "fused",
 }
 # What our back end and hooks do to glibc's malloc by themselves.
 KEPT_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
@@ -23,7 +29,7 @@ def function(options: Any) -> None:
         name: Contender("function_steps.py", [who, *names])
         for name, who in {"hvd_tf": "hvd_tf", **MIRRORED}.items()
     }
-    times = hold(contenders, options.launches)
+    times = hold(contenders, options.rounds)
     rows = []
     for name in names:
         mine, usual = times["hvd_tf"][name], times["one call a tensor"][name]
@@ -38,15 +44,21 @@ def function(options: Any) -> None:
 
 
 def torch(options: Any) -> None:
-    contenders = {
-        who: Contender("torch_steps.py", [who, *TORCH_SIZES]) for who in ("hvd_tf", "gloo")
-    }
-    mine, gloo = hold(contenders, options.launches).values()
-    rows = [[name, mine[name], gloo[name], gloo[name] / mine[name]] for name in TORCH_SIZES]
-    rows.append(["Geometric mean", "", "", geometric_mean(row[-1] for row in rows)])
-    print_table("PyTorch: allreduce in place", ["Size", "hvd_tf", "Gloo", "Ratio"], rows)
+    sizes = [*TORCH_SIZES, *MESSAGES]
+    contenders = {who: Contender("torch_steps.py", [who, *sizes]) for who in ("hvd_tf", "gloo")}
+    mine, gloo = hold(contenders, options.rounds).values()
+    rows = [[name, mine[name], gloo[name], gloo[name] / mine[name]] for name in sizes]
+    sums, header = rows[: len(TORCH_SIZES)], ["Size", "hvd_tf", "Gloo", "Ratio"]
+    mean = ["Geometric mean", "", "", geometric_mean(row[-1] for row in sums)]
+    print_table("PyTorch: allreduce in place", header, [*sums, mean])
+    print_table("PyTorch: a round trip of send and receive", header, rows[len(sums) :])
 
     trainers = {"`DistributedOptimizer`": ("hvd_tf", {})}
+    for form, who in DDP_FORMS.items():
+        trainers[f"DDP on hvd_tf, {form}"] = (
+            who,
+            DDP["bucket view" if "view" in form else "defaults"],
+        )
     stock = {f"DDP on Gloo, {setting}": ("gloo", env) for setting, env in DDP.items()}
     trainers.update(stock)
     trainers[TUNED_GLOO] = "gloo", {**DDP[SMALL_BUCKETS], **KEPT_HEAP}
@@ -55,10 +67,7 @@ def torch(options: Any) -> None:
         name: Contender("torch_steps.py", [who, TRAINING], env=env)
         for name, (who, env) in trainers.items()
     }
-    contenders["DDP on hvd_tf"] = Contender("torch_steps.py", ["ddp"])
-    results = hold(contenders, options.launches)
-    times = results.pop("DDP on hvd_tf")
-    times.update((name, each[TRAINING]) for name, each in results.items())
+    times = {name: each[TRAINING] for name, each in hold(contenders, options.rounds).items()}
     best = min(times[name] for name in stock)
     baselines = times["DDP on Gloo, defaults"], best, times[TUNED_GLOO]
     print_table(
@@ -87,7 +96,7 @@ def zero(options: Any) -> None:
         for name, (who, env) in trainers.items()
         for rule, fused in [("", {}), (", fused", {"FUSED": "1"})]
     }
-    times = {name: each["Adam"] for name, each in hold(contenders, options.launches).items()}
+    times = {name: each["Adam"] for name, each in hold(contenders, options.rounds).items()}
     rows: Any = [[name] for name in trainers]
     for rule in "", ", fused":
         best = min(times[name + rule] for name in trainers if name.startswith("ZeRO"))
@@ -102,6 +111,6 @@ def ray(options: Any) -> None:
         "mpirun": Contender("torch_steps.py", ["hvd_tf", RESNET]),
         "Ray": Contender("torch_steps.py", ["ray", RESNET], None),
     }
-    usual, under_ray = (each[RESNET] for each in hold(contenders, options.launches).values())
+    usual, under_ray = (each[RESNET] for each in hold(contenders, options.rounds).values())
     header = ["Case", "Under `mpirun`", "Under Ray", "Times as long"]
     print_table("Ray", header, [[RESNET, usual, under_ray, under_ray / usual]])

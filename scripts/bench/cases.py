@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import statistics
 import time
 from typing import Any, Callable, Dict, List, Tuple
@@ -17,6 +18,7 @@ CHAIN = "50 allreduces in a chain"
 TRAINING = "training step, 10 million weights"
 # The same step in a session, by optimizer. Only hvd_tf has the sharded ones.
 STEPS = ["SGD", "SGD, sharded", "Adam", "Adam, sharded"]
+SMALL_VARIABLES = "SGD on 1,000 small variables"
 # The shapes, and how many times each tensor is reduced in a row.
 TABLE: Dict[str, Tuple[List[Shape], int]] = {
     ONE_FLOAT: ([(1,)], 1),
@@ -38,16 +40,21 @@ TORCH_SIZES = {
     "16 MiB": 16 * MIB,
     "128 MiB": 128 * MIB,
 }
+MESSAGES = {f"send, {name}": size for name, size in TORCH_SIZES.items() if size < 128 * MIB}
 OTHERS = [f"{kind}, 16 MiB" for kind in ("broadcast", "allgather", "reducescatter", "alltoall")]
 OTHERS += ["sparse gradient, a million rows", "fp16 compression, 16 MiB"]
 OVERLAP = "a backward pass as long as its gradients take"
 # Its layers, each with one gradient.
 OVERLAP_SHAPES: List[Shape] = [(2 * MIB,)] * 50
+# The same for a backward pass that computes, on so many rows.
+BACKWARD_SHAPES: List[Shape] = [(512, 512)] * 24
+BACKWARD_ROWS = 1024
 WIDTHS = [784, 2048, 2048, 2048, 10]
 BATCH = 32
-SECONDS_PER_CASE = 0.6
-# Steps this long are bound by a link, and vary little.
-SLOW_STEP_SECONDS = 0.5
+SOCKET_VARIABLE = "BENCHMARK_SOCKET"
+TURN_SECONDS = 0.08
+# Steps this long vary little, so one is enough for a turn.
+SLOW_STEP_SECONDS = 0.2
 
 
 def pattern(shape: Shape, index: int = 0) -> np.ndarray:
@@ -74,7 +81,9 @@ def require(is_right: Any, case: str) -> None:
         raise AssertionError(f"{case}: a value is wrong")
 
 
-def median_ms(step: Callable[[], Any], comm: Any, seconds: float = SECONDS_PER_CASE) -> float:
+def take_turns(case: str, step: Callable[[], Any], comm: Any) -> None:
+    """Times a few steps whenever ``contest.py`` asks, which knows the result by the case's name."""
+
     def timed(count: int) -> List[float]:
         times = []
         for _ in range(count):
@@ -88,13 +97,23 @@ def median_ms(step: Callable[[], Any], comm: Any, seconds: float = SECONDS_PER_C
         comm.Bcast(shared)
         return shared[0]
 
-    is_slow = on_rank_0(min(timed(2))) > SLOW_STEP_SECONDS
-    count = 3 if is_slow else int(on_rank_0(np.clip(seconds / min(timed(2)), 7, 3000)))
+    seconds = on_rank_0(min(timed(2)))
+    seconds = seconds if seconds > SLOW_STEP_SECONDS else on_rank_0(min(timed(3)))
+    count = 1 if seconds > SLOW_STEP_SECONDS else int(np.clip(TURN_SECONDS / seconds, 3, 1000))
     # With a delay, hosts can take turns at waiting, so that short and long steps alternate.
     average = statistics.mean if os.environ.get("LINK_HAS_DELAY") else statistics.median
-    return average(timed(count)) * 1000
+    if comm.rank != 0:
+        while on_rank_0(0):
+            timed(count)
+        return
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.environ[SOCKET_VARIABLE])
+        with connection.makefile("rw") as stream:
+            print(case, file=stream, flush=True)
+            while on_rank_0(bool(stream.readline())):
+                print(average(timed(count)) * 1000, file=stream, flush=True)
 
 
-def publish(figures: Dict[str, float], rank: int) -> None:
+def publish(figures: Dict[str, Any], rank: int) -> None:
     if rank == 0:
         print("figures:", json.dumps(figures), flush=True)

@@ -11,20 +11,25 @@ SUITES = {
         ["table", "growth", "crowded", "timeline", "scale"], ("bench", "against_horovod")
     ),
     **dict.fromkeys(["links", "network", "projection"], ("bench", "on_links")),
+    **dict.fromkeys(["accuracy", "race"], ("bench", "fewer_bytes")),
     "function": ("latest", "against_others"),
     **dict.fromkeys(["torch", "zero", "ray"], ("torch", "against_others")),
     "recovery": ("torch", "elastic_jobs"),
     "carriers": ("bench", "elastic_jobs"),
-    "xla": ("latest", "with_xla"),
+    **dict.fromkeys(["xla", "xla_overlap"], ("latest", "with_xla")),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--launches", type=int, default=5, help="for each contender")
+    parser.add_argument("--rounds", type=int, default=15, help="of turns, for each case")
+    parser.add_argument("--launches", type=int, default=5, help="for what cannot take turns")
+    parser.add_argument(
+        "--setting", action="append", help="of Horovod, for the table; default: all"
+    )
     parser.add_argument("--ranks", type=int, default=2, help="for the table")
     parser.add_argument("--hosts", type=int, choices=[2, 4, 8], action="append", help="for links")
-    parser.add_argument("--plot", type=Path, help="an SVG file for the table's ratios")
+    parser.add_argument("--plot", type=Path, help="an SVG file for the table, or for `race`")
     parser.add_argument("--here", action="store_true", help="use this Python for every suite")
     parser.add_argument("names", nargs="*", help=f"{', '.join(SUITES)}, or rows of the table")
     options = parser.parse_args()
@@ -38,6 +43,10 @@ def main() -> None:
             continue
         command = [Path(__file__).parents[1] / "python", environment, __file__, "--here", suite]
         command += [f"--launches={options.launches}", f"--ranks={options.ranks}", *options.cases]
+        command += [
+            f"--rounds={options.rounds}",
+            *(f"--setting={x}" for x in options.setting or []),
+        ]
         command += [f"--hosts={hosts}" for hosts in options.hosts]
         subprocess.run(command + [f"--plot={options.plot}"] * bool(options.plot), check=True)
 

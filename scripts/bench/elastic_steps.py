@@ -21,7 +21,7 @@ class Comm:
         array[:] = hvd.broadcast_object(array)
 
 
-def allreduces(name: str, comm: Comm) -> float:
+def allreduces(name: str, comm: Comm) -> None:
     shapes, depth = cases.TABLE[name]
     inputs = [cases.pattern(shape, i) + comm.rank for i, shape in enumerate(shapes)]
     outputs = list(map(np.zeros_like, inputs))
@@ -35,25 +35,22 @@ def allreduces(name: str, comm: Comm) -> float:
             for call in calls:
                 call.wait()
 
-    time = cases.median_ms(step, comm)
+    cases.take_turns(name, step, comm)
     for index, output in enumerate(outputs):
         expected = cases.pattern(output.shape, index) + (comm.size - 1) / 2
         cases.require(np.array_equal(output, expected), name)
-    return time
 
 
-def training(comm: Any) -> float:
+def training(comm: Any) -> None:
     import torch
     import torch_steps
 
     torch.set_num_threads(1)
-    return torch_steps.training("hvd_tf", comm)
+    torch_steps.training("hvd_tf", comm)
 
 
 if __name__ == "__main__":
     hvd.init()
     comm = Comm()
-    figures = {
-        x: training(comm) if x == cases.TRAINING else allreduces(x, comm) for x in sys.argv[1:]
-    }
-    cases.publish(figures, comm.rank)
+    for name in sys.argv[1:]:
+        training(comm) if name == cases.TRAINING else allreduces(name, comm)

@@ -41,7 +41,7 @@ def mirrored(packing: str) -> Contender:
     return average, strategy.run
 
 
-def measure(contender: Contender, name: str) -> float:
+def measure(contender: Contender, name: str) -> None:
     average, run = contender
     shapes, depth = cases.TABLE[name]
     variables = [tf.Variable(cases.pattern(s, i) + comm.rank) for i, s in enumerate(shapes)]
@@ -53,16 +53,16 @@ def measure(contender: Contender, name: str) -> float:
         return values
 
     step = tf.function(lambda: run(body), autograph=False)
-    time = cases.median_ms(step, comm)
+    cases.take_turns(name, step, comm)
     for index, output in enumerate(step()):
         expected = cases.pattern(shapes[index], index) + (comm.size - 1) / 2
         cases.require(np.array_equal(output, expected), name)
-    return time
 
 
 def main(who: str, *names: str) -> None:
     contender = ours() if who == "hvd_tf" else mirrored(who)
-    cases.publish({name: measure(contender, name) for name in names}, comm.rank)
+    for name in names:
+        measure(contender, name)
     comm.Barrier()
 
 

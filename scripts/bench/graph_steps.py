@@ -129,6 +129,22 @@ class Case:
 
         return step, check
 
+    def small_variables(self) -> Work:
+        weights = [self.variable(pattern((256,), index)) for index in range(1000)]
+        loss = tf.add_n([tf.reduce_sum(tf.square(weight)) for weight in weights]) * (rank + 1.0)
+        optimizer = tf.train.GradientDescentOptimizer(1e-4)
+        if self.hvd is not Alone:
+            optimizer = self.hvd.DistributedOptimizer(optimizer)
+        step = optimizer.minimize(loss, var_list=weights)
+        factor = 1 - 2e-4 * (rank + 1 if self.hvd is Alone else (size + 1) / 2)
+
+        def check(session: Any) -> Any:
+            before = np.array(session.run(weights))
+            session.run(step)
+            return np.allclose(session.run(weights), before * factor, rtol=1e-6)
+
+        return step, check
+
     def overlapped(self) -> Work:
         """Each layer's backward pass sleeps, as the host does while a GPU computes."""
         seconds = float(os.environ["BACKWARD_SECONDS"]) / len(cases.OVERLAP_SHAPES)
@@ -158,6 +174,8 @@ class Case:
     def build(self) -> Work:
         if self.name == cases.OVERLAP:
             return self.overlapped()
+        if self.name == cases.SMALL_VARIABLES:
+            return self.small_variables()
         if self.name in cases.STEPS:
             return self.training()
         if self.name.startswith("sparse"):
@@ -195,8 +213,7 @@ def measure(hvd: Any, name: str) -> Dict[str, float]:
     with tf.Session(config=config()) as session:
         session.run(case.initializers, case.feeds)
         before = resident_mib()
-        seconds = cases.SECONDS_PER_CASE * (2 if name in cases.STEPS else 1)
-        figures[name] = cases.median_ms(lambda: session.run(step), comm, seconds)
+        cases.take_turns(cases.unsharded(name), lambda: session.run(step), comm)
         figures[f"{name}: memory"] = resident_mib() - before
         before = bytes_on_link()
         cases.require(check(session), name)

@@ -1,10 +1,27 @@
-"""Draws how many times as fast hvd_tf is in each case."""
+"""Draws the results of the benchmarks."""
 
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Dict, Sequence
 
+import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+
+matplotlib.rcParams["svg.fonttype"] = "none"  # text stays text, which keeps the files small
+
+
+def curves(runs: Dict[str, Any], target: float, path: Path) -> None:
+    """Each run is a list of seconds and accuracies."""
+    figure = Figure(figsize=(8, 4), tight_layout=True)
+    axes = figure.subplots()
+    for name, points in runs.items():
+        seconds, accuracies = np.transpose(points)
+        axes.plot(seconds, 100 * accuracies, "--" if "no link" in name else "-", label=name)
+    axes.axhline(100 * target, color="#8a94a0", linewidth=0.7)
+    axes.set(xlabel="Seconds of training", ylabel="Test accuracy in %", xlim=0, ylim=(72, None))
+    axes.legend(frameon=False, loc="lower right")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None})
 
 
 def ratios(rows: Sequence[Sequence[Any]], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Times PyTorch under mpirun. Usage: torch_steps.py hvd_tf|ddp|gloo|none|ray CASE..."""
+"""Times PyTorch under mpirun. Usage: torch_steps.py hvd_tf|ddp|hook|fused|gloo|none|ray CASE..."""
 
 import functools
 import os
@@ -20,10 +20,9 @@ from hvd_tf.torch import ddp
 RATE = 0.001
 ADAM = "Adam"
 IS_VIEW = "BUCKET_VIEW" in os.environ
-DDP_FORMS = {"no hook": "ddp", "`allreduce_hook`": "hook", "`hook_then_optimizer`": "fused"}
 
 
-def allreduces(who: str, name: str, comm: Any) -> float:
+def allreduces(who: str, name: str, comm: Any) -> None:
     shapes = cases.TABLE[name][0] if name == cases.RESNET else [(cases.TORCH_SIZES[name],)]
     starts = [torch.from_numpy(cases.pattern(s, i) + comm.rank) for i, s in enumerate(shapes)]
     tensors = list(map(torch.zeros_like, starts))  # which summing in place keeps finite
@@ -37,13 +36,31 @@ def allreduces(who: str, name: str, comm: Any) -> float:
             for handle in [hvd.allreduce_async_(tensor, op=hvd.Sum) for tensor in tensors]:
                 hvd.synchronize(handle)
 
-    time = cases.median_ms(step, comm, 2 if name == cases.RESNET else cases.SECONDS_PER_CASE)
+    cases.take_turns(name, step, comm)
     tensors = starts
     step()
     for index, tensor in enumerate(tensors):
         expected = cases.pattern(shapes[index], index) * comm.size + sum(range(comm.size))
         cases.require(np.array_equal(tensor.numpy(), expected), name)
-    return time
+
+
+def messages(who: str, name: str, comm: Any) -> None:
+    """A step is a round trip."""
+    sent = torch.from_numpy(cases.pattern((cases.MESSAGES[name],)))
+    tensor, peer = sent.clone() * (comm.rank == 0), 1 - comm.rank
+
+    def step() -> None:
+        nonlocal tensor
+        for sender in 0, 1:
+            if comm.rank == sender:
+                (dist if who == "gloo" else hvd).send(tensor, peer)
+            elif who == "gloo":
+                dist.recv(tensor, peer)
+            else:
+                tensor = hvd.recv(sent.shape, sent.dtype, peer)
+
+    cases.take_turns(name, step, comm)
+    cases.require(torch.equal(tensor, sent), name)
 
 
 def dense_model() -> Any:
@@ -57,12 +74,12 @@ def batch_of(ranks: Sequence[int]) -> Any:
     return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*map(cases.batch, ranks))]
 
 
-def with_ddp(model: Any, is_view: bool) -> Any:
+def with_ddp(model: Any) -> Any:
     bucket = int(os.environ.get("BUCKET_MIB", 25))
-    return DistributedDataParallel(model, gradient_as_bucket_view=is_view, bucket_cap_mb=bucket)
+    return DistributedDataParallel(model, gradient_as_bucket_view=IS_VIEW, bucket_cap_mb=bucket)
 
 
-def adam(who: str, comm: Any) -> float:
+def adam(who: str, comm: Any) -> None:
     model, alone = dense_model(), dense_model()
     settings: Any = dict(lr=RATE, eps=1e-4, fused="FUSED" in os.environ or None)
     optimizer: Any = torch.optim.Adam(model.parameters(), **settings)
@@ -75,7 +92,7 @@ def adam(who: str, comm: Any) -> float:
             parameters_as_bucket_view="WEIGHT_VIEW" in os.environ,
             **settings,
         )
-        model = with_ddp(model, IS_VIEW)
+        model = with_ddp(model)
 
     def step(model: Any, optimizer: Any, x: Any, labels: Any) -> None:
         optimizer.zero_grad()
@@ -88,16 +105,16 @@ def adam(who: str, comm: Any) -> float:
     step(alone, torch.optim.Adam(alone.parameters(), **settings), *whole)
     for actual, expected in zip(model.parameters(), alone.parameters()):
         cases.require(torch.allclose(actual, expected, atol=1e-5), ADAM)
-    return cases.median_ms(own_step, comm, 2)
+    cases.take_turns(ADAM, own_step, comm)
 
 
-def training(who: str, comm: Any, is_view: bool = IS_VIEW) -> float:
+def training(who: str, comm: Any) -> None:
     model, alone = dense_model(), dense_model()
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     if who == "hvd_tf":
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     elif who != "none":
-        model = with_ddp(model, is_view)
+        model = with_ddp(model)
     if who == "hook":
         model.register_comm_hook(None, ddp.allreduce_hook)
     if who == "fused":
@@ -116,10 +133,10 @@ def training(who: str, comm: Any, is_view: bool = IS_VIEW) -> float:
     cross_entropy(alone(whole[0]), whole[1]).backward()
     for actual, expected in zip(model.parameters(), alone.parameters()):
         cases.require(torch.allclose(actual.grad, expected.grad, atol=1e-5), cases.TRAINING)
-    return cases.median_ms(step, comm, 2)
+    cases.take_turns(cases.TRAINING, step, comm)
 
 
-def measure(who: str, names: Sequence[str]) -> Dict[str, float]:
+def measure(who: str, names: Sequence[str]) -> None:
     if who != "gloo":
         hvd.init()
     from mpi4py import MPI
@@ -130,23 +147,19 @@ def measure(who: str, names: Sequence[str]) -> Dict[str, float]:
         store = comm.bcast(tempfile.mktemp())
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{store}", rank=comm.rank, world_size=comm.size)
-    elif who == "ddp":
+    elif who in ("ddp", "hook", "fused"):
         dist.init_process_group("hvd_tf")
     steps: Dict[str, Any] = {cases.TRAINING: training, ADAM: adam}
-    figures = {
-        name: steps[name](who, comm) if name in steps else allreduces(who, name, comm)
-        for name in names
-    }
-    if who == "ddp":  # it takes no cases, and times all its forms in one launch
-        for setting, is_view in [("defaults", False), ("bucket view", True)]:
-            for name, form in DDP_FORMS.items():
-                figures[f"DDP on hvd_tf, {name}, {setting}"] = training(form, comm, is_view)
+    for name in names:
+        if name in steps:
+            steps[name](who, comm)
+        else:
+            (messages if name in cases.MESSAGES else allreduces)(who, name, comm)
     if dist.is_initialized():
         dist.destroy_process_group()
-    return figures if comm.rank == 0 else {}
 
 
-def under_ray(names: Sequence[str]) -> Dict[str, float]:
+def under_ray(names: Sequence[str]) -> None:
     from harness import cluster
 
     from hvd_tf.ray import RayExecutor
@@ -155,13 +168,10 @@ def under_ray(names: Sequence[str]) -> Dict[str, float]:
         cluster.connect(address)
         executor = RayExecutor(RayExecutor.create_settings(), num_workers=2)
         executor.start()
-        figures = executor.run(measure, ["hvd_tf", names])[0]
+        executor.run(measure, ["hvd_tf", names])
         executor.shutdown()
-    return figures
 
 
 if __name__ == "__main__":
     who, *names = sys.argv[1:]
-    result = under_ray(names) if who == "ray" else measure(who, names)
-    if result:
-        cases.publish(result, 0)
+    under_ray(names) if who == "ray" else measure(who, names)

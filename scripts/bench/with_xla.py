@@ -1,32 +1,44 @@
-"""The suite for collectives inside XLA."""
+"""The suites for collectives inside XLA."""
 
 from typing import Any
 
+import cases
+import numpy as np
 from against_others import KEPT_HEAP
-from cases import RESNET
 from contest import Contender, hold, print_table
+from harness.hosts import Link
+from on_links import on_link
+from series import Series
+
+
+def contender(case: str, is_compiled: bool, layout: Any = 2) -> Contender:
+    # Compiling a collective changes malloc's thresholds, so all get them.
+    return Contender("xla_steps.py", [case, str(int(is_compiled))], layout, KEPT_HEAP)
 
 
 def xla(options: Any) -> None:
-    # Compiling a collective changes malloc's thresholds, so one process gets them too.
-    contenders = {
-        "gradients": Contender("xla_steps.py", ["gradients"]),
-        "One process": Contender("xla_steps.py", ["training"], 1, KEPT_HEAP),
-        "Two ranks": Contender("xla_steps.py", ["training"], 2, KEPT_HEAP),
-    }
-    times = hold(contenders, options.launches)
-    outside, inside = times.pop("gradients").values()
-    print_table(
-        "XLA: allreduce",
-        ["Case", "Outside XLA", "Inside", "Times as long"],
-        [[RESNET, outside, inside, inside / outside]],
-    )
-    gains = {name: each["uncompiled"] / each["compiled"] for name, each in times.items()}
-    print_table(
-        "XLA: a Keras training step",
-        ["Job", "Uncompiled", "Compiled", "Times as fast", "Share of one process's gain"],
-        [
-            [name, *each.values(), gains[name], (gains[name] - 1) / (gains["One process"] - 1)]
-            for name, each in times.items()
-        ],
-    )
+    rows = []
+    for title, case, ranks in [
+        (cases.RESNET, "gradients", 2),
+        ("A Keras step, one process", "training", 1),
+        ("A Keras step, two ranks", "training", 2),
+    ]:
+        both = {str(x): contender(case, x, ranks) for x in (False, True)}
+        outside, inside = (each["step"] for each in hold(both, options.rounds).values())
+        rows.append([title, outside, inside, outside / inside])
+    print_table("XLA", ["Case", "Uncompiled", "Compiled", "Times as fast"], rows)
+
+
+def xla_overlap(options: Any) -> None:
+    alone = {"no communication": contender("alone", True)}
+    seconds = hold(alone, 5)["no communication"]["step"] / 1000
+    link = Link(8 * cases.total_bytes(cases.BACKWARD_SHAPES) / seconds, 0.0025)
+    linked = {"compiled": contender("backward", True, "1+1")}
+    linked["uncompiled"] = contender("backward", False, "1+1")
+    times = hold({**alone, **on_link(linked, link)}, options.rounds)
+    computing: Any = times["no communication"]["step"]
+    longer = Series(np.maximum(computing.rounds, seconds * 1000))
+    rows = [["the gradients at the link's rate", seconds * 1000, seconds * 1000 / longer]]
+    rows += [[name, each["step"], each["step"] / longer] for name, each in times.items()]
+    title = f"A compiled backward pass on 2 hosts, {link.bits_per_second / 1e9:.2g} Gbit/s, 2.5 ms"
+    print_table(title, ["Step", "ms", "Times the longer part"], rows)

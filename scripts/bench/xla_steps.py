@@ -1,8 +1,8 @@
-"""Times a step outside XLA and inside, in turns. Usage: xla_steps.py gradients|training"""
+"""Times a step outside XLA or inside. Usage: xla_steps.py gradients|training|backward|alone 0|1"""
 
-import statistics
+import functools
 import sys
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict
 
 import cases
 import numpy as np
@@ -13,7 +13,6 @@ import hvd_tf as hvd
 
 comm = MPI.COMM_WORLD
 keras = tf.keras
-TURNS = 3
 BATCH, TOKENS, WIDTH, BLOCKS = 16, 64, 64, 4
 
 
@@ -45,17 +44,43 @@ def training(jit_compile: bool) -> Callable[[], Any]:
     return lambda: model.train_function(batches)
 
 
-def main(case: str) -> None:
+def backward(jit_compile: bool, is_alone: bool = False) -> Callable[[], Any]:
+    """Only the backward pass of each layer computes, since nothing could hide a forward one."""
+    rows, width = cases.BACKWARD_ROWS, cases.BACKWARD_SHAPES[0][0]
+    inputs = tf.Variable(tf.fill([rows, width], (comm.rank + 1) / rows))
+    weights = [tf.Variable(tf.eye(width)) for _ in cases.BACKWARD_SHAPES]
+
+    @tf.custom_gradient
+    def layer(hidden: Any, weight: Any) -> Any:
+        def gradients(grad: Any) -> Any:
+            return tf.matmul(grad, weight, transpose_b=True), tf.matmul(
+                inputs, grad, transpose_a=True
+            )
+
+        return tf.identity(hidden), gradients
+
+    @tf.function(jit_compile=jit_compile)
+    def step() -> Any:
+        with tf.GradientTape() as tape:
+            hidden = inputs
+            for weight in weights:
+                hidden = layer(tf.convert_to_tensor(hidden), tf.convert_to_tensor(weight))
+            loss = tf.reduce_sum(hidden * inputs) * rows / (comm.rank + 1)
+        return (tape if is_alone else hvd.DistributedGradientTape(tape)).gradient(loss, weights)
+
+    mean = comm.rank + 1 if is_alone else (comm.size + 1) / 2
+    cases.require(all(np.allclose(grad, mean, rtol=1e-3) for grad in step()), "backward")
+    return step
+
+
+def main(case: str, is_compiled: str) -> None:
     hvd.init()
-    if case == "training":  # so that one process has no more cores than a rank has
+    if case != "gradients":  # so that one process has no more cores than a rank has
         tf.config.threading.set_intra_op_parallelism_threads(1)
         tf.config.threading.set_inter_op_parallelism_threads(1)
-    build = {"gradients": gradients, "training": training}[case]
-    steps = {"uncompiled": build(False), "compiled": build(True)}
-    times: Dict[str, List[float]] = {name: [] for name in steps}
-    for name in [*steps] * TURNS:
-        times[name].append(cases.median_ms(steps[name], comm))
-    cases.publish({name: statistics.median(each) for name, each in times.items()}, comm.rank)
+    builders: Dict[str, Any] = {"gradients": gradients, "training": training, "backward": backward}
+    build = functools.partial(backward, is_alone=True) if case == "alone" else builders[case]
+    cases.take_turns("step", build(is_compiled == "1"), comm)
 
 
 if __name__ == "__main__":

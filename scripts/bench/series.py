@@ -1,0 +1,41 @@
+"""A figure that keeps the rounds behind it, so that ratios are taken round by round."""
+
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+
+
+class Series(float):
+    """Its value is the median. The quotient of two series prints with its quartiles."""
+
+    rounds: np.ndarray
+    is_ratio: bool
+
+    def __new__(cls, rounds: Any, is_ratio: bool = False) -> "Series":
+        series = super().__new__(cls, np.median(rounds))
+        series.rounds, series.is_ratio = np.asarray(rounds, np.float64), is_ratio
+        return series
+
+    def __truediv__(self, other: Any) -> float:
+        if isinstance(other, Series):
+            return Series(self.rounds / other.rounds, is_ratio=True)
+        return float(self) / other
+
+
+def geometric_mean(ratios: Iterable[Any]) -> float:
+    logs = np.log([each.rounds for each in ratios])
+    return Series(np.exp(logs.mean(axis=0)), is_ratio=True)
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    rule = ["---" if isinstance(value, str) else "--:" for value in rows[0]]
+    lines = [" | ".join(map(_cell, row)) for row in [header, rule, *rows]]
+    print(f"\n### {title}\n", *(f"| {line} |" for line in lines), sep="\n", flush=True)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Series) and value.is_ratio:
+        return "{} ({}–{})".format(*map(_cell, np.percentile(value.rounds, [50, 25, 75])))
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
