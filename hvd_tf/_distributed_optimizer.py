@@ -30,6 +30,7 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
     sharded: bool = False,
     check_replicas: bool = True,
+    sync_every: int = 1,
 ) -> Any:
     """Wraps an optimizer so that ``compute_gradients`` reduces.
 
@@ -39,7 +40,8 @@ def DistributedOptimizer(
         optimizer: A ``tf.compat.v1.train.Optimizer`` or a Keras optimizer.
         name: The same on every rank. It keeps apart models that train at the same time.
         use_locking: As for any v1 optimizer.
-        device_dense, device_sparse, compression: As for ``allreduce``.
+        device_dense, device_sparse: As for ``allreduce``.
+        compression: As for ``allreduce``, or ``Compression.low_rank(rank)``.
         sparse_as_dense: Turns ``tf.IndexedSlices`` into dense tensors first.
         backward_passes_per_step: How many passes to sum before reducing and applying.
         op: As for ``allreduce``. With ``Adasum``, each rank steps and the changes are merged.
@@ -54,6 +56,8 @@ def DistributedOptimizer(
             copy of the optimizer's state. Checkpoints stay ordinary.
         check_replicas: Compares the ranks' variables after the 8th update and then rarely. Those
             that differ get the root's values, with a warning.
+        sync_every: Each rank takes so many updates alone, and then the ranks average their weights.
+            End a training loop of your own with ``hvd.join()``. See docs/slow-links.md.
 
     Raises:
         TypeError: ``optimizer`` is no optimizer.

@@ -82,7 +82,7 @@ class KerasAccumulator(Accumulator):
 
     def _on_any_rank(self, uses: Any) -> Any:
         is_local = list(map(self._exchange.is_local, self._sources.values()))
-        if not self._exchange.has_peers() or all(is_local):
+        if not self._exchange.reduces_gradients() or all(is_local):
             return uses
         shared = [place for place, local in enumerate(is_local) if not local]
         base = f"{self._exchange.prefix()}uses of {len(shared)} variables"

@@ -8,7 +8,7 @@ from hvd_tf._core import objects
 from hvd_tf._core.bootstrap import progress
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training import replicas
-from hvd_tf._keras import batch_norm, replication
+from hvd_tf._keras import batch_norm, replication, round_ends
 from hvd_tf._keras.compat import keras, keras_of, keras_of_class, models
 from hvd_tf._keras.compat.callbacks import Callback
 from hvd_tf._keras.elastic_state import synced_models
@@ -137,6 +137,7 @@ class CheckReplicasCallback(Callback):
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self._schedule.is_due():
             return
+        round_ends.finish(self.model)
         if self._check is None:
             reducer = reducer_of(self.model.optimizer)
             shared = replication.without_local(self.model.trainable_weights, self.model, [])

@@ -31,7 +31,7 @@ def _clipped(exchange: GradientExchange, grads: List[Any], sources: List[Any], l
     present = [(grad, exchange.is_local(x)) for grad, x in zip(grads, sources) if grad is not None]
     local = [grad for grad, is_local in present if is_local]
     shared = [grad for grad, is_local in present if not is_local]
-    if not (local and shared and exchange.has_peers()):
+    if not (local and shared and exchange.reduces_gradients()):
         return grads
     base = f"{exchange.prefix()}norm of the local gradients"
     set_id = id_of(exchange.options.process_set)

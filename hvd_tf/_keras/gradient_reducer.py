@@ -20,9 +20,10 @@ from hvd_tf._keras.updates import UpdateCounter
 from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import keys, raw
-from hvd_tf._tensorflow.reduced_gradients import Origin, values_of
+from hvd_tf._tensorflow.reduced_gradients import Origin, Reduction, values_of
 from hvd_tf._tensorflow.training import assertions, fingerprints, variable_names
-from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, densified, divided
+from hvd_tf._tensorflow.training.accumulation import densified
+from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, divided
 from hvd_tf._tensorflow.training.sharding import Sharding, replaced
 
 _REMEDY = (
@@ -142,7 +143,7 @@ class GradientReducer:
         if not origin.reductions or self.exchange.is_local(source):
             return origin
         ours = self.options.process_set
-        marks = origin.reductions if origin.is_in_graph else origin.reductions[-1:]
+        marks = origin.reductions if origin.is_in_graph else self._latest(origin.reductions)
         covering = [each for each in marks if each.covers(ours)]
         if origin.has_backward_pass:  # then the script's own allreduce gave only a factor
             covering = [each for each in covering if each.is_of(source)]
@@ -159,8 +160,18 @@ class GradientReducer:
         is_certain = origin.is_certain and len(covering) == len(marks)
         return origin._replace(reductions=covering, is_certain=is_certain)
 
+    def _latest(self, marks: List[Reduction]) -> List[Reduction]:
+        """Another optimizer may have counted a pass of the same variable since this one has."""
+        accumulators = list(self._accumulators.values())
+        for mark in reversed(marks):
+            if not isinstance(mark.counted_as, Pass):
+                break
+            if mark.counted_as.accumulator in accumulators:
+                return [mark]
+        return marks[-1:]
+
     def _may_be_from_script(self, grad: Any, source: Any) -> bool:
-        if self.exchange.is_local(source) or not self.exchange.has_peers():
+        if self.exchange.is_local(source) or not self.exchange.reduces_gradients():
             return False
         since = self._applied_at.get(id_of_variable(source), self._made_at)
         return reduced_gradients.may_be_from_script(
@@ -175,7 +186,7 @@ class GradientReducer:
         is_same: Any = True
         shared = [i for i in found.doubtful if not self.exchange.is_local(sources[i])]
         compared = shared + found.untraceable
-        if compared and self.exchange.has_peers():
+        if compared and self.exchange.reduces_gradients():
             base = f"{self.name or 'optimizer'}/fingerprints of {len(compared)} gradients"
             set_id, values = id_of(self.options.process_set), [grads[i] for i in compared]
             same = fingerprints.are_same_on_all_ranks(values, base, set_id)
@@ -250,7 +261,7 @@ class GradientReducer:
                 # One sum may take both local and reduced gradients, so all of it is reduced.
                 local = {i for i in known if self.exchange.is_local(sources[i])}
                 grads = list(grads)
-                shared = sorted(known - local) if self.exchange.has_peers() else []
+                shared = sorted(known - local) if self.exchange.reduces_gradients() else []
                 gain = self._gain(sources) if shared else None
                 for i in shared:
                     is_reduced = True if i in found.reduced else is_same

@@ -31,6 +31,7 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
     sharded: bool = False,
     check_replicas: bool = True,
+    sync_every: int = 1,
 ) -> Any:
     """A copy of a Keras optimizer that reduces gradients over all ranks before it uses them.
 
@@ -41,7 +42,8 @@ def DistributedOptimizer(
         name: Keeps these gradients apart from those of a model that another thread trains.
         device_dense: The device that reduces dense gradients. By default TensorFlow chooses.
         device_sparse: The same for sparse gradients.
-        compression: ``hvd.Compression.fp16`` halves the bytes that travel.
+        compression: ``hvd.Compression.fp16`` halves the bytes that travel, and ``low_rank(rank)``
+            sends far fewer.
         sparse_as_dense: Whether to make ``tf.IndexedSlices`` dense, instead of gathering rows.
         gradient_predivide_factor: Divides gradients before the sum, and multiplies them after.
             With ``op=Sum`` it has no effect, and causes a warning.
@@ -57,11 +59,14 @@ def DistributedOptimizer(
             copy of the optimizer's state. Saved models stay ordinary.
         check_replicas: Compares the ranks' variables after the 8th update and then rarely. Those
             that differ get the root's values, with a warning.
+        sync_every: Each rank takes so many updates alone, and then the ranks average their weights.
+            End a training loop of your own with ``hvd.join()``. See docs/slow-links.md.
 
     Raises:
         TypeError: ``optimizer`` is not a Keras optimizer.
         ValueError: An option is invalid, or ``sharded`` is set for an optimizer that may need
-            whole variables. The standalone Keras' optimizers neither accumulate nor shard.
+            whole variables. The standalone Keras' optimizers cannot accumulate, shard or take
+            ``sync_every``.
         RuntimeError: Keras runs on another back end than TensorFlow.
 
     Example:
@@ -106,6 +111,7 @@ def PartialDistributedOptimizer(
     scale_local_gradients: bool = True,
     sharded: bool = False,
     check_replicas: bool = True,
+    sync_every: int = 1,
 ) -> Any:
     """``DistributedOptimizer``, which leaves the gradients of some layers unreduced.
 

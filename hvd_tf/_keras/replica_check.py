@@ -64,8 +64,9 @@ def checked(
     replicas.add(sources)
 
     def counted_update(grads: List[Any]) -> Any:
-        result = update(replicas.counted(grads, sources))
+        grads = replicas.counted(grads, sources)
+        result, combined = replicas.in_rounds(lambda: update(grads), grads, sources)
         replicas.after_update()
-        return result
+        return result if combined is None or replicas.graph is None else combined
 
     return counted_update

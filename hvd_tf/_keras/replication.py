@@ -31,7 +31,8 @@ def check_options(model: Any) -> None:
         is_mean = options.passes > 1 and bool(options.average_aggregated_gradients)
         mine = (
             f"op={reductions.NAMES[options.op]}, backward_passes_per_step={options.passes}, "
-            f"average_aggregated_gradients={is_mean}, sharded={options.sharded}"
+            f"average_aggregated_gradients={is_mean}, sharded={options.sharded}, "
+            f"sync_every={options.sync_every}{f', {options.low_rank}' if options.low_rank else ''}"
         )
     everyones = objects.allgather_object((members, mine), name=key(model, "optimizer options"))
     for rank, (members, theirs) in enumerate(everyones):

@@ -4,7 +4,7 @@ import functools
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import clipping, compat, replica_check, sharding, symbolic
+from hvd_tf._keras import clipping, compat, replica_check, round_ends, sharding, symbolic
 from hvd_tf._keras.compat import models, old_clipping, optimizers
 from hvd_tf._keras.gradient_reducer import GradientReducer
 from hvd_tf._keras.updates import update_on_last_pass
@@ -21,6 +21,10 @@ def reducer_of(optimizer: Any) -> Optional[GradientReducer]:
 def distribute(optimizer: Any, options: ReductionOptions, name: Optional[str]) -> GradientReducer:
     keras = compat.keras_of(optimizer)
     _patch_keras(keras)
+    if options.low_rank:
+        _report_loss_scales(keras)
+    if options.sync_every > 1:
+        round_ends.add_to_every_fit(keras)
     inner = optimizers.innermost(optimizer)
     reducer = GradientReducer(keras, options, name)
     for each in [inner] if inner is optimizer else [inner, optimizer]:
@@ -75,6 +79,26 @@ def _patch_keras(keras: compat.Keras) -> None:
         setattr(scaler, optimizers.applying_method(scaler), _applying(scaler))
 
     models.guard_automatic_xla(keras, _communicates, cannot_compile)
+
+
+@functools.lru_cache(maxsize=None)
+def _report_loss_scales(keras: compat.Keras) -> None:
+    """A loss scaler of Keras 2 has the optimizer inside it compute the scaled gradients."""
+
+    def reporting(method: Any) -> Any:
+        @tf_compat.entry_point
+        def compute(self: Any, *args: Any, **kwargs: Any) -> Any:
+            reducer = reducer_of(self)
+            if reducer is None:
+                return method(self, *args, **kwargs)
+            with reducer.exchange.scaled_by(lambda: self.get_scaled_loss(tf.constant(1.0))):
+                return method(self, *args, **kwargs)
+
+        return compute
+
+    for scaler in optimizers.loss_scaler_classes(keras):
+        for name in optimizers.computing_methods(scaler):
+            setattr(scaler, name, reporting(getattr(scaler, name)))
 
 
 def _communicates(model: Any) -> bool:
@@ -184,7 +208,8 @@ def _apply(
         update = old_clipping.before(update, optimizer)
     if reducer is None or reducer.is_applying or all(grad is None for grad in grads):
         return update(grads)
-    with reducer.applying(optimizer, grads, sources) as (grads, passes):
+    scaled = reducer.exchange.scaled_by(lambda: optimizers.scale_to_undo(optimizer))
+    with scaled, reducer.applying(optimizer, grads, sources) as (grads, passes):
         if not passes:
             return replica_check.checked(optimizer, reducer.exchange, sources, update)(grads)
         # A loss scaler, too, runs only on the last pass, so all passes of an update share a scale.

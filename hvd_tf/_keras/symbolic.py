@@ -19,6 +19,7 @@ def check(optimizer: Any, options: ReductionOptions) -> None:
     for option, is_set in [
         (f"backward_passes_per_step={options.passes}", options.passes > 1),
         ("sharded=True", options.sharded),
+        (f"sync_every={options.sync_every}", options.sync_every > 1),
     ]:
         if is_set:
             raise ValueError(

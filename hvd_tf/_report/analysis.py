@@ -42,6 +42,7 @@ class Findings(NamedTuple):
     delays: List[Delay]
     straggler: Optional[Straggler]
     tensors: List[Tensor]  # the costliest first
+    is_bound_by_link: bool
 
 
 def analyse(events: List[Event]) -> Findings:
@@ -58,9 +59,22 @@ def analyse(events: List[Event]) -> Findings:
         moving = _covered(moves)
         shares[rank] = (_covered(waits[rank] + moves) - moving) / seconds, moving / seconds
     delays = _delays(collectives)
-    return Findings(
-        seconds, len(collectives), shares, delays, _straggler(delays, seconds), _tensors(events)
-    )
+    straggler, tensors = _straggler(delays, seconds), _tensors(events)
+    is_bound = _share_on_link(events) > 0.5
+    return Findings(seconds, len(collectives), shares, delays, straggler, tensors, is_bound)
+
+
+def _share_on_link(events: List[Event]) -> float:
+    """Of the time, that in which collectives between hosts have every rank, but have not ended."""
+    intervals = [
+        (max(part.called for part in parts), max(part.finished for part in parts))
+        for parts in _grouped(events, lambda e: (e.set, e.number)).values()
+        if len({part.host for part in parts}) > 1
+    ]
+    # The first quarter of the calls is left out, since starting up would hide a slow link.
+    intervals = sorted(intervals)[len(intervals) // 4 :]
+    seconds = max((end for _, end in intervals), default=0) - min(intervals, default=(0, 0))[0]
+    return _covered(intervals) / seconds if len(intervals) >= 8 and seconds > 0 else 0
 
 
 def _grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> Dict[Any, List[Any]]:

@@ -39,6 +39,12 @@ def headlines(found: Findings) -> List[str]:
             f"The longest wait was {duration(worst.seconds)}, for rank {worst.rank} to ask for "
             f"{worst.tensor!r}, at {worst.at:.1f} s."
         )
+    if found.is_bound_by_link:
+        lines.append(
+            "The job mostly waits for the link between its hosts. DistributedOptimizer sends far "
+            "fewer bytes with compression=hvd.Compression.low_rank(4) or sync_every=32, which "
+            "change the arithmetic. See docs/slow-links.md."
+        )
     return lines
 
 

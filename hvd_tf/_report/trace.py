@@ -16,10 +16,11 @@ class Event(NamedTuple):
     called: float
     started: float
     finished: float
+    host: str = ""
 
 
 def read(path: Path) -> List[Event]:
-    events, damaged = [], None
+    events, hosts, damaged = [], {}, None
     with open(path, encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             line = line.strip().rstrip(",")
@@ -30,11 +31,13 @@ def read(path: Path) -> List[Event]:
                     event = json.loads(line)
                     if "tensor" in event.get("args", ()):
                         events.append(_parse(event))
+                    elif event.get("name") == "thread_name":
+                        row, _, hosts[row] = event["args"]["name"].partition(" on ")
             except (ValueError, KeyError, TypeError, AttributeError):
                 damaged = number
     if not events:
         raise ValueError(f"{path} holds no collective that hvd_tf recorded.")
-    return events
+    return [event._replace(host=hosts.get(f"rank {event.rank}", "")) for event in events]
 
 
 def _parse(event: dict) -> Event:

@@ -3,6 +3,7 @@
 from typing import Any, Tuple
 
 from hvd_tf._core.compression import Compressor, NoneCompressor
+from hvd_tf._core.training.low_rank import LowRank
 from hvd_tf._tensorflow.compat import tf
 
 
@@ -32,8 +33,8 @@ class BF16Compressor(CastingCompressor):
 class Compression:
     """Values for ``compression=``: ``none``, or ``fp16`` or ``bf16`` to send floats in 16 bits.
 
-    Any object with ``compress(tensor) -> (tensor, context)`` and ``decompress(tensor, context)``
-    will do as well.
+    ``DistributedOptimizer`` also takes ``low_rank(rank)``, which sends far fewer bytes. Any object
+    with ``compress(tensor) -> (tensor, context)`` and ``decompress(tensor, context)`` will do too.
 
     Example::
 
@@ -43,3 +44,4 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+    low_rank = LowRank

@@ -6,6 +6,7 @@ import torch
 
 from hvd_tf._core.binding import calls
 from hvd_tf._core.compression import Compressor, NoneCompressor
+from hvd_tf._core.training.low_rank import LowRank
 
 __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
@@ -25,6 +26,7 @@ class FP16Compressor(Compressor):
 class Compression:
     """Values for ``compression=``: ``none``, and ``fp16``, which sends floats in half precision.
 
+    ``DistributedOptimizer`` also takes ``low_rank(rank)``, which sends far fewer bytes.
     Any object with ``compress(tensor) -> (tensor, ctx)`` and ``decompress(tensor, ctx)`` will do.
 
     Example:
@@ -33,6 +35,7 @@ class Compression:
 
     none = NoneCompressor
     fp16 = FP16Compressor
+    low_rank = LowRank
 
 
 def prepare(

@@ -5,12 +5,14 @@ import itertools
 import os
 import random
 
+import numpy as np
 import pytest
 
 import hvd_tf as hvd
 from hvd_tf._core.reductions import Adasum, Average, Max, Sum
 from hvd_tf._core.training import combinations as table
 from hvd_tf._core.training.combinations import features_of
+from hvd_tf._core.training.low_rank import LowRank
 from hvd_tf._core.training.options import ReductionOptions
 
 # A feature that does nothing without another.
@@ -19,6 +21,8 @@ WORDS = {
     table.SUM: "not Sum",
     table.ADASUM: "Adasum",
     table.OTHER_OP: "Max",
+    table.LOW_RANK: "low_rank",
+    table.LOCAL_STEPS: "sync_every",
     table.PREDIVIDE: "gradient_predivide_factor",
     table.ACCUMULATION: "backward_passes_per_step",
     table.AVERAGED_PASSES: "average_aggregated_gradients",
@@ -154,6 +158,13 @@ class Negating:
         return tensor * factor
 
 
+class OneRow(LowRank):
+    """Takes every tensor for a single row, so that rank 1 loses nothing."""
+
+    def matrix_shape(self, shape):
+        return (1, int(np.prod(shape))) if len(shape) > 1 else None
+
+
 def options_for(features, draw, fp16):
     """Arguments for `DistributedOptimizer`, less the process set, which must be registered."""
     ops = {table.SUM: Sum, table.ADASUM: Adasum, table.OTHER_OP: Max}
@@ -165,6 +176,8 @@ def options_for(features, draw, fp16):
     compressors = [fp16] + [Negating] * (table.OTHER_OP not in features)
     for feature, name, values in [
         (table.COMPRESSION, "compression", compressors),
+        (table.LOW_RANK, "compression", [OneRow(1)]),
+        (table.LOCAL_STEPS, "sync_every", [2, 3]),
         (table.PREDIVIDE, "gradient_predivide_factor", [4, 0.5]),
         (table.AVERAGED_PASSES, "average_aggregated_gradients", [True]),
         (table.GROUPS, "groups", [1, 2]),

@@ -13,6 +13,7 @@ from harness.ranks import on
 
 import hvd_tf as hvd
 from hvd_tf._report import analysis, trace
+from hvd_tf._report.text import render
 
 pytestmark = pytest.mark.legs("tf1.15", "latest")
 
@@ -49,6 +50,7 @@ def test_a_slow_rank_is_named(layout, tmp_path):
     # On one clock, no rank finishes a collective before another has asked for it. Clocks agree to
     # half a round trip, which on busy cores is a time slice.
     events = trace.read(path)
+    assert len({event.host for event in events} - {""}) == len(str(layout).split("+"))
     asked = {event.number: event.called for event in sorted(events, key=lambda e: e.called)}
     assert all(event.finished > asked[event.number] - 0.01 for event in events)
     rows = collections.defaultdict(list)
@@ -121,3 +123,15 @@ def test_starting_needs_the_variable():
     hvd.stop_timeline()
     with pytest.raises(ValueError, match="HOROVOD_TIMELINE=DYNAMIC"):
         hvd.start_timeline("unused")
+
+
+@pytest.mark.parametrize(
+    "hosts, moving, is_suggested", [("ab", 0.8, True), ("ab", 0.2, False), ("aa", 0.8, False)]
+)
+def test_fewer_bytes_are_suggested_to_a_job_that_waits_for_its_link(hosts, moving, is_suggested):
+    events = [
+        trace.Event("gradient", rank, 0, step, 10**6, step, step, step + moving, host)
+        for step in range(20)
+        for rank, host in enumerate(hosts)
+    ]
+    assert ("sync_every" in render(analysis.analyse(events))) == is_suggested

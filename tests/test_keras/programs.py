@@ -72,8 +72,9 @@ def draw(seed):
     options = covering.options_for(features, generator, hvd.Compression.fp16)
     op, passes = options["op"], options["backward_passes_per_step"]
     has_loss_scale, has_local = table.LOSS_SCALING in features, table.LOCAL_VARIABLES in features
+    steps_alone = table.LOCAL_STEPS in features
     if has_local:  # the loss is divided already where gradients are summed
-        options["scale_local_gradients"] = op == hvd.Average
+        options["scale_local_gradients"] = op == hvd.Average and not steps_alone
 
     def phase(number):
         def has(feature):
@@ -83,6 +84,8 @@ def draw(seed):
         styles = STYLES[:3] if is_compiled else STYLES
         style = styles[(seed + 3 * number) % len(styles)] if number < 2 else choice(styles)
         reducer = choice(["optimizer", "tape", "script", "optimizer" if IS_KERAS_3 else "compute"])
+        if steps_alone and reducer != "compute":  # a tape or the script would average each step
+            reducer = "optimizer"
         change = choice(["none", "scale", "clip" if table.CLIPPING in features else "none"])
         # Clipping one rank's gradient, or one pass's, is not clipping the whole batch's.
         if change == "clip" and reducer != "compute" and (reducer == "optimizer" or passes > 1):
@@ -110,6 +113,7 @@ def draw(seed):
             reducer, heads, change = "optimizer", (0, 1), "none"
         has_second = has_second and style not in FITTING and accident != "overflow"
         resumes = choice([False, False, True]) and not has_local  # one file has only the root's
+        has_second, resumes = has_second and not steps_alone, resumes and not steps_alone
         return Phase(
             style, is_compiled, reducer, heads, change, has_second, accident, early, resumes
         )
@@ -224,6 +228,8 @@ class Trainer:
     def distributed_tape(self, tape):
         names = ["op", "compression", "groups", "sparse_as_dense", "scale_local_gradients"]
         options = {name: x for name, x in self.program.options.items() if name in names}
+        if isinstance(options.get("compression"), hvd.Compression.low_rank):
+            del options["compression"]
         tape = hvd_tf.DistributedGradientTape(tape, process_set=self.team.process_set, **options)
         if self.program.has_local:
             tape.register_local_source(self.local)
@@ -282,14 +288,19 @@ class Trainer:
         if phase.early is None:
             return
         # The early member's rows count as zeros, and what is local to it stays as it is.
-        variables = self.model.optimizer.variables
-        variables = [*(variables() if callable(variables) else variables), *self.model.weights]
-        local = [x for x in variables if self.program.has_local and x.shape == self.local.shape]
+        local = list(filter(self.is_local, self.variables()))
         before, self.share = [each.numpy() for each in local], 1 / MEMBERS
         apply(compute([each[1 - phase.early :: MEMBERS] for each in batches[-1]]))
         self.share = 1.0
         for variable, old in zip(local, before):
             variable.assign(np.where(np.arange(MEMBERS)[:, None] == phase.early, old, variable))
+
+    def variables(self):
+        state = self.model.optimizer.variables
+        return [*(state() if callable(state) else state), *self.model.weights]
+
+    def is_local(self, variable):
+        return self.program.has_local and variable.shape == self.local.shape
 
     def run(self, phase, batches):
         member, passes = self.team.rank, self.program.passes
@@ -300,7 +311,7 @@ class Trainer:
                 for i in range(passes)
             ]
             self.train(phase, parts)
-        if phase.early is not None:
+        if phase.early is not None or "sync_every" in self.program.options:
             hvd_tf.join()
 
     def train(self, phase, parts):
@@ -375,3 +386,37 @@ class Trainer:
     def weights(self, member):
         """Of a local variable, the member's own row."""
         return [x.numpy()[member] if x is self.local else x.numpy() for x in self.model.weights]
+
+
+class Members:
+    """The reference for ``sync_every``: a plain trainer for each member, and NumPy's means."""
+
+    def __init__(self, program):
+        self.period = program.options["sync_every"]
+        self.trainers = [Trainer(program) for _ in range(MEMBERS)]
+        self.layers = self.trainers[0].layers
+
+    def run_plainly(self, phase, batches):
+        for step, batch in enumerate(batches, 1):
+            members = [x for x in range(MEMBERS) if step < len(batches) or x != phase.early]
+            for member in members:
+                compute, apply = self.trainers[member].halves(phase)
+                apply(compute([each[member::MEMBERS] for each in batch]))
+            if step % self.period == 0:
+                self.combine(members)
+        # A member that has stopped early takes part only with updates of the last round.
+        self.combine(range(MEMBERS) if (len(batches) - 1) % self.period else members)
+        if phase.early is not None:
+            early, last = self.trainers[phase.early], self.trainers[1 - phase.early]
+            for own, theirs in zip(early.variables(), last.variables()):
+                if not early.is_local(own):
+                    own.assign(theirs)
+
+    def combine(self, members):
+        for weights in zip(*(self.trainers[member].model.weights for member in members)):
+            mean = np.mean([weight.numpy() for weight in weights], 0)
+            for weight in [] if self.trainers[0].is_local(weights[0]) else weights:
+                weight.assign(mean)
+
+    def weights(self, member):
+        return self.trainers[member].weights(member)

@@ -21,7 +21,7 @@ from hvd_tf._core.training import combinations as table
 from hvd_tf._core.training import sharding
 from test_keras.models import IS_1, keras, sgd
 from test_keras.models import environment as environment
-from test_keras.programs import Trainer, batches_of, draw
+from test_keras.programs import Members, Trainer, batches_of, draw
 
 pytestmark = pytest.mark.skipif(
     IS_1, reason="1.15 has no train_step, and graph mode no custom loops"
@@ -34,7 +34,8 @@ def check(seed, folder):
     tolerance = 3e-3 if program.options.get("compression") is hvd.Compression.fp16 else 5e-5
     with covering.Team(program.features()) as team, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Keras warns of every unused weight
-        shared, whole = Trainer(program, team), Trainer(program)
+        shared = Trainer(program, team)
+        whole = (Members if "sync_every" in program.options else Trainer)(program)
         for number, phase in enumerate(program.phases):
             batches, before = batches_of(phase, numbers), whole.layers()[1].kernel.numpy()
             shared.run(phase, batches)

@@ -58,11 +58,16 @@ class Program:
             )
             for _ in range(draw.randint(0, 1 if self.is_compiled else 2))
         ]
+        self.sync_every = self.optimizers[0].options.get("sync_every")
+        if self.sync_every:  # the reference counts one round at a time
+            del self.optimizers[1:], self.losses[1:]
         # TensorFlow's loss scaler cannot update reference variables.
         needs_resource = features & {table.LOSS_SCALING, table.EAGER, table.XLA}
         self.is_resource = draw.random() < 0.5 or bool(needs_resource)
         # Then the ranks' states are meant to differ, so each starts and resumes on its own.
-        self.has_own_state = bool(features & {table.LOCAL_VARIABLES, table.ADASUM})
+        self.has_own_state = bool(
+            features & {table.LOCAL_VARIABLES, table.ADASUM, table.LOCAL_STEPS}
+        )
         self.last_to_join = draw.randrange(2)
         self.events = self._events(draw, table.JOIN in features)
 
@@ -296,6 +301,8 @@ class OneProcess:
     def __init__(self, program, team):
         self.program, self._team = program, team
         self._passes = collections.defaultdict(list)
+        self._updates = collections.Counter()  # by member, in its unfinished round
+        self._stale = set()  # the members that have missed the end of a round
         with tf.Graph().as_default():
             self._model, self._inputs = Model(program), placeholders(team)
             optimizers = [OPTIMIZERS[spec.kind]() for spec in program.optimizers]
@@ -340,7 +347,10 @@ class OneProcess:
         kind, index = program.events[event]
         if kind == "resume":
             self._passes.clear()  # checkpoints hold no unfinished step
+            self._updates.clear()
         if kind == "join":
+            self._combine([x for x in +self._updates if x not in self._stale])
+            self._updates.clear(), self._stale.clear()
             last = self._states[program.last_to_join]
             for state in self._states:
                 state.update({name: last[name] for name in self._copied_at_join})
@@ -366,6 +376,8 @@ class OneProcess:
         shared = [name for name in fed if name != self.program.local]
         size, is_adasum = self._team.size, options["op"] == hvd.Adasum
         for name in [] if is_adasum else fed:
+            if name in shared and self.program.sync_every:
+                continue
             if name in shared:
                 total = combined([each[name] for each in grads.values()], options["op"], size)
             for each in grads.values():
@@ -382,6 +394,17 @@ class OneProcess:
             change = reference.adasum([self._states[x][name] - before[name] for x in grads])
             for member in grads:
                 self._states[member][name] = np.float32(before[name] + change)
+        if self.program.sync_every:
+            self._updates.update(list(grads))
+            if self._updates[min(grads)] == self.program.sync_every:
+                self._combine(list(grads))
+
+    def _combine(self, members):
+        self._stale = set(range(self._team.size)) - set(members)
+        for name in SHAPES.keys() - {self.program.local} if members else ():
+            mean = np.mean([self._states[member][name] for member in members], 0)
+            for member in members:
+                self._states[member][name], self._updates[member] = mean, 0
 
     def weights(self):
         return {name: self._states[self._team.rank][name] for name in SHAPES}

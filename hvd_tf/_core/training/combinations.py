@@ -21,7 +21,9 @@ class Feature(NamedTuple):
 SUM = Feature("Sum", "`op=Sum`", choice="op")
 ADASUM = Feature("Adasum", "`op=Adasum`", V1 + TORCH, "op")
 OTHER_OP = Feature("other ops", "`op=Min`, `Max` or `Product`", V1 + TORCH, "op")
-COMPRESSION = Feature("compression", "`compression`, ours or your own")
+COMPRESSION = Feature("compression", "`compression`: 16 bits, or your own", choice="compression")
+LOW_RANK = Feature("low rank", "`compression=Compression.low_rank(rank)`", choice="compression")
+LOCAL_STEPS = Feature("local steps", "`sync_every`")
 PREDIVIDE = Feature("predivide", "`gradient_predivide_factor`")
 ACCUMULATION = Feature("accumulation", "`backward_passes_per_step`")
 AVERAGED_PASSES = Feature("averaged passes", "`average_aggregated_gradients=True`", TENSORFLOW)
@@ -68,6 +70,33 @@ REFUSALS = (
             "Drop `sharded=True`.",
         )
         for op in (ADASUM, OTHER_OP)
+    ),
+    *(
+        Refusal(
+            (LOW_RANK, op),
+            V1 + TORCH,
+            "Compression.low_rank needs op=Average or op=Sum, not {op}",
+            "Only sums can be taken factor by factor.",
+            "Use `Compression.fp16`.",
+        )
+        for op in (ADASUM, OTHER_OP)
+    ),
+    *(
+        Refusal(
+            (LOCAL_STEPS, op),
+            op.frameworks,
+            "sync_every={sync_every} needs op=Average, not {op}",
+            "The ranks' weights are averaged.",
+            "Drop `op`, and choose the learning rate for one rank's batch.",
+        )
+        for op in (SUM, ADASUM, OTHER_OP)
+    ),
+    Refusal(
+        (LOCAL_STEPS, SHARDED),
+        ALL,
+        "sync_every={sync_every} cannot go with sharded=True",
+        "A rank that steps alone needs all of the optimizer's state.",
+        "Drop `sharded=True`.",
     ),
     Refusal(
         (AVERAGED_PASSES, ADASUM),

@@ -5,6 +5,16 @@ from typing import Any, List, Sequence
 
 import numpy as np
 
+# An op costs about as much as moving this many elements. So from _MANY on, such gradients share
+# ops, in groups that are still small enough to leave while the backward pass goes on.
+SMALL_ELEMENTS, _MANY, _GROUP_SIZE = 4096, 32, 256
+
+
+def of_small(sources: Sequence[Any]) -> List[Sequence[Any]]:
+    """A value for ``groups``, given the small gradients' sources in an order that ranks share."""
+    starts = range(0, len(sources) if len(sources) >= _MANY else 0, _GROUP_SIZE)
+    return [sources[start : start + _GROUP_SIZE] for start in starts]
+
 
 def cut(indices: List[int], sources: Sequence[Any], groups: Any) -> List[List[int]]:
     """Groups the indices, which point into ``sources``. Those not listed each go alone."""

@@ -4,13 +4,14 @@ import dataclasses
 import math
 import numbers
 import warnings
-from typing import Any, Collection, FrozenSet, Mapping
+from typing import Any, Collection, FrozenSet, Mapping, Optional
 
 from hvd_tf._core import reductions
 from hvd_tf._core.compression import NoneCompressor
 from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._core.training import combinations
 from hvd_tf._core.training.combinations import Feature
+from hvd_tf._core.training.low_rank import LowRank, is_count
 
 _MAIN_OPS = (reductions.Average, reductions.Sum, reductions.Adasum)
 
@@ -32,6 +33,7 @@ class ReductionOptions:
     average_aggregated_gradients: bool = False
     sharded: bool = False
     check_replicas: bool = True
+    sync_every: int = 1
 
     @classmethod
     def from_arguments(
@@ -64,9 +66,11 @@ class ReductionOptions:
         factor, groups = self.gradient_predivide_factor, self.groups
         if not 0 < _number(factor) < math.inf:
             raise ValueError(f"gradient_predivide_factor must be positive, not {factor!r}.")
-        is_count = isinstance(groups, numbers.Integral) and int(groups) > 0
-        if not (groups is None or is_count or isinstance(groups, (list, tuple))):
+        is_number = isinstance(groups, numbers.Integral) and int(groups) > 0
+        if not (groups is None or is_number or isinstance(groups, (list, tuple))):
             raise ValueError(f"groups must be a positive number or lists of variables: {groups!r}.")
+        if self.compression is LowRank:
+            raise ValueError("Compression.low_rank needs a rank, as in Compression.low_rank(4).")
         if not all(hasattr(self.compression, method) for method in ("compress", "decompress")):
             raise ValueError(
                 f"compression must have compress and decompress methods, as "
@@ -80,6 +84,8 @@ class ReductionOptions:
             )
         if self.sharded not in (False, True):
             raise ValueError(f"sharded must be True or False, not {self.sharded!r}.")
+        if not is_count(self.sync_every):
+            raise ValueError(f"sync_every must be 1, 2, 3 and so on, not {self.sync_every!r}.")
         self.check(combinations.ALL)
 
     @property
@@ -89,7 +95,9 @@ class ReductionOptions:
             combinations.SUM: self.op == reductions.Sum,
             combinations.ADASUM: self.op == reductions.Adasum,
             combinations.OTHER_OP: self.op not in _MAIN_OPS,
-            combinations.COMPRESSION: self.compression is not NoneCompressor,
+            combinations.COMPRESSION: self.compression is not NoneCompressor and not self.low_rank,
+            combinations.LOW_RANK: self.low_rank,
+            combinations.LOCAL_STEPS: self.sync_every > 1,
             combinations.PREDIVIDE: self.gradient_predivide_factor != 1,
             combinations.ACCUMULATION: self.passes > 1,
             combinations.AVERAGED_PASSES: self.average_aggregated_gradients,
@@ -108,12 +116,17 @@ class ReductionOptions:
             op=reductions.NAMES[self.op],
             factor=self.gradient_predivide_factor,
             passes=self.passes,
+            sync_every=self.sync_every,
             **details,
         )
 
     @property
     def passes(self) -> int:
         return int(self.backward_passes_per_step)
+
+    @property
+    def low_rank(self) -> Optional[LowRank]:
+        return self.compression if isinstance(self.compression, LowRank) else None
 
     @property
     def prescale(self) -> float:

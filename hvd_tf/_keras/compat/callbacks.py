@@ -1,9 +1,10 @@
 """A callback that the ``fit`` of every Keras takes."""
 
 import functools
-from typing import Any
+from typing import Any, Callable
 
 from hvd_tf._keras.compat import Keras, keras, keras_of
+from hvd_tf._tensorflow.compat import tf
 
 
 class Callback(keras.callbacks.Callback):  # type: ignore[name-defined]
@@ -27,6 +28,18 @@ class Callback(keras.callbacks.Callback):  # type: ignore[name-defined]
     def _overrides(self, *hooks: str) -> bool:
         """Keras marks the hooks that do nothing."""
         return not all(hasattr(getattr(self, f"on_{hook}"), "_is_default") for hook in hooks)
+
+
+def put_first(keras: Keras, make: Callable[[], Callback]) -> None:
+    """Starts every list of callbacks with one of ours, in ``fit`` as in ``evaluate``."""
+    callback_list = keras.module("callbacks").CallbackList
+    original = callback_list.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, callbacks: Any = None, *args: Any, **kwargs: Any) -> None:
+        original(self, [make(), *tf.nest.flatten(callbacks or [])], *args, **kwargs)
+
+    callback_list.__init__ = __init__
 
 
 @functools.lru_cache(maxsize=None)

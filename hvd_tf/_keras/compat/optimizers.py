@@ -189,6 +189,12 @@ def _rate_by(optimizer: Any, iterations: Any) -> Dict[str, Any]:
     return {name: compat.entry_point(rate)}
 
 
+def scale_to_undo(optimizer: Any) -> Any:
+    """What it divides the gradients by as it applies them, or None. Only Keras 3's scaler does."""
+    is_scaler = keras_of(optimizer).is_3 and optimizer is not innermost(optimizer)
+    return optimizer.scale_loss(tf.constant(1.0)) if is_scaler else None
+
+
 def loss_scale_state(optimizer: Any) -> Any:
     """Before Keras 3, a dynamic loss scale keeps its variables in an object of their own."""
     state = vars(optimizer).get("_loss_scale")

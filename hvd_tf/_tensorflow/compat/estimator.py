@@ -9,8 +9,11 @@ import functools
 import importlib
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
-from tensorflow.python.training import monitored_session
+from tensorflow.python.training import monitored_session, session_run_hook
+from tensorflow.python.training.basic_session_run_hooks import CheckpointSaverHook
 
+_ending_first: List[type] = []
+_last_actions: List[Callable[[Any], bool]] = []
 Wrapper = Callable[..., Any]  # takes the original method, then that method's arguments
 
 
@@ -31,9 +34,33 @@ def _wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
 @functools.lru_cache(maxsize=None)
 def end_first(kind: type) -> None:
     """A monitored session puts its saver before the script's hooks. These end before the saver."""
+    _ending_first.append(kind)
+    _order_the_end()
 
+
+@functools.lru_cache(maxsize=None)
+def before_last_save(action: Callable[[Any], bool]) -> None:
+    """Runs it after those hooks. It gets the session, and says whether it has changed variables."""
+    _last_actions.append(action)
+    _order_the_end()
+
+
+class _LastActions(session_run_hook.SessionRunHook):
+    def __init__(self, hooks: Sequence[Any]) -> None:
+        self._savers = [hook for hook in hooks if isinstance(hook, CheckpointSaverHook)]
+
+    def end(self, session: Any) -> None:
+        if sum(action(session) for action in _last_actions):
+            for saver in self._savers:  # which would not save the same step again
+                saver._timer.reset()
+
+
+@functools.lru_cache(maxsize=None)
+def _order_the_end() -> None:
     def close(original: Any, session: Any, *args: Any, **kwargs: Any) -> None:
-        session._hooks = sorted(session._hooks, key=lambda hook: not isinstance(hook, kind))
+        first = [hook for hook in session._hooks if isinstance(hook, tuple(_ending_first))]
+        rest = [hook for hook in session._hooks if not isinstance(hook, tuple(_ending_first))]
+        session._hooks = [*first, _LastActions(rest), *rest]
         original(session, *args, **kwargs)
 
     _wrap(monitored_session._MonitoredSession, "_close_internal", close)

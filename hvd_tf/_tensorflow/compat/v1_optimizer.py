@@ -27,9 +27,12 @@ class Wrapper(v1.train.Optimizer):  # type: ignore[name-defined]
     _create_or_restore_slot_variable = _forwarded("_create_or_restore_slot_variable")
 
 
+def is_scaler(optimizer: Any) -> bool:
+    return isinstance(optimizer, v1.train.experimental.MixedPrecisionLossScaleOptimizer)
+
+
 def _without_scaler(optimizer: Any) -> Any:
-    is_scaler = isinstance(optimizer, v1.train.experimental.MixedPrecisionLossScaleOptimizer)
-    return optimizer._optimizer if is_scaler else optimizer
+    return optimizer._optimizer if is_scaler(optimizer) else optimizer
 
 
 def slots_of(optimizer: Any, variable: Any) -> Dict[str, Any]:
@@ -55,6 +58,11 @@ def calling_scalers() -> List[Any]:
     method = v1.train.experimental.MixedPrecisionLossScaleOptimizer.compute_gradients
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return [frame.f_locals["self"] for frame in frames if frame.f_code is method.__code__]
+
+
+def outer_scale() -> Any:
+    """The factor that such a scaler has put on the loss, or None."""
+    return next((scaler._loss_scale() for scaler in calling_scalers()), None)
 
 
 def create_slots(optimizer: Any, variables: Sequence[Any]) -> None:

@@ -15,6 +15,10 @@ _counts: "weakref.WeakKeyDictionary[Any, collections.Counter]" = weakref.WeakKey
 _model_names: "weakref.WeakKeyDictionary[Any, Dict[int, Set[str]]]" = weakref.WeakKeyDictionary()
 
 
+class Exact(str):
+    """A base that is the whole key, for ops that must pair in any graph, loop or eager call."""
+
+
 def base(kind: str, name: Optional[str], tensors: Sequence[Any], ignore_name_scope: bool) -> str:
     """What a user's call is known by. It is empty for eager calls that pair up in call order."""
     if name is not None and not isinstance(name, str):

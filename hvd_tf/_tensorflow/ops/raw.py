@@ -45,7 +45,10 @@ def run(
     if "tensors" in arguments:
         arguments["tensors"] = _convert(arguments["tensors"], base, arguments.get("reduction"))
     arguments.update(labels=list(labels), origin=call_site.here(), process_set=set_id)
-    if tf.executing_eagerly():
+    is_exact = isinstance(base, keys.Exact)
+    if tf.executing_eagerly() or (
+        is_exact and not compat.is_compiled_by_xla(v1.get_default_graph())
+    ):
         # TensorFlow keeps a kernel for every set of attributes, so the name goes in as a tensor.
         return op(qualifiers=[tf.constant(base)] if base else [], key="", **arguments)
     graph = v1.get_default_graph()
@@ -58,13 +61,13 @@ def run(
     is_compiled = xla_library.is_compiling()
     if is_compiled:
         result_shapes = xla_shapes.prepare(kind, key, arguments, result_shapes)
-    if keys.v1_graph() is not None and not direction:
+    if keys.v1_graph() is not None and not (direction or is_exact):
         arguments["graph_number"] = graph_identity.next_number(key, set_id)
         arguments["in_function"] = bool(compat.function_name(graph))
     if keys.v1_graph() is not None and compat.function_name(graph):
         repeated_calls.watch(keys.v1_graph())
     if counters is None:
-        counters = compat.loop_counters(graph, _ops.hvd_tf_iteration)
+        counters = [] if is_exact else compat.loop_counters(graph, _ops.hvd_tf_iteration)
     name = "hvd_" + re.sub(r"[^A-Za-z0-9]+", "_", base[-200:]).strip("_")
     outputs = op(qualifiers=counters, key=key, name=name, **arguments)
     if "tensors" in arguments or direction:

@@ -7,7 +7,7 @@ from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import estimator, tf, v1
 from hvd_tf._tensorflow.training import replica_set, variable_values
 from hvd_tf._tensorflow.training.equalizer import Equalizer
-from hvd_tf._tensorflow.training.join import is_in_use, join
+from hvd_tf._tensorflow.training.join import join
 
 _NAME = "<global variables after join>"
 
@@ -59,7 +59,7 @@ class JoinHook(v1.train.SessionRunHook):  # type: ignore[name-defined]
                 _copy(_shared_variables(session.graph) if is_involved else {}, source, session)
 
     def _progress(self, session: Any) -> _Progress:
-        optimizers = [x for x in replica_set.in_graph(session.graph) if x.lists and is_in_use(x)]
+        optimizers = [x for x in replica_set.in_graph(session.graph) if x.lists and x.is_in_use()]
         team = sorted({tuple(each.options.process_set.ranks) for each in optimizers})
         steps = []
         if optimizers:

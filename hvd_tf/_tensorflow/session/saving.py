@@ -13,6 +13,7 @@ from hvd_tf._tensorflow.compat import estimator, v1
 from hvd_tf._tensorflow.session import checkpoint_copies
 from hvd_tf._tensorflow.session.join_hook import JoinHook
 from hvd_tf._tensorflow.session.local_checkpoints import LocalCheckpoints
+from hvd_tf._tensorflow.training import replica_set
 
 _NAME = "<Estimator's saves>"
 
@@ -97,6 +98,7 @@ class SavingHook(JoinHook):
 
     def _save(self, session: Any, coord: Any = None, is_waiting: bool = False) -> bool:
         """``coord`` marks a session's first save. Returns whether a listener asks to stop."""
+        replica_set.finish_rounds(session)
         # The root goes on from here only when every rank has restored, or ended its evaluation.
         step = self._roots(self._step(session))
         for listener in self._listeners:

@@ -7,7 +7,7 @@ from hvd_tf._core.training import combinations
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.training.exchange import densified
+from hvd_tf._tensorflow.ops import xla_library
 
 Reduce = Callable[[Sequence[Any], Sequence[Any]], List[Any]]
 
@@ -109,6 +109,13 @@ def track(holder: Any) -> None:
 def variables_of_unfinished_updates() -> List[Any]:
     """Every accumulator's count and sums. Setting them to zero drops the passes so far."""
     return [x for each in list(_holders) for x in each.variables()]
+
+
+def densified(grad: Any, options: ReductionOptions) -> Any:
+    """Always under XLA, which cannot gather a number of rows that differs between ranks."""
+    is_sparse = isinstance(grad, tf.IndexedSlices)
+    is_converted = is_sparse and (options.sparse_as_dense or xla_library.is_compiling())
+    return tf.convert_to_tensor(grad) if is_converted else grad
 
 
 def _times(tensor: Any, factor: Any) -> Any:

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import functools
-from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
+from hvd_tf._core.compression import NoneCompressor
 from hvd_tf._core.process_sets import ProcessSet, has_peers, id_of
 from hvd_tf._core.training import combinations, grouping
 from hvd_tf._core.training.options import ReductionOptions
@@ -13,6 +14,8 @@ from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import keys, raw, shares, xla_library
 from hvd_tf._tensorflow.ops.reducer import Reducer
 from hvd_tf._tensorflow.training import overflows, repeated_rows, variables
+from hvd_tf._tensorflow.training.accumulation import densified
+from hvd_tf._tensorflow.training.low_rank import ErrorFeedback
 
 
 class Split(NamedTuple):
@@ -31,11 +34,11 @@ class GradientExchange:
             raise TypeError(f"name must be a string, not {name!r}.")
         self.options = options
         self._name = name
-        self._reducer = Reducer(
+        self.reducer = Reducer(
             options.op,
             options.prescale,
             options.postscale,
-            options.compression,
+            NoneCompressor if options.low_rank else options.compression,
             options.device_dense,
             options.device_sparse,
         )
@@ -44,7 +47,9 @@ class GradientExchange:
             self._groups = [variables.flatten(listed) for listed in self._groups]
         self.has_reduced = False
         self._is_active = True
-        self._merges_rows = False
+        self._merges_rows = self._is_whole_step = False
+        self._loss_scale: Callable[[], Any] = lambda: None
+        self._feedback: Optional[ErrorFeedback] = None  # of an eager program
         self._local: Dict[int, Any] = {}
 
     def inactive(self) -> "GradientExchange":
@@ -55,6 +60,9 @@ class GradientExchange:
 
     def has_peers(self) -> bool:
         return self._is_active and has_peers(self.options.process_set)
+
+    def reduces_gradients(self) -> bool:
+        return self.has_peers() and self.options.sync_every == 1
 
     def keep_local(self, variable: Any) -> None:
         parts = map(compat.backing, variables.flatten([variable]))
@@ -75,11 +83,21 @@ class GradientExchange:
     @contextlib.contextmanager
     def merging_rows(self, is_safe: bool) -> Iterator[None]:
         """For a step whose gradients only the rule sees. ``repeated_rows`` says when it is safe."""
-        before, self._merges_rows = self._merges_rows, is_safe
+        before = self._merges_rows, self._is_whole_step
+        self._merges_rows, self._is_whole_step = is_safe, True
         try:
             yield
         finally:
-            self._merges_rows = before
+            self._merges_rows, self._is_whole_step = before
+
+    @contextlib.contextmanager
+    def scaled_by(self, loss_scale: Callable[[], Any]) -> Iterator[None]:
+        """For gradients that a loss scaler has yet to divide. The function may give None."""
+        before, self._loss_scale = self._loss_scale, loss_scale
+        try:
+            yield
+        finally:
+            self._loss_scale = before
 
     def prefix(self) -> str:
         return keys.name_model(self._name, id_of(self.options.process_set))
@@ -95,31 +113,51 @@ class GradientExchange:
         if not self.has_peers():
             return list(grads)
         self.has_reduced = True
-        set_id, prefix = id_of(self.options.process_set), self.prefix()
         grads = [densified(grad, self.options) for grad in grads]
         names = names or keys.of_variables(sources)
         present = [i for i, grad in enumerate(grads) if grad is not None]
         shared = [i for i in present if not self.is_local(sources[i])]
+        local = [i for i in present if self.is_local(sources[i])]
         for i in shared:
             _refuse_dynamic_table(sources[i], grads[i])
             if isinstance(grads[i], tf.IndexedSlices):
                 details = dict(error=NotImplementedError, variable=names[i].path)
                 self.options.check(combinations.TENSORFLOW, combinations.SPARSE, **details)
-        for i in shared if xla_library.is_compiling() else []:
-            grads[i].set_shape(sources[i].shape)  # which a tape may not know
-        local = [grads[i] for i in present if self.is_local(sources[i])]
-        if local and shared:
-            # A shared gradient carries the news, since some ranks may have no local variables.
-            # The first in the list is usually the last to be computed, so the others need not wait.
-            carrier = min(shared, key=lambda i: isinstance(grads[i], tf.IndexedSlices))
-            grads[carrier] = overflows.planted(grads[carrier], overflows.in_any(local))
-        # One op for each gradient lets it leave as soon as it is computed.
-        groups = 1 if self._groups is None and compat.collectives_run_in_turn() else self._groups
-        split = split or Split()
-        reduce_shares = self._share_reducer(split, grads, names)
-        for group in _parted(grouping.cut(shared, sources, groups), split.indices):
+        if shared and self.reduces_gradients():
+            for i in shared if xla_library.is_compiling() else []:
+                grads[i].set_shape(sources[i].shape)  # which a tape may not know
+            if local:
+                # A shared gradient carries the news, since some ranks may have no local variables.
+                # The first in the list is usually the last to be computed, so no other has to wait.
+                carrier = min(shared, key=lambda i: isinstance(grads[i], tf.IndexedSlices))
+                has_overflowed = overflows.in_any([grads[i] for i in local])
+                grads[carrier] = overflows.planted(grads[carrier], has_overflowed)
+            self._reduce_shared(shared, grads, sources, names, split or Split())
+            for i in shared:
+                reduced_gradients.mark(grads[i], self.options.process_set, sources[i])
+        for i in local if self.options.scale_local_gradients else []:
+            grads[i] = divided(grads[i], raw.query("size", id_of(self.options.process_set)))
+        return grads
+
+    def _reduce_shared(
+        self,
+        shared: List[int],
+        grads: List[Any],
+        sources: Sequence[Any],
+        names: Sequence[keys.VariableKey],
+        split: Split,
+    ) -> None:
+        """Replaces those gradients."""
+        set_id, prefix = id_of(self.options.process_set), self.prefix()
+        dense = [i for i in shared if not isinstance(grads[i], tf.IndexedSlices)]
+        dense.sort(key=names.__getitem__)
+        factorized = set(dense if self.options.low_rank else ())
+        exact = [i for i in shared if i not in factorized]
+        groups = self._groups_for([sources[i] for i in dense])
+        reduce_shares: Any = None if factorized else self._share_reducer(split, grads, names)
+        for group in _parted(grouping.cut(exact, sources, groups), split.indices):
             group.sort(key=names.__getitem__)
-            reduced = (reduce_shares if group[0] in split.indices else self._reducer.reduce)(
+            reduced = (reduce_shares if group[0] in split.indices else self.reducer.reduce)(
                 [repeated_rows.merged(grads[i]) if self._merges_rows else grads[i] for i in group],
                 f"{prefix}gradient of {names[group[0]].base}",
                 set_id,
@@ -127,11 +165,43 @@ class GradientExchange:
             )
             for i, grad in zip(group, reduced):
                 grads[i] = grad
-                reduced_gradients.mark(grad, self.options.process_set, sources[i])
-        for i in present:
-            if self.options.scale_local_gradients and self.is_local(sources[i]):
-                grads[i] = divided(grads[i], raw.query("size", set_id))
-        return grads
+        if not factorized:
+            return
+
+        def allreduce(tensors: List[Any], what: str) -> List[Any]:
+            base = f"{prefix}gradient of {names[dense[0]].base} and the rest: {what}"
+            labels = [str(self.options.low_rank), *(names[i].path for i in dense)]
+            return self.reducer.reduce(tensors, base, set_id, labels)
+
+        reduced = self._error_feedback().reduce(
+            [grads[i] for i in dense],
+            [sources[i] for i in dense],
+            allreduce,
+            self._loss_scale(),
+            [grads[i] for i in exact],
+        )
+        for i, grad in zip(dense, reduced):
+            grads[i] = grad
+
+    def _groups_for(self, dense: List[Any]) -> Any:
+        """As a rule, each gradient has its own op, and so leaves as soon as it is computed."""
+        if self._groups is not None:
+            return self._groups
+        if compat.collectives_run_in_turn():
+            return 1
+        # A v1 script may run some of its gradients without the inputs that the others need.
+        if not self._is_whole_step and keys.v1_graph() is not None:
+            return None
+        sizes = [tf.TensorShape(source.shape).num_elements() for source in dense]
+        limit = grouping.SMALL_ELEMENTS
+        return grouping.of_small([x for x, n in zip(dense, sizes) if n is not None and n <= limit])
+
+    def _error_feedback(self) -> ErrorFeedback:
+        """In a v1 graph each call has its own, since several may be part of one run."""
+        if keys.v1_graph() is not None:
+            return ErrorFeedback(self.options.compression)
+        self._feedback = self._feedback or ErrorFeedback(self.options.compression)
+        return self._feedback
 
     def _share_reducer(self, split: Split, grads: List[Any], names: Sequence[Any]) -> Any:
         whole = split.whole
@@ -141,7 +211,7 @@ class GradientExchange:
             base = f"{self.prefix()}use of the gradient of {names[last].base}"
             with tf.control_dependencies([grads[last]]):
                 whole = split.demand.on_any_rank(base, id_of(self.options.process_set))
-        return functools.partial(shares.reduce, self._reducer, whole=whole)
+        return functools.partial(shares.reduce, self.reducer, whole=whole)
 
 
 def _refuse_dynamic_table(source: Any, grad: Any) -> None:
@@ -159,13 +229,6 @@ def _parted(groups: List[List[int]], chosen: Collection[int]) -> List[List[int]]
     """Parts the chosen indices of each group from the others."""
     parts = [[i for i in group if (i in chosen) == x] for group in groups for x in (True, False)]
     return [part for part in parts if part]
-
-
-def densified(grad: Any, options: ReductionOptions) -> Any:
-    """Always under XLA, which cannot gather a number of rows that differs between ranks."""
-    is_sparse = isinstance(grad, tf.IndexedSlices)
-    is_converted = is_sparse and (options.sparse_as_dense or xla_library.is_compiling())
-    return tf.convert_to_tensor(grad) if is_converted else grad
 
 
 def divided(grad: Any, size: Any) -> Any:

@@ -1,19 +1,21 @@
 """Training on while some ranks have run out of data, and bringing those up to date afterwards."""
 
 import collections
+import ctypes
 import gc
 import math
 import warnings
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from hvd_tf._core import job, objects
+from hvd_tf._core.binding import call_site, calls, library
 from hvd_tf._core.process_sets import id_of
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import runs, tf
 from hvd_tf._tensorflow.ops import join as join_op
 from hvd_tf._tensorflow.ops import keys
 from hvd_tf._tensorflow.ops.countdown import Countdown
-from hvd_tf._tensorflow.training import imported_graphs, replica_set, variable_marks
+from hvd_tf._tensorflow.training import imported_graphs, replica_set, rounds, variable_marks
 from hvd_tf._tensorflow.training.equalizer import Equalizer
 from hvd_tf._tensorflow.training.replica_set import Replicas
 
@@ -26,7 +28,8 @@ def join() -> Any:
 
     Meanwhile the rank brings nothing to the others' allreduces and allgathers. When the call, or
     the run or function that holds it, returns, every rank has the weights and the optimizer state
-    of the rank that trained longest, for each ``DistributedOptimizer``.
+    of the rank that trained longest, for each ``DistributedOptimizer``. With ``sync_every``, the
+    ranks first combine the updates of their unfinished round.
 
     Returns:
         The last rank to join, as an int32 tensor.
@@ -74,11 +77,7 @@ class _Model(NamedTuple):
 class _Progress(NamedTuple):
     schedule: Tuple[int, int]
     unfinished: int  # the passes since the last update
-
-
-def is_in_use(replicas: Replicas) -> bool:
-    """Its process set may have been removed."""
-    return replicas.options.process_set.process_set_id is not None and replicas.exchange.has_peers()
+    rounds: Dict[str, rounds.Progress]  # of sync_every, by their names
 
 
 def _kind(replicas: Replicas) -> Tuple[Any, ...]:
@@ -90,7 +89,7 @@ def _models(graph: Any) -> Dict[_Model, Replicas]:
     counts: collections.Counter[Any] = collections.Counter()
     found = {}
     for each in replica_set.in_graph(graph):
-        if each.lists and is_in_use(each):
+        if each.lists and each.is_in_use():
             fields: Any = (*_kind(each), each.signature())
             counts[fields] += 1
             found[_Model._make([*fields, counts[fields]])] = each
@@ -99,7 +98,11 @@ def _models(graph: Any) -> Dict[_Model, Replicas]:
 
 def _survey(graph: Any, session: Any) -> List[Dict[_Model, _Progress]]:
     mine = {
-        model: _Progress(each.schedule, each.unfinished_passes(session))
+        model: _Progress(
+            each.schedule,
+            each.unfinished_passes(session),
+            {x.name: x.progress(session) for x in each.rounds()},
+        )
         for model, each in _models(graph).items()
     }
     return objects.allgather_object(mine, name="<optimizers after join>")
@@ -111,13 +114,39 @@ def _catch_up(graph: Any, session: Any) -> None:
         gc.collect()  # an optimizer that the script has dropped may linger on only some ranks
         everyones = _survey(graph, session)
     mine = _models(graph)
+    if any(x.updates for each in everyones for own in each.values() for x in own.rounds.values()):
+        _finish_rounds(mine, everyones, session)
+        everyones = _survey(graph, session)
     for model in sorted({x for each in everyones for x in each if job.rank() in x.members}):
         holders = {x: everyones[x][model] for x in model.members if model in everyones[x]}
-        passes = dict.fromkeys(model.members, (0, 0))
-        passes.update({x: (each.schedule[0], each.unfinished) for x, each in holders.items()})
-        if len(set(passes.values())) > 1:
-            root = max(passes, key=passes.__getitem__)
+        ages = dict.fromkeys(model.members, (0, 0, 0))
+        for rank, (schedule, unfinished, by_name) in holders.items():
+            ages[rank] = sum(x.rounds for x in by_name.values()), schedule[0], unfinished
+        if len(set(ages.values())) > 1:
+            root = max(ages, key=ages.__getitem__)
             _copy(model, mine.get(model), root, holders[root], session)
+    for each in [x for replicas in mine.values() for x in replicas.rounds()]:
+        each.restart(session)
+
+
+def _finish_rounds(
+    mine: Dict[_Model, Replicas], everyones: List[Dict[_Model, _Progress]], session: Any
+) -> None:
+    """A rank that has missed a round has stale weights, so it only waits in another join."""
+    by_key: Dict[Tuple[_Model, str], Dict[int, rounds.Progress]] = collections.defaultdict(dict)
+    for rank, models in enumerate(everyones):
+        for model, progress in models.items():
+            for name, each in progress.rounds.items():
+                by_key[model, name][rank] = each
+    for (model, name), by_rank in sorted(by_key.items()):
+        latest = max(by_rank.values()).rounds
+        ranks = [rank for rank, each in by_rank.items() if each.updates and each.rounds == latest]
+        if job.rank() in ranks:
+            next(each for each in mine[model].rounds() if each.name == name).finish(session)
+        if ranks:
+            calls.Call(
+                library.JOIN, "<join>", call_site.here(), answer=(ctypes.c_int32 * 1)()
+            ).wait()
 
 
 def _copy(
@@ -156,7 +185,7 @@ def _with_roots_variables(
     newest_first = [
         each
         for each in replica_set.in_graph(None)[::-1]
-        if is_in_use(each) and _kind(each) == model[:4]
+        if each.is_in_use() and _kind(each) == model[:4]
     ]
     facts = None
     if replicas and job.rank() == root:

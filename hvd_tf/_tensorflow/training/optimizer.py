@@ -17,8 +17,8 @@ from hvd_tf._tensorflow.training import (
     variable_marks,
     variables,
 )
-from hvd_tf._tensorflow.training.accumulation import Accumulator, after
-from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, densified
+from hvd_tf._tensorflow.training.accumulation import Accumulator, after, densified
+from hvd_tf._tensorflow.training.exchange import GradientExchange, Split
 from hvd_tf._tensorflow.training.replica_set import Replicas
 
 
@@ -104,7 +104,7 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         self._note_sharing([source for grad, source in pairs if grad is not None], True)
         if self._replicas().outer_scalers is None:
             self._replicas().outer_scalers = v1_optimizer.calling_scalers()
-        with v1.name_scope(self.get_name()):
+        with v1.name_scope(self.get_name()), self._exchange.scaled_by(v1_optimizer.outer_scale):
             return list(zip(self._reduced(loss, grads, sources), sources))
 
     def _reduced(
@@ -120,7 +120,12 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         return grads
 
     def _reduce(self, grads: Any, sources: Any, split: Optional[Split]) -> List[Any]:
-        return self._exchange.reduce(grads, sources, split=split)
+        grads = self._exchange.reduce(grads, sources, split=split)
+        if self._options.sync_every == 1:
+            return grads
+        # A step that a loss scaler skips is no global step, so all ranks must skip it.
+        is_scaled = self._replicas().outer_scalers or v1_optimizer.is_scaler(self._optimizer)
+        return _with_shared_overflow(self._exchange, grads, sources) if is_scaled else grads
 
     @compat.entry_point
     def apply_gradients(
@@ -137,18 +142,34 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         is_last = pass_tracking.is_last_pass(self, pairs)
         if is_last is None:
             self._unreduced.check(pairs)
-            step = self._apply(self._counted(pairs), global_step, name, **kwargs)
+            step = self._step(pairs, global_step, name, **kwargs)
             replicas.after_update()
             return step
 
         def apply() -> Any:
-            return tf.group(self._apply(self._counted(pairs), global_step, **kwargs))
+            return tf.group(self._step(pairs, global_step, None, **kwargs))
 
         def skip() -> Any:
             return tf.no_op() if global_step is None else tf.group(v1.assign_add(global_step, 1))
 
         step = tf.group(compat.cond(is_last, apply, skip), name=name or self.get_name())
         v1.add_to_collection(v1.GraphKeys.TRAIN_OP, step)
+        return step
+
+    def _step(
+        self, pairs: List[Tuple[Any, Any]], global_step: Any, name: Any, **kwargs: Any
+    ) -> Any:
+        if self._options.sync_every == 1 or not self._exchange.has_peers():
+            return self._apply(self._counted(pairs), global_step, name, **kwargs)
+        self._note_sharing([source for grad, source in pairs if grad is not None], True)
+        pairs = self._counted(pairs)
+        apply = functools.partial(self._apply, pairs, global_step, **kwargs)
+        alone, combined = self._replicas().in_rounds(apply, *map(list, zip(*pairs)))
+        if tf.executing_eagerly():
+            return alone
+        step = tf.group(alone if combined is None else combined, name=name or self.get_name())
+        train_ops = v1.get_collection_ref(v1.GraphKeys.TRAIN_OP)  # which an imported graph goes by
+        train_ops[:] = [*(op for op in train_ops if op is not alone), step]
         return step
 
     def _counted(self, pairs: List[Tuple[Any, Any]]) -> List[Tuple[Any, Any]]:
@@ -196,20 +217,7 @@ class AdasumOptimizer(DistributedOptimizer):
     def _reduce(self, grads: Any, sources: Any, split: Optional[Split]) -> List[Any]:
         """The gradients stay local, but a loss scaler must skip a step on all ranks or on none."""
         grads = [densified(grad, self._options) for grad in grads]
-        present = [i for i, grad in enumerate(grads) if grad is not None]
-        if not (present and self._merge.has_peers()):
-            return list(grads)
-        names = keys.of_variables(sources)
-        first = min(present, key=lambda i: (self._merge.is_local(sources[i]), names[i]))
-        found = raw.run(
-            "allreduce",
-            f"{self._merge.prefix()}overflow in the gradient of {names[first].base}",
-            id_of(self._options.process_set),
-            tensors=[tf.cast(overflows.in_any([grads[i] for i in present]), tf.int32)],
-            reduction=reductions.Max,
-        )[0]
-        grads[first] = overflows.planted(grads[first], found > 0)
-        return list(grads)
+        return _with_shared_overflow(self._merge, grads, sources)
 
     def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
         shared = [var for grad, var in pairs if grad is not None and not self._merge.is_local(var)]
@@ -224,6 +232,24 @@ class AdasumOptimizer(DistributedOptimizer):
                 after=after,
             )
         return None if tf.executing_eagerly() else tf.group(step, assignments)
+
+
+def _with_shared_overflow(exchange: GradientExchange, grads: List[Any], sources: Any) -> List[Any]:
+    """This rank's own gradients, with NaNs if any rank's have overflowed."""
+    present = [i for i, grad in enumerate(grads) if grad is not None]
+    if not (present and exchange.has_peers()):
+        return grads
+    names = keys.of_variables(sources)
+    first = min(present, key=lambda i: (exchange.is_local(sources[i]), names[i]))
+    found = raw.run(
+        "allreduce",
+        f"{exchange.prefix()}overflow in the gradient of {names[first].base}",
+        id_of(exchange.options.process_set),
+        tensors=[tf.cast(overflows.in_any([grads[i] for i in present]), tf.int32)],
+        reduction=reductions.Max,
+    )[0]
+    grads[first] = overflows.planted(grads[first], found > 0)
+    return grads
 
 
 def _values(grad: Any) -> Any:

@@ -99,7 +99,7 @@ class UnreducedGradients:
     def checked(self, pairs: Pairs) -> Pairs:
         """Raises ValueError, or returns the pairs to apply, which may check as the step runs."""
         exchange = self._exchange
-        if not (job.is_initialized() and exchange.has_peers()):
+        if not (job.is_initialized() and exchange.reduces_gradients()):
             return pairs
         unknown = [i for i, pair in enumerate(pairs) if self._is_unknown(*pair)]
         if not unknown:

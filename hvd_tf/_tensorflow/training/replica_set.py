@@ -14,11 +14,13 @@ from hvd_tf._core import job
 from hvd_tf._core.process_sets import id_of
 from hvd_tf._core.training import replicas
 from hvd_tf._tensorflow import compat
-from hvd_tf._tensorflow.compat import runs, tf, v1
+from hvd_tf._tensorflow.compat import estimator, runs, tf, v1
 from hvd_tf._tensorflow.ops import keys
 from hvd_tf._tensorflow.ops.countdown import Countdown
+from hvd_tf._tensorflow.reduced_gradients import values_of
 from hvd_tf._tensorflow.training import variable_marks, variable_names, variable_values
 from hvd_tf._tensorflow.training.equalizer import Equalizer, bytes_of
+from hvd_tf._tensorflow.training.rounds import Rounds
 
 # A step touches few rows of a table, but a check reads all. So many bytes add one period.
 _TABLE_BYTES_PER_PERIOD = 4 << 20
@@ -51,6 +53,7 @@ class Replicas(abc.ABC):
         self.lists: List[List[Any]] = []  # of variables, as the optimizer was given them
         self._listed: Set[int] = set()
         self._is_sparse: Dict[int, bool] = {}  # by the ids of the variables that are updated
+        self._rounds: Dict[Any, Rounds] = {}
         self._reported: Set[str] = set()
         self._countdown = Countdown(self._on_due, self.order)
         self._alarm = 1  # the count of passes at which the countdown ends
@@ -93,6 +96,10 @@ class Replicas(abc.ABC):
         self.lists.append(list(sources))
         return True
 
+    def is_in_use(self) -> bool:
+        """Its process set may have been removed."""
+        return self.options.process_set.process_set_id is not None and self.exchange.has_peers()
+
     def has_any(self, variables: Sequence[Any]) -> bool:
         return not self._listed.isdisjoint(id(compat.backing(each)) for each in variables)
 
@@ -127,6 +134,44 @@ class Replicas(abc.ABC):
                 tick = self._countdown.tick(self.options.passes)
             with tf.control_dependencies([tick]):
                 return tf.identity(values)
+
+    def in_rounds(
+        self, update: Callable[[], Any], grads: Sequence[Any], sources: Sequence[Any]
+    ) -> Tuple[Any, Any]:
+        """As ``Rounds.around``. The op is None if there is nothing to combine."""
+        # Outside a v1 graph, a weight that this step leaves out may be in the next.
+        chosen = [
+            i
+            for i, (grad, source) in enumerate(zip(grads, sources))
+            if (grad is not None or self.graph is None) and self.is_shared(source)
+            if compat.backing(source).dtype.is_floating or compat.backing(source).dtype.is_complex
+        ]
+        if self.options.sync_every == 1 or not (chosen and self.exchange.has_peers()):
+            return update(), None
+        if tf.distribute.has_strategy():
+            raise ValueError("sync_every cannot go with a tf.distribute strategy.")
+        # In a v1 graph each update has its own, since several may be part of one run.
+        ids = frozenset(id(compat.backing(sources[i])) for i in chosen)
+        key = ids if self.graph is None else len(self._rounds)
+        if key not in self._rounds:
+            names = self.keys_of(sources)
+            # A read of a table that gets sparse updates would copy it.
+            dense = [i for i in chosen if not isinstance(grads[i], (tf.IndexedSlices, type(None)))]
+            self._rounds[key] = Rounds(
+                self.options,
+                self.exchange.reducer,
+                self.prefix,
+                [sources[i] for i in chosen],
+                [names[i] for i in chosen],
+                [sources[i] for i in dense],
+            )
+            if self.graph is not None:
+                estimator.before_last_save(finish_rounds)
+        return self._rounds[key].around(update, [values_of(x) for x in grads if x is not None])
+
+    def rounds(self) -> List[Rounds]:
+        """In an order that the ranks share."""
+        return sorted(self._rounds.values(), key=lambda each: each.name)
 
     def after_update(self) -> None:
         if tf.executing_eagerly():
@@ -188,7 +233,8 @@ class Replicas(abc.ABC):
         later = passes - (passes - first) % period
         self.schedule = passes, later + period
         is_aligned = not job.current().is_elastic or Replicas._synced_in is job.current()
-        if self.options.check_replicas and is_aligned and self.exchange.has_peers():
+        # With sync_every the weights are meant to differ, and each round makes them equal.
+        if self.options.check_replicas and is_aligned and self.exchange.reduces_gradients():
             self.schedule = passes, later + period * self._check(session)
 
     def _check(self, session: Any) -> int:
@@ -263,6 +309,26 @@ def in_graph(graph: Any) -> List[Replicas]:
 def _alive() -> List[Replicas]:
     """From a copy, since another thread may be making an optimizer."""
     return list(filter(None, (reference() for reference in _by_number.valuerefs())))
+
+
+def finish_rounds(
+    session: Any, variables: Optional[Sequence[Any]] = None, even_if_empty: bool = False
+) -> bool:
+    """Combines what ``sync_every`` has left uncombined, and returns whether there was any.
+
+    ``session`` is None for the eager program. ``variables`` choose among the optimizers.
+    """
+    stepping = [x for x in in_graph(session and session.graph) if x.rounds() and x.is_in_use()]
+    unfinished = [
+        rounds
+        for each in sorted(stepping, key=Replicas.order)
+        if variables is None or each.has_any(variables)
+        for rounds in each.rounds()
+        if even_if_empty or rounds.progress(session).updates
+    ]
+    for rounds in unfinished:
+        rounds.finish(session)
+    return bool(unfinished)
 
 
 def restart_after_broadcast(variables: Sequence[Any], process_set: Any) -> None:

@@ -8,6 +8,7 @@ from hvd_tf._core.training import replicas
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import allgather, keys, raw
+from hvd_tf._tensorflow.training import replica_set
 from hvd_tf._tensorflow.training.variables import flatten
 from hvd_tf._tensorflow.xla import library as xla_library
 from hvd_tf._tensorflow.xla import shapes as xla_shapes
@@ -109,4 +110,5 @@ class CheckReplicasHook(v1.train.SessionRunHook):  # type: ignore[name-defined]
     def after_run(self, run_context: Any, run_values: Any) -> None:
         # The check gets a run of its own, since the step's updates would race with it.
         if self._schedule.is_due():
+            replica_set.finish_rounds(run_context.session)
             run_context.session.run(self._check)

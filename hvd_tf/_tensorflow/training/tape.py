@@ -96,6 +96,8 @@ def PartialDistributedGradientTape(
 def _wrap(gradtape: Any, options: ReductionOptions, name: Optional[str]) -> Any:
     if not isinstance(gradtape, tf.GradientTape):
         raise TypeError(f"Expected a tf.GradientTape, not {gradtape!r}.")
+    if options.low_rank:
+        raise options.low_rank.refusal()
     tape = object.__new__(_subclass(gradtape.__class__))
     tape.__dict__ = gradtape.__dict__  # shared, so that either tape can start or stop recording
     tape._exchange = GradientExchange(options, name)

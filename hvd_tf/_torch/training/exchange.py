@@ -31,6 +31,7 @@ from hvd_tf._torch.ops import allreduce, memory, shares
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
 from hvd_tf._torch.training import flattening, layouts, parameters
+from hvd_tf._torch.training.low_rank import ErrorFeedback, allreduce_all
 from hvd_tf._torch.training.replica import Replica
 
 Parameters = Sequence[torch.Tensor]
@@ -70,6 +71,7 @@ class GradientExchange:
         self._early: Dict[int, _Early] = {}  # by the first of the group
         self._shares: Dict[int, torch.Tensor] = {}  # of the last vote's gradients
         self._reduces_shares = self._may_coalesce = False
+        self._feedback = options.low_rank and ErrorFeedback(options.low_rank)
         self._catch_up(param_groups)
         self._regroup()
         _exchanges.add(self)
@@ -87,6 +89,8 @@ class GradientExchange:
         if self._replica.follow_job():
             self._trainable = []
             self.abandon()
+            if self._feedback:  # the errors are of steps that an elastic job has undone
+                self._feedback.forget()
 
     def name_of(self, parameter: torch.Tensor) -> str:
         return self._names[id(parameter)]
@@ -139,6 +143,7 @@ class GradientExchange:
         group = self._group_of.get(id(parameter))
         if (
             group
+            and not self._feedback  # it must see each gradient once
             and self.identity.is_agreed
             and id(group[0]) not in self._early
             and all(map(self._seems_final, group))
@@ -202,7 +207,10 @@ class GradientExchange:
             if self._parameters:
                 with torch.no_grad():
                     layout_of, state_of, shares_suffice, absent = self._vote(only_new, needs_whole)
-                    self._reduce(layout_of, state_of, shares_suffice)
+                    if self._feedback:
+                        self._reduce_low_rank(self._feedback, layout_of)
+                    else:
+                        self._reduce(layout_of, state_of, shares_suffice)
                 self._replica.note_update(
                     absent, (p for p in self._parameters if p.grad is not None)
                 )
@@ -332,6 +340,26 @@ class GradientExchange:
                 self._mark_reduced(group)
         self._reduces_shares = shares_suffice
 
+    def _reduce_low_rank(self, feedback: ErrorFeedback, layout_of: Dict[int, int]) -> None:
+        used = [p for p in self._parameters if layout_of[id(p)]]
+        sparse, dense = self._start_sparse(used, layout_of)
+        reduced = {id(p): operation.result()[0] for (p,), operation in sparse}
+
+        def reduce(tensors: List[Any], what: str) -> List[Any]:
+            how = Reduction.of(self.options, self.identity.key(what))
+            return allreduce_all(tensors, how, [str(self.options.low_rank)])
+
+        if dense:
+            scaler, others = self._replica.scaler(), [x._values() for x in reduced.values()]
+            grads = [p.grad.to_dense() for p in dense]
+            results = feedback.reduce(
+                grads, dense, reduce, scaler.get_scale() if scaler else 1, others
+            )
+            reduced.update(zip(map(id, dense), results))
+        for p in used:
+            self._store(p, self._restore_layout(p, reduced[id(p)], layout_of[id(p)]), None)
+        self._mark_reduced(used)
+
     def _restore_layout(self, parameter: Any, reduced: torch.Tensor, layout: int) -> torch.Tensor:
         """A used row stays in a sparse gradient even if it is zero, since SparseAdam steps it."""
         if layouts.of(reduced) == layout:
@@ -349,6 +377,15 @@ class GradientExchange:
     def _start_late(
         self, group: Parameters, layout_of: Dict[int, int]
     ) -> List[Tuple[Parameters, Operation]]:
+        started, dense = self._start_sparse(group, layout_of)
+        for members in self._by_request(dense):
+            started.append((members, self._start(members, [p.grad for p in members], True)))
+        return started
+
+    def _start_sparse(
+        self, group: Parameters, layout_of: Dict[int, int]
+    ) -> Tuple[List[Tuple[Parameters, Operation]], List[Any]]:
+        """Gives each parameter a gradient to send. Also returns those that travel dense."""
         started: List[Tuple[Parameters, Operation]] = []
         dense = []
         parameter: Any
@@ -369,9 +406,7 @@ class GradientExchange:
             grad = layouts.convert(parameter.grad, layout)
             operation = allreduce.start_sparse(grad.coalesce() if coalesces else grad, how)
             started.append(([parameter], operation.then(lambda grad: [grad])))
-        for members in self._by_request(dense):
-            started.append((members, self._start(members, [p.grad for p in members], True)))
-        return started
+        return started, dense
 
     def _keep_shares(self, group: Sequence[Any], reduced: Sequence[torch.Tensor]) -> None:
         for parameter, share in zip(group, reduced):

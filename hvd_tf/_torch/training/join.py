@@ -26,7 +26,8 @@ def join(device: int = -1) -> int:
 
     If this rank has missed steps of a ``DistributedOptimizer``, it then gets the weights of a rank
     that took them all, with the model's buffers and the state of the optimizer, of its schedulers
-    and of its ``GradScaler``.
+    and of its ``GradScaler``. With ``sync_every``, the ranks first combine the updates of their
+    unfinished round.
 
     Args:
         device: Changes nothing, since a rank that has joined needs no memory.
@@ -42,8 +43,11 @@ def join(device: int = -1) -> int:
     exchange.abandon_all()
     last = join_op.run()
     replicas = replica.existing()
-    offered = {each.last_vote: each for each in replicas if each.is_ahead}
-    by_rank = objects.allgather_object(list(map(_offer, offered.values())), name=_NAME)
+    offered, by_rank, unfinished = _survey(replicas)
+    if any(unfinished):
+        with torch.inference_mode(False):
+            _finish_rounds(replicas, sum(by_rank, []), unfinished)
+        offered, by_rank, _ = _survey(replicas)
     for each in offered.values():
         each.mark_caught_up()
     offers = _newest([offer for offers in by_rank for offer in offers], last)
@@ -63,6 +67,41 @@ class _Offer(NamedTuple):
     place: Tuple[str, int, int]
     forms: List[Any]
     changed: List[bool]
+
+
+def _survey(replicas: List[Replica]) -> Tuple[Dict[int, Replica], Any, Any]:
+    """This rank's offered replicas, and by rank, the offers and the uncombined updates."""
+    offered = {each.last_vote: each for each in replicas if each.is_ahead}
+    unfinished = {name: each.rounds.updates for name, each in _unfinished(replicas).items()}
+    mine = list(map(_offer, offered.values())), unfinished
+    by_rank, everyones = zip(*objects.allgather_object(mine, name=_NAME))
+    return offered, by_rank, everyones
+
+
+def _unfinished(replicas: List[Replica]) -> Dict[Any, Replica]:
+    """Those in the middle of a round, by names that the ranks share."""
+    return {
+        (tuple(each.process_set.ranks), each.identity.place[:2]): each
+        for each in replicas
+        if each.rounds and each.rounds.updates and each.process_set.process_set_id is not None
+    }
+
+
+def _finish_rounds(replicas: List[Replica], offers: List[_Offer], unfinished: Any) -> None:
+    """A rank that has missed a round has stale weights, so it only waits in another join."""
+    mine = _unfinished(replicas)
+    for name in sorted(set().union(*unfinished)):
+        stale = {rank for x in offers if (x.members, x.place[:2]) == name for rank in x.behind}
+        if name in mine and job.rank() in stale:
+            mine[name].rounds.restart()
+        elif name in mine:
+            mine[name].rounds.finish(mine[name].parameters())
+            # Those with fewer steps also get the state of the optimizer and of its schedulers.
+            steps = {rank: unfinished[rank].get(name, 0) * (rank not in stale) for rank in name[0]}
+            behind = [rank for rank in steps if steps[rank] < max(steps.values())]
+            if behind and job.rank() not in behind:
+                mine[name].note_update(behind, [])
+        join_op.run()
 
 
 def _offer(own: Replica) -> _Offer:

@@ -19,6 +19,7 @@ from hvd_tf._torch.ops.reduction import Reduction
 from hvd_tf._torch.training import parameters, scaler
 from hvd_tf._torch.training.exchange import GradientExchange
 from hvd_tf._torch.training.replica import Replica
+from hvd_tf._torch.training.rounds import Rounds
 
 # These add up a sparse gradient's repeated rows before anything that is not linear.
 _ADD_UP_ROWS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
@@ -45,7 +46,7 @@ class DistributedMixin:
         if has_peers(options.process_set):
             scaler.wrap_methods()
             self._hvd_replica = replica = Replica(self, options, names)
-            if options.op != reductions.Adasum:
+            if options.op != reductions.Adasum and options.sync_every == 1:
                 self._hvd_exchange = GradientExchange(options, names, self.param_groups, replica)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
@@ -91,6 +92,9 @@ class DistributedMixin:
                 self.synchronize()
             self._hvd_synchronized_by = "scaler"
 
+    def _hvd_after_scaler(self) -> None:
+        """GradScaler has taken the step, or skipped it."""
+
     def _hvd_end_step(self) -> None:
         if self._hvd_exchange and self._hvd_who_synchronized():
             self._hvd_exchange.mark_stepped()
@@ -103,7 +107,7 @@ class DistributedMixin:
                 self._hvd_exchange.finish(self.param_groups, True, self._hvd_needs_whole())
             closure = functools.partial(self._hvd_evaluate, closure)
         elif not self._hvd_skips and self._hvd_who_synchronized() != "scaler":
-            if self._hvd_who_synchronized():
+            if self._hvd_who_synchronized() and self._hvd_options.sync_every == 1:
                 warnings.warn(
                     "optimizer.step() called without optimizer.skip_synchronize() after "
                     "optimizer.synchronize(), so the gradients are reduced twice.",
@@ -206,6 +210,34 @@ class AdasumMixin(DistributedMixin):
             assign=torch.Tensor.copy_,
         )
         self._hvd_after_update()
+        return loss
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+
+class LocalStepsMixin(DistributedMixin):
+    """Each rank takes ``sync_every`` steps alone, and the ranks then combine their weights."""
+
+    _hvd_replica: Replica
+    _hvd_has_stepped = False  # since GradScaler last looked for overflows
+
+    def _hvd_start(self, options: ReductionOptions, names: Dict[int, str]) -> None:
+        super()._hvd_start(options, names)
+        self._hvd_replica.rounds = Rounds(options, self._hvd_replica)
+
+    def _hvd_before_scaler(self) -> None:
+        self._hvd_has_stepped = False
+
+    def _hvd_after_scaler(self) -> None:
+        if not self._hvd_has_stepped:
+            self._hvd_replica.rounds.before_update(parameters.of(self))
+            self._hvd_replica.rounds.after_update(parameters.of(self))
+
+    def step(self, closure: Optional[Callable[[], Any]] = None, **kwargs: Any) -> Any:
+        self._hvd_replica.rounds.before_update(parameters.of(self))
+        loss = super().step(closure, **kwargs)
+        self._hvd_has_stepped = True
+        self._hvd_replica.rounds.after_update(parameters.of(self))
         return loss
 
     step.hooked = True  # type: ignore[attr-defined]

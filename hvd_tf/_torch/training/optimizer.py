@@ -11,7 +11,7 @@ from hvd_tf._core.process_sets import ProcessSet, global_process_set, has_peers
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._torch.compression import Compression
 from hvd_tf._torch.training import sharding
-from hvd_tf._torch.training.mixins import AdasumMixin, DistributedMixin
+from hvd_tf._torch.training.mixins import AdasumMixin, DistributedMixin, LocalStepsMixin
 from hvd_tf._torch.training.sharded_mixin import ShardedMixin
 
 
@@ -28,6 +28,7 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     sharded: bool = False,
     check_replicas: bool = True,
+    sync_every: int = 1,
 ) -> Any:
     """Returns an optimizer whose ``step`` uses the gradients of all ranks.
 
@@ -37,7 +38,8 @@ def DistributedOptimizer(
     Args:
         optimizer: Any ``torch.optim.Optimizer``.
         named_parameters: ``model.named_parameters()``, for errors and timelines to name.
-        compression: ``Compression.fp16`` sends floats in half precision.
+        compression: ``Compression.fp16`` sends floats in half precision, and ``low_rank(rank)``
+            sends far fewer bytes.
         backward_passes_per_step: How many passes add up locally before anything is sent.
             Their sum is not divided.
         op: How the ranks' gradients combine. ``Adasum`` combines their changes of the weights.
@@ -49,6 +51,8 @@ def DistributedOptimizer(
         sharded: Whether each rank updates only a share of the weights. See docs/sharding.md.
         check_replicas: Whether to compare the ranks' trainable parameters, after the 8th update
             and every 2000th from there. Those that differ get the first rank's values and state.
+        sync_every: Each rank takes so many updates alone, and then the ranks average their weights.
+            End a training loop of your own with ``hvd.join()``. See docs/slow-links.md.
 
     Raises:
         TypeError: ``optimizer`` is not one.
@@ -115,13 +119,12 @@ def _subclass(base: Any, options: ReductionOptions) -> Any:
     """The class holds the options, for tools that build another optimizer of the same type."""
     mixin: type = DistributedMixin
     if has_peers(options.process_set):
-        mixin = (
-            AdasumMixin
-            if options.op == reductions.Adasum
-            else ShardedMixin
-            if options.sharded
-            else mixin
-        )
+        if options.op == reductions.Adasum:
+            mixin = AdasumMixin
+        elif options.sharded:
+            mixin = ShardedMixin
+        elif options.sync_every > 1:
+            mixin = LocalStepsMixin
     if isinstance(options.groups, list):  # another optimizer has other parameters
         options = dataclasses.replace(options, groups=None)
     # Lightning looks for "horovod" in the class, so as not to wrap it twice.

@@ -30,6 +30,7 @@ class Replica:
     def __init__(self, optimizer: Any, options: ReductionOptions, names: Dict[int, str]) -> None:
         self.optimizer = weakref.ref(optimizer)
         self.scaler: Callable[[], Any] = lambda: None  # a weak reference
+        self.rounds: Any = None  # with sync_every
         self.process_set = options.process_set
         self.check = ReplicaCheck(options, names)
         # Since the last join: the ranks that have missed votes, the ids of the parameters that
@@ -61,6 +62,10 @@ class Replica:
     @property
     def is_ahead(self) -> bool:
         return bool(self.behind) and job.current() is self._job
+
+    def has_news(self) -> bool:
+        """Whether it has updates that some rank lacks."""
+        return bool(self.behind or (self.rounds and self.rounds.updates))
 
     def note_scaler(self, scaler: Any) -> None:
         self.scaler = weakref.ref(scaler)
@@ -105,7 +110,7 @@ def _prune() -> None:
             each
             for each in _replicas
             if each.optimizer() is not None
-            or (each.parameters() and (each.behind or not successor(each, _replicas)))
+            or (each.parameters() and (each.has_news() or not successor(each, _replicas)))
         ]
 
 

@@ -27,9 +27,12 @@ def _wrap(method: Callable[..., Any], ends_step: bool) -> Callable[..., Any]:
             optimizer._hvd_replica.note_scaler(self)
         optimizer._hvd_before_scaler()
         try:
-            return method(self, optimizer, *args, **kwargs)
+            result = method(self, optimizer, *args, **kwargs)
         finally:
             if ends_step:
                 optimizer._hvd_end_step()
+        if ends_step:
+            optimizer._hvd_after_scaler()
+        return result
 
     return wrapper

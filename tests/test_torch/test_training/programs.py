@@ -71,8 +71,8 @@ class Model(nn.Module):
 class Program:
     """Draws every choice from the seed. With `is_plain`, it is the reference, on plain optimizers.
 
-    The reference is one process that takes all members' batches. Adasum and Max have no such
-    meaning, so there each member takes its own, and NumPy combines the results.
+    The reference is one process that takes all members' batches. Adasum, Max and `sync_every` have
+    no such meaning, so there each member takes its own, and NumPy combines the results.
     """
 
     def __init__(self, seed, features, team, is_plain):
@@ -80,7 +80,9 @@ class Program:
         self.draw = draw = random.Random(seed)
         self.options = covering.options_for(features, draw, hvd.Compression.fp16)
         self.op = self.options["op"]
-        self.alone = is_plain and self.op in (hvd.Average, hvd.Sum)
+        self.sync_every = self.options.get("sync_every")
+        self.alone = is_plain and self.op in (hvd.Average, hvd.Sum) and not self.sync_every
+        self.updates = 0  # in the unfinished round
         self.is_sparse = bool(features & {table.SPARSE, table.SPARSE_AS_DENSE})
         self.is_mixed, self.clips = table.LOSS_SCALING in features, table.CLIPPING in features
         self.join_at = draw.randrange(STEPS - 1) if table.JOIN in features else None
@@ -88,7 +90,7 @@ class Program:
         kinds = OPTIMIZERS[: 2 if self.is_sparse else None]
         if self.is_rounded:  # an adaptive rule would magnify the rounding
             kinds = [each for each in kinds if each[0] is torch.optim.SGD]
-        self.kinds = draw.choices(kinds, k=draw.randint(1, 3))
+        self.kinds = draw.choices(kinds, k=1 if self.sync_every else draw.randint(1, 3))
         self.has_names = draw.random() < 0.5
         # A large scale overflows by itself, but compression would make it do so sooner.
         scale, interval = (8.0, 4) if self.is_rounded else (2.0**17, 2)
@@ -190,6 +192,10 @@ class Program:
         weights = optimizer.param_groups[0]["params"]
         if self.alone or not self.is_plain:
             return self.take_step(optimizer, weights)
+        if self.sync_every:
+            self.take_step(optimizer, weights)
+            self.updates = (self.updates + 1) % self.sync_every
+            return self.updates or self.take_means()
         if self.op == hvd.Max:
             self.take_maximum(weights)
             return self.take_step(optimizer, weights)
@@ -200,6 +206,12 @@ class Program:
         everyones = self.gathered([(p.detach() - x).numpy() for p, x in zip(weights, before)])
         for parameter, start, changes in zip(weights, before, zip(*everyones)):
             parameter.data.copy_(start + torch.tensor(reference.adasum(changes)))
+
+    def take_means(self):
+        weights = self.optimizers[0].param_groups[0]["params"]
+        everyones = self.gathered([p.detach().numpy() for p in weights])
+        for parameter, values in zip(weights, zip(*everyones)):
+            parameter.data.copy_(torch.tensor(np.mean(values, 0)))
 
     def may_use_closure(self):
         return not self.is_mixed and self.op != hvd.Max and len(self.trainers) > 1
@@ -220,7 +232,7 @@ class Program:
 
     def step(self, joins_before_updating):
         draw, everyone = self.draw, range(self.team.size)
-        if len(self.trainers) > 1 and self.happens("resume", 0.1):
+        if len(self.trainers) > 1 and not self.sync_every and self.happens("resume", 0.1):
             self.resume(self.some_ranks())
         if self.happens("some ranks drop a batch", 0.2):
             self.model.zero_grad()
@@ -231,8 +243,9 @@ class Program:
         elif not self.happens("keep the gradients", 0.15):
             self.zero_grad(draw.random() < 0.7, draw.random() < 0.5)
         passes = self.options["backward_passes_per_step"]
-        # GradScaler refuses an optimizer without gradients, and Adasum brings an idle rank none.
-        may_idle = len(self.trainers) > 1 and not (self.is_mixed and self.op == hvd.Adasum)
+        # GradScaler refuses an optimizer without gradients, and local ones bring an idle rank none.
+        stays_local = self.op == hvd.Adasum or self.sync_every
+        may_idle = len(self.trainers) > 1 and not (self.is_mixed and stays_local)
         for _ in range(draw.randint(1, 4) if self.happens("other passes", 0.2) else passes):
             ranks = self.some_ranks() if may_idle and self.happens("idle ranks", 0.2) else everyone
             overflows = self.some_ranks() if self.is_mixed and self.happens("inf", 0.1) else ()
@@ -268,6 +281,8 @@ class Program:
         if not self.is_plain:
             hvd.join()
         elif not self.alone:
+            # In a round of up to three, the others' updates are none, or those of one they missed.
+            self.updates = 0
             owners = [self.model, self.scaler, self.optimizers[0]]
             states = hvd.broadcast_object([x.state_dict() for x in owners], self.team.ranks[last])
             for each, state in zip(owners, states):
@@ -283,5 +298,6 @@ class Program:
             if step == self.join_at:
                 self.train_alone()
             else:
-                self.train(range(self.team.size), self.happens("join", 0.05) and not self.is_plain)
+                joins = self.happens("join", 0.05) and not (self.is_plain or self.sync_every)
+                self.train(range(self.team.size), joins)
         return {**self.model.state_dict(), "scale": self.scaler.get_scale()}
