@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -192,6 +193,9 @@ def _hydra(
     options = ["-f", str(hostfile), "-prepend-pattern", "[1,%r]<stdout>:"]
     if not plan.remote_hosts:
         options += ["-localhost", "127.0.0.1"]
+    elif "localhost" in plan.hosts and not plan.interfaces:
+        # Hydra has the other hosts call back to the name that this one has in the hostfile.
+        options += ["-localhost", socket.gethostname()]
     if not {"-launcher", "-bootstrap"} & set(plan.mpi_arguments):
         # Left to itself in an allocation, Hydra would call srun, even for "localhost".
         options += ["-launcher", "ssh", "-launcher-exec", str(agent.path)]

@@ -24,6 +24,13 @@ def test_two_hosts_from_a_hostfile(layout, tmp_path):
             assert lines_of(rank, job.output) == [f"{rank} {host} [1, 1, 1]"]
 
 
+@pytest.mark.legs("tf1.15", "latest")
+@pytest.mark.parametrize("layout", ["1+1"])
+def test_localhost_beside_another_host(layout):
+    status, text = hvdrun("-np", 2, "-H", "localhost,beta", *PYTHON, PLACE, layout=layout)
+    assert status == 0 and lines_of(1, text) == ["1 beta [1, 1]"], text
+
+
 @pytest.mark.parametrize("layout", ["1+1"])
 def test_a_host_that_cannot_be_reached(layout):
     status, text = hvdrun("-np", 2, "-H", "alpha,nowhere", "true", layout=layout)

@@ -69,7 +69,7 @@ def test_srun_works_or_names_the_flag(slurm, plugin):
         assert "uninstall" not in text
 
 
-@pytest.mark.legs("tf1.15")
+@pytest.mark.legs("tf1.15", "latest")
 def test_the_manuals_job_saves_and_resumes(slurm):
     page = (ROOT / "docs" / "slurm.md").read_text()
     script, program = (
