@@ -44,4 +44,4 @@ def _parse(event: dict) -> Event:
     args, started = event["args"], event["ts"] / 1e6
     counts = [int(args[name]) for name in ("rank", "set", "number", "bytes")]
     times = [started - args["waited"] / 1e6, started, started + event["dur"] / 1e6]
-    return Event._make([str(args["tensor"]), *counts, *times])
+    return Event._make([str(args["tensor"]), *counts, *times, ""])

@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="an SVG file for the table, or for `race`")
     parser.add_argument("--here", action="store_true", help="use this Python for every suite")
     parser.add_argument("names", nargs="*", help=f"{', '.join(SUITES)}, or rows of the table")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     options.hosts = options.hosts or [2, 4, 8]
     options.cases = [name for name in options.names if name not in SUITES]
     suites = [name for name in options.names if name in SUITES]

@@ -15,7 +15,7 @@ RANK_4, EVERY_32, BOTH = dict(low_rank=4), dict(sync_every=32), dict(low_rank=12
 TRIALS = {
     "dense": ([PLAIN, RANK_4, EVERY_32, BOTH], 3),
     "convolutional": ([PLAIN, RANK_4, EVERY_32], 3),
-    "transformer": ([PLAIN, dict(low_rank=3), EVERY_32], 1),
+    "transformer": ([PLAIN, dict(low_rank=16, sync_every=5), dict(fp16=True, sync_every=13)], 1),
 }
 ONE_THREAD = {"SESSION_THREADS": "1"}
 HOSTS, RACE_STEPS, TARGET = 4, 640, 0.85
@@ -23,7 +23,7 @@ DENSE_BYTES = 4 * (785 * 768 + 769 * 768 + 769 * 10)
 
 
 def title(setting: Dict[str, int]) -> str:
-    forms = {"low_rank": "`low_rank({})`", "sync_every": "`sync_every={}`"}
+    forms = {"low_rank": "`low_rank({})`", "sync_every": "`sync_every={}`", "fp16": "`fp16`"}
     return ", ".join(forms[key].format(x) for key, x in setting.items()) or "plain averaging"
 
 

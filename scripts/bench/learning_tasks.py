@@ -72,14 +72,15 @@ class Task(NamedTuple):
     data: Callable[[], Tuple[Examples, Examples]]
     network: Callable[[Any], Any]
     optimizer: Callable[[Any], Any]
-    rate: float  # the first, from which it falls along a cosine
+    rate: float  # the highest, from which it falls along a cosine
     batch: int  # of each rank
     steps: int
+    warmup_steps: int = 1
 
 
 _momentum = functools.partial(tf.train.MomentumOptimizer, momentum=0.9)
 TASKS: Dict[str, Task] = {
     "dense": Task(clothes, dense, _momentum, 0.05, 64, 1920),
     "convolutional": Task(clothes, convolutional, _momentum, 0.05, 64, 960),
-    "transformer": Task(text, transformer, tf.train.AdamOptimizer, 0.002, 16, 1280),
+    "transformer": Task(text, transformer, tf.train.AdamOptimizer, 0.003, 16, 1280, 64),
 }
