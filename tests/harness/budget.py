@@ -31,6 +31,7 @@ _IN_CI = [
     (r"test_a_script_grows_and_loses_rank_0\[sharded|test_one_rank_has_an_extra.*\[1\+1", []),
     (r"test_a_random_mix_of_collectives\[1\+1\+1\+1\+1|test_a_rank_is_frozen\[2-1\+2", []),
     (r"test_sigterm_reaches_every_rank\[ssh|test_the_report_of_many_unreachable|64 hosts", []),
+    (r"test_an_elastic_job_starts_a_worker_on_every_host", []),
     (r"test_hosts_and_their_gpus|test_init_under_torchrun_on_two_hosts", []),
     (r"test_a_batch_that_always_kills.*SIGKILL", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.

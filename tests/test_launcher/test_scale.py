@@ -77,6 +77,13 @@ def start(folder, banner, flags, **env):
         )
 
 
+def wait_for(process, condition):
+    """If it gives up, the checks that follow fail."""
+    deadline = time.monotonic() + 180
+    while not condition() and process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
 def finish(process, folder):
     try:
         return process.wait(180), (folder / "log").read_text()
@@ -96,11 +103,7 @@ FROM_FILE = ["-np", str(COUNT * SLOTS), "--hostfile", "hostfile"]
 )
 def test_sigterm_reaches_every_rank(banner, flags, env, tmp_path):
     process = start(tmp_path, banner, flags, HVD_TF_STOP_TIME_SECONDS="120", **env)
-    deadline = time.monotonic() + 180
-    while " up\n" not in (tmp_path / "log").read_text():
-        if process.poll() is not None or time.monotonic() > deadline:
-            break
-        time.sleep(0.1)
+    wait_for(process, lambda: " up\n" in (tmp_path / "log").read_text())
     process.send_signal(signal.SIGTERM)
     status, text = finish(process, tmp_path)
     assert status == 143 and "killing" not in text and "did not reach" not in text, text
@@ -119,6 +122,24 @@ def test_the_report_of_many_unreachable_hosts_is_short(tmp_path):
     status, text = finish(start(tmp_path, "MPICH", FROM_FILE, UNREACHABLE="node1*"), tmp_path)
     assert status == 1 and f"{NAMES[1000]}: no route" in text, text
     assert text.endswith("and 980 more\n") and text.count("\n") == 22
+
+
+def test_an_elastic_job_starts_a_worker_on_every_host(tmp_path):
+    """In place of a supervisor, each host reports its name, and then that its worker has ended."""
+    shell = tmp_path / "shell"
+    shell.write_text(
+        '#!/bin/sh\nread task\necho "started on $1"\necho "$1" >>"$FOLDER/signals"\n'
+        'read _ <"$FOLDER/gate"\necho "@exit MA=="\n'
+    )
+    shell.chmod(0o755)
+    os.mkfifo(tmp_path / "gate")
+    flags = ["-np", str(COUNT), "--host-discovery-script", "cat names"]
+    process = start(tmp_path, "MPICH", flags, OMPI_MCA_plm_rsh_agent=str(shell))
+    wait_for(process, lambda: (tmp_path / "signals").read_text().count("\n") == COUNT)
+    with open(os.open(tmp_path / "gate", os.O_RDWR), "w") as gate:
+        print("\n" * COUNT, file=gate, flush=True)
+        status, text = finish(process, tmp_path)
+    assert status == 0 and sorted(re.findall(r"started on (\S+)", text)) == NAMES, text[-3000:]
 
 
 def test_every_source_of_hosts(monkeypatch):
