@@ -158,13 +158,17 @@ class Driver:
             self._membership.has_lost_worker = True
             self._membership.fail(reason)
 
-    def _advance(self) -> None:
+    def _drop_silent_workers(self) -> None:
         for worker in self.workers:
             is_starting = worker.phase == Phase.STARTING
             limit = max(self._policy.silence, _START_SECONDS * is_starting)
             if worker.phase != Phase.DROPPED and self._now - worker.heard_at > limit:
                 self._lose(worker, f"has not answered for {limit:g} s, and is dropped")
                 self.drop(worker)
+
+    def _advance(self) -> None:
+        self._drop_silent_workers()
+        for worker in self.workers:
             is_unwanted = not self._slots.holds(worker) or (self.is_finishing and self._membership)
             if worker.rank is None and is_unwanted:
                 self.drop(worker)
@@ -208,12 +212,15 @@ class Driver:
                 f"{self._policy.timeout:g} s of its elastic timeout."
             )
 
-    def _between_memberships(self, members: List[Worker]) -> None:
+    def _release(self) -> None:
         """No rank is running, so none needs another's connection any more."""
         for worker in self.workers:
             if worker.phase == Phase.LEAVING:
                 worker.phase = Phase.RELEASED
                 worker.process.send({"kind": "release"})
+
+    def _between_memberships(self, members: List[Worker]) -> None:
+        self._release()
         # An exit status tells whether the job is finishing, and a frozen rank must be gone.
         if not self._has_founders or any(worker.phase != Phase.READY for worker in members):
             return

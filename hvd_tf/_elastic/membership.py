@@ -36,8 +36,15 @@ def arrange(workers: Sequence[Worker], stays: Callable[[Worker], bool]) -> Tuple
 
 
 class Membership:
-    def __init__(self, number: int, workers: Sequence[Worker], stage: str, **facts: Any) -> None:
-        """``workers`` are in the order of their ranks. Each is told its place, and the facts."""
+    def __init__(
+        self,
+        number: int,
+        workers: Sequence[Worker],
+        stage: str,
+        is_elastic: bool,
+        offers: Sequence[Any] = (),
+    ) -> None:
+        """``workers`` are in the order of their ranks. Each is told its place."""
         self.number, self.workers, self.stage = number, list(workers), stage
         self.failure: Optional[str] = None
         self.has_lost_worker = self.is_update_announced = False
@@ -45,7 +52,8 @@ class Membership:
         numbers: Dict[str, int] = {}
         hosts = [numbers.setdefault(worker.host, len(numbers)) for worker in workers]
         is_under_way = any(worker.first_rank is not None for worker in workers)
-        facts.update(membership=number, hosts=hosts, stage=stage, is_under_way=is_under_way)
+        facts = dict(membership=number, hosts=hosts, stage=stage, is_elastic=is_elastic)
+        facts.update(offers=offers, is_under_way=is_elastic and is_under_way)
         for rank, worker in enumerate(workers):
             worker.rank, worker.phase = rank, Phase.RUNNING
             worker.process.send(dict(facts, kind="assign", rank=rank, slot=worker.slot))

@@ -22,6 +22,7 @@ class Policy:
     silence: Any = None  # after which a worker counts as frozen
     reset_limit: Any = None
     cooldown_range: Optional[Sequence[float]] = None
+    max_restarts: Any = None  # if given, the size is fixed, and a loss starts all workers again
 
     def __post_init__(self) -> None:
         self.min_size = self.start_size if self.min_size is None else self.min_size

@@ -16,6 +16,7 @@ class Phase(enum.Enum):
     RUNNING = enum.auto()
     LEAVING = enum.auto()  # at its exit, waiting for its peers
     RELEASED = enum.auto()
+    STOPPED = enum.auto()  # it has handed its state over for a restart, and is being killed
     DROPPED = enum.auto()  # killed by the driver, which awaits its exit
 
 

@@ -7,9 +7,10 @@ import numpy as np
 from hvd_tf._core import objects
 from hvd_tf._core.bootstrap import progress
 from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.restarts import handover
 from hvd_tf._core.training import replicas
-from hvd_tf._keras import batch_norm, replication, round_ends
-from hvd_tf._keras.compat import keras, keras_of, keras_of_class, models
+from hvd_tf._keras import batch_norm, replication, restarts, round_ends
+from hvd_tf._keras.compat import fitting, keras, keras_of, keras_of_class, models
 from hvd_tf._keras.compat.callbacks import Callback
 from hvd_tf._keras.elastic_state import synced_models
 from hvd_tf._keras.subclassing import reducer_of
@@ -19,8 +20,11 @@ from hvd_tf._tensorflow.training.replicas import check_replicas
 
 Logs = Optional[Dict[str, Any]]
 
+if handover.is_on():
+    fitting.enable_wrappers()
 
-class BroadcastGlobalVariablesCallback(Callback):
+
+class BroadcastGlobalVariablesCallback(fitting.FitWrapper):
     """Gives every rank the root's model and optimizer, before the first step.
 
     It broadcasts only once. With ``run_eagerly``, in graph mode or before TensorFlow 2.4, a model
@@ -46,6 +50,8 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.broadcast_done = False
         self._supports_tf_logs = True
         self._local: List[Any] = []
+        if handover.is_on():  # for a Keras that was imported after this module
+            fitting.enable_wrappers()
         if local_variables is not None:
             is_one = tf_compat.is_variable(local_variables) or not hasattr(
                 local_variables, "__iter__"
@@ -58,6 +64,11 @@ class BroadcastGlobalVariablesCallback(Callback):
         if not tf_compat.is_variable(var):
             raise ValueError(f"local_variables must be variables, not {var!r}.")
         self._local.append(var)
+
+    def around_fit(self, fit: fitting.Fit, model: Any, arguments: fitting.Arguments) -> Any:
+        if handover.is_on():
+            return restarts.fit(fit, model, arguments, self._local)
+        return fit(arguments)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         # An elastic state has done it, and a new worker would broadcast without the survivors.

@@ -1,10 +1,14 @@
 """The callbacks with which ``model.fit`` keeps an elastic job's state."""
 
 import math
-from typing import Any
+import warnings
+from typing import Any, Optional
 
 from hvd_tf._keras.callbacks import Logs
+from hvd_tf._keras.compat import fitting
 from hvd_tf._keras.compat.callbacks import Callback
+from hvd_tf._keras.elastic_state import is_in_update
+from hvd_tf._keras.skipping import Skipper
 
 
 class _StateCallback(Callback):
@@ -17,7 +21,8 @@ class _StateCallback(Callback):
 class CommitStateCallback(_StateCallback):
     """Commits after every so many batches, and after each epoch.
 
-    A commit waits until the other callbacks have run, so its counters match its weights.
+    A commit waits until the other callbacks have run, so its counters match its weights. With
+    ``backward_passes_per_step`` or ``sync_every``, it also waits for the update's or round's end.
 
     Args:
         state: The job's state.
@@ -38,7 +43,7 @@ class CommitStateCallback(_StateCallback):
         self._batches, self._is_due = 0, False
 
     def _commit_if_due(self) -> None:
-        if self._is_due:
+        if self._is_due and not is_in_update(self.model):
             self._is_due = False
             self.state.commit()
 
@@ -50,7 +55,7 @@ class CommitStateCallback(_StateCallback):
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._batches += 1
-        self._is_due = self._batches % self.batches_per_commit == 0
+        self._is_due |= self._batches % self.batches_per_commit == 0
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._is_due = True
@@ -59,25 +64,30 @@ class CommitStateCallback(_StateCallback):
         self._commit_if_due()
 
 
-class _EndOfEpoch:
-    """A ``stop_training`` that ends only the epoch, for which Keras has no other way.
+class _ResumingCallback(_StateCallback, fitting.FitWrapper):
+    """Makes ``fit`` start where one attribute of the state says."""
 
-    Keras tests that flag after each batch, and again before validating or starting an epoch. So
-    this is true only once.
-    """
+    _attribute: str
 
-    def __init__(self) -> None:
-        self._is_unread = True
+    def __init__(self, state: Any) -> None:
+        super().__init__(state)
+        fitting.enable_wrappers()
+        self._is_around_fit = False
 
-    def __bool__(self) -> bool:
-        was_unread, self._is_unread = self._is_unread, False
-        return was_unread
+    def on_train_begin(self, logs: Logs = None) -> None:
+        was_around_fit, self._is_around_fit = self._is_around_fit, False
+        if getattr(self.state, self._attribute) and not was_around_fit:
+            warnings.warn(
+                f"This fit counts from {self._attribute} 0, and not from the state's. Make "
+                f"{type(self).__name__} before the call of fit, and pass it in a plain list.",
+                stacklevel=2,
+            )
 
 
-class UpdateBatchStateCallback(_StateCallback):
+class UpdateBatchStateCallback(_ResumingCallback):
     """Keeps ``state.batch`` at the number of batches that this epoch has done, across resets.
 
-    A resumed epoch ends after the batches that it had left.
+    A resumed epoch reads past that many batches, and trains on the rest.
 
     Args:
         state: It must have the attribute ``batch``.
@@ -86,30 +96,35 @@ class UpdateBatchStateCallback(_StateCallback):
         >>> model.fit(data, callbacks=[hvd.elastic.UpdateBatchStateCallback(state), commit])
     """
 
-    def on_train_begin(self, logs: Logs = None) -> None:
-        self._steps = self.params.get("steps")
-        if not self._steps and self.params.get("samples") and self.params.get("batch_size"):
-            self._steps = math.ceil(self.params["samples"] / self.params["batch_size"])
+    _attribute = "batch"
+    _skipper: Optional[Skipper] = None
 
-    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._done_before = self.state.batch
-        if self.params.get("steps"):
-            self.params["steps"] = max(1, self._steps - self.state.batch)
+    def around_fit(self, fit: fitting.Fit, model: Any, arguments: fitting.Arguments) -> Any:
+        self._is_around_fit, self._skipper = True, None
+        if not (self.state.batch and fitting.can_skip(model)):
+            return fit(arguments)
+        self._skipper = Skipper(self.state.batch)
+        return self._skipper.fit(fit, model, arguments)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
+        steps = self.params.get("steps")
+        if not steps and self.params.get("samples") and self.params.get("batch_size"):
+            steps = math.ceil(self.params["samples"] / self.params["batch_size"])
+        if self._skipper and steps:  # more workers may mean fewer steps, and the logs need one
+            self._skipper.batches = min(self._skipper.batches, steps - 1)
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
-        self.state.batch = self._done_before + batch + 1
-        is_complete = self._done_before and self._steps and self.state.batch >= self._steps
-        if is_complete and not self.model.stop_training:
-            self.model.stop_training = _EndOfEpoch()
+        self.state.batch = batch + 1
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self.state.batch = 0
-        if isinstance(self.model.stop_training, _EndOfEpoch):
-            self.model.stop_training = False
 
 
-class UpdateEpochStateCallback(_StateCallback):
+class UpdateEpochStateCallback(_ResumingCallback):
     """Keeps ``state.epoch`` at the number of epochs done. Pass ``epochs=total - state.epoch``.
+
+    Unless ``fit`` is given an ``initial_epoch``, it numbers its epochs from ``state.epoch`` on.
 
     Args:
         state: It must have the attribute ``epoch``.
@@ -117,6 +132,14 @@ class UpdateEpochStateCallback(_StateCallback):
     Example:
         >>> model.fit(data, epochs=10 - state.epoch, callbacks=[UpdateEpochStateCallback(state)])
     """
+
+    _attribute = "epoch"
+
+    def around_fit(self, fit: fitting.Fit, model: Any, arguments: fitting.Arguments) -> Any:
+        self._is_around_fit, done = True, self.state.epoch
+        if arguments["initial_epoch"]:
+            return fit(arguments)
+        return fit({**arguments, "initial_epoch": done, "epochs": done + arguments["epochs"]})
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self.state.epoch += 1

@@ -5,9 +5,24 @@ from typing import Any, Dict
 
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow.training import whole_steps
 from hvd_tf._tensorflow.training.elastic_state import VariableState
 
 synced_models: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def is_in_update(model: Any) -> bool:
+    """Whether it is in an update of ``backward_passes_per_step`` or a round of ``sync_every``."""
+    from hvd_tf._keras.compat import keras_of
+    from hvd_tf._keras.replica_check import replicas_of
+    from hvd_tf._keras.subclassing import reducer_of
+
+    reducer = reducer_of(model.optimizer)
+    if reducer is None or not whole_steps.takes_steps_alone(reducer.options):
+        return False
+    replicas = replicas_of(model.optimizer, reducer.exchange)
+    session = None if replicas.graph is None else keras_of(model).session()
+    return whole_steps.is_under_way(replicas, session)
 
 
 class TensorFlowKerasState(VariableState):
@@ -29,26 +44,38 @@ class TensorFlowKerasState(VariableState):
     def __init__(
         self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
     ) -> None:
-        from hvd_tf._keras.compat import keras_of, optimizers
+        from hvd_tf._keras.compat import fitting, keras_of, optimizers
 
         keras_of(model).check_backend()
+        fitting.enable_wrappers()
         if not model.built:
             raise ValueError(f"The model {model.name!r} must be built first. Call model.build.")
         self.model, self.backend = model, backend
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
         if self.optimizer is not None:  # a new worker must have the slots that it is to be given
-            optimizers.build_for(self.optimizer, model)
+            optimizers.build_for(self._outermost(), model)
         super().__init__(**kwargs)
 
+    def _outermost(self) -> Any:
+        """Under ``mixed_float16``, ``compile`` puts a loss scaler around the script's optimizer."""
+        from hvd_tf._keras.compat.optimizers import innermost
+
+        compiled = getattr(self.model, "optimizer", None)
+        is_around = compiled is not None and innermost(compiled) is self.optimizer
+        return compiled if is_around else self.optimizer
+
     def sync(self) -> None:
+        names = list(map(tf_compat.variable_path, self._tracked().values()))
         super().sync()
+        if names != list(map(tf_compat.variable_path, self._tracked().values())):
+            self.model.train_function = None  # its trace holds the old names
         synced_models.add(self.model)
 
     def _tracked(self) -> Dict[Any, Any]:
         from hvd_tf._keras.compat import optimizers
 
         own = list(filter(tf_compat.is_variable, self.model.variables))
-        own += [] if self.optimizer is None else optimizers.variables_of(self.optimizer)
+        own += [] if self.optimizer is None else optimizers.variables_of(self._outermost())
         known = set(map(id, own))
         others = [] if tf.executing_eagerly() else v1.global_variables()
         return {**dict(enumerate(own)), **{x.name: x for x in others if id(x) not in known}}

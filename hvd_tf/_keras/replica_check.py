@@ -4,7 +4,7 @@ from typing import Any, Callable, Dict, List, Sequence
 
 from hvd_tf._keras.compat import optimizers
 from hvd_tf._tensorflow.ops import keys
-from hvd_tf._tensorflow.training import variable_names
+from hvd_tf._tensorflow.training import variable_names, whole_steps
 from hvd_tf._tensorflow.training.exchange import GradientExchange
 from hvd_tf._tensorflow.training.replica_set import Replicas
 
@@ -64,8 +64,9 @@ def checked(
     replicas.add(sources)
 
     def counted_update(grads: List[Any]) -> Any:
-        grads = replicas.counted(grads, sources)
-        result, combined = replicas.in_rounds(lambda: update(grads), grads, sources)
+        with whole_steps.after_all(grads, exchange.options):
+            grads = replicas.counted(grads, sources)
+            result, combined = replicas.in_rounds(lambda: update(grads), grads, sources)
         replicas.after_update()
         return result if combined is None or replicas.graph is None else combined
 

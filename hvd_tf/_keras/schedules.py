@@ -52,7 +52,7 @@ class LearningRateScheduleCallback(Callback):
         )
         self.staircase, self.momentum_correction = staircase, momentum_correction
         self.steps_per_epoch: Any = steps_per_epoch
-        self.current_epoch = 0
+        self.current_epoch, self._is_new_epoch = 0, True
         self._supports_tf_logs = True
         self._usual_momentum: Optional[float] = None
 
@@ -84,15 +84,16 @@ class LearningRateScheduleCallback(Callback):
                 )
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self.current_epoch = epoch
+        self.current_epoch, self._is_new_epoch = epoch, True
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        epoch = self.current_epoch
+        # A resumed epoch does not begin with batch 0.
+        epoch, is_first, self._is_new_epoch = self.current_epoch, self._is_new_epoch, False
         if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
             return
         if not self.staircase:
             self._set_rate(self.initial_lr * self.multiplier(epoch + batch / self.steps_per_epoch))
-        elif batch == 0:
+        elif is_first or batch == 0:
             self._set_rate(self.initial_lr * self.multiplier(epoch))
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:

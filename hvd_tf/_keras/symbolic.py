@@ -5,6 +5,7 @@ from typing import Any, Callable, Dict, List
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._keras import replica_check
 from hvd_tf._keras.compat import copying, optimizers, step_counter
+from hvd_tf._tensorflow.training import whole_steps
 from hvd_tf._tensorflow.training.sharding import replaced
 
 
@@ -34,7 +35,8 @@ def members(base: Any) -> Dict[str, Any]:
 
         def get_gradients(loss: Any, params: List[Any]) -> Any:
             updated.extend(params)
-            count = replica_check.checked(self, self._hvd_tf_reducer.exchange, params, list)
+            exchange = self._hvd_tf_reducer.exchange
+            count = replica_check.checked(self, exchange, params, whole_steps.passed_on)
             return count(compute(loss, params))
 
         in_order = step_counter.read_before_counted(loss.graph)

@@ -64,6 +64,9 @@ def _plan(arguments: argparse.Namespace) -> plan.Plan:
     for name, value in vars(arguments).items():
         if isinstance(value, (int, float)) and value < 0:
             raise ValueError(f"--{name.replace('_', '-')} must not be negative, but is {value}.")
+    if arguments.max_restarts is not None and given(flags.NOT_FOR_RESTARTS):
+        others = ", ".join(given(flags.NOT_FOR_RESTARTS))
+        raise ValueError(f"--max-restarts keeps the job's size, so it does not go with {others}.")
     ignored = given(flags.IGNORED + ([] if _is_elastic(arguments) else flags.ELASTIC))
     if ignored:
         print(f"hvdrun: hvd_tf has no use for {', '.join(ignored)}. Ignored.", file=sys.stderr)
@@ -84,7 +87,9 @@ def _plan(arguments: argparse.Namespace) -> plan.Plan:
 
 
 def _is_elastic(arguments: argparse.Namespace) -> bool:
-    return arguments.min_np is not None or arguments.host_discovery_script is not None
+    """Whether the elastic driver runs the job, as it does for restarts too."""
+    asking = arguments.min_np, arguments.host_discovery_script, arguments.max_restarts
+    return any(each is not None for each in asking)
 
 
 def _elastic_settings(arguments: argparse.Namespace) -> Tuple[Policy, HostDiscovery]:
@@ -95,14 +100,18 @@ def _elastic_settings(arguments: argparse.Namespace) -> Tuple[Policy, HostDiscov
         arguments.hosts,
         arguments.hostfile,
     )
+    size = arguments.min_np or 1 if arguments.num_proc is None else arguments.num_proc
+    if arguments.num_proc is None and arguments.max_restarts is not None:
+        size = sum(discovery.find_available_hosts_and_slots().values())
     policy = Policy(
-        arguments.min_np or 1 if arguments.num_proc is None else arguments.num_proc,
+        size,
         arguments.min_np,
         arguments.max_np,
         arguments.elastic_timeout,
         arguments.gloo_timeout_seconds,
         arguments.reset_limit,
         arguments.blacklist_cooldown_range,
+        arguments.max_restarts,
     )
     return policy, discovery
 

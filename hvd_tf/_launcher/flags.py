@@ -30,6 +30,8 @@ IGNORED = [*TUNING, "gloo", "jsrun", "disable-cache", "log-level", "log-with-tim
 # These mean nothing unless --min-np or --host-discovery-script is given.
 ELASTIC = ["max-np", "slots-per-host", "elastic-timeout", "gloo-timeout-seconds", "reset-limit"]
 ELASTIC += ["blacklist-cooldown-range"]
+# These let the size change, or count resets, so they do not go with --max-restarts.
+NOT_FOR_RESTARTS = ["min-np", "max-np", "reset-limit", "blacklist-cooldown-range"]
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}  # when they are in quotes
 _LEVELS = ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"]
 # The config file's sections, each with the prefix that turns its keys into the names of flags.
@@ -77,6 +79,7 @@ def parser(version: Optional[str]) -> argparse.ArgumentParser:
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
     add("--config-file", metavar="YAML")
     add("--verbose", action="store_true", help="print the mpirun command")
+    add("--max-restarts", type=int, metavar="N", help="how often a lost worker is started again")
     _add_elastic(result)
     _add_hidden(result)
     add("command", nargs=argparse.REMAINDER)

@@ -1,17 +1,22 @@
 """The suites on elastic jobs."""
 
+import json
+import re
 import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
-from typing import Any, Dict
+from statistics import mean, median
+from typing import Any, Dict, List
 
 from cases import CHAIN, RESNET, TRAINING
 from contest import FOLDER, SEARCH_PATH, Contender, hold, print_table
 from harness.elastic import ElasticJob, send_signal
+from harness.launch import Hvdrun
 from on_links import LINKS, limit_ms, on_link, one_rank_each
+
+KILL_PERIOD = 60
 
 
 def fixed_and_elastic(names: Any, layout: Any) -> Dict[str, Contender]:
@@ -56,6 +61,51 @@ def recovery(options: Any) -> None:
         for name, job in jobs.items()
     ]
     print_table("From SIGKILL to the end of the next step", ["Three workers", "Seconds"], rows)
+
+
+def step_times(flags: List[Any]) -> Dict[str, float]:
+    arguments = ["-np", 2, *flags, sys.executable, FOLDER / "elastic_restarts.py", "steps"]
+    with Hvdrun(2, arguments, {"PYTHONPATH": SEARCH_PATH}) as job:
+        if job.wait(600) != 0:
+            sys.exit(job.output[-6000:])
+        return json.loads(re.findall(r"figures: (\{.*\})", job.output)[0])
+
+
+def under_kills(kills: int) -> List[Any]:
+    """Counts from one kill to the next. The ranks take turns."""
+    program, flags = [FOLDER / "elastic_restarts.py", "endless"], ["--max-restarts", kills]
+    with tempfile.TemporaryDirectory() as folder:
+        job = ElasticJob(
+            Path(folder), {"localhost": 2}, program, flags, {"PYTHONPATH": SEARCH_PATH}
+        )
+        with job:
+            ranks, starts = job.wait_until_training(2), []
+            time.sleep(5)
+            for kill in range(kills):
+                starts.append(time.time())
+                send_signal(ranks[kill % 2], signal.SIGKILL)
+                ranks = job.wait_until_training(2, starts[-1])
+                time.sleep(max(0, starts[-1] + KILL_PERIOD - time.time()))
+            steps = [(event["time"], event["step"]) for event in job.events("step")]
+    if [step for _, step in steps] != sorted({step for _, step in steps}):
+        sys.exit("A finished step was taken again.")
+    times = [when for when, _ in steps]
+    gaps = sorted(later - earlier for earlier, later in zip(times, times[1:]))
+    usual = 1 / mean(gaps[:-kills])
+    rate = sum(0 < when - starts[0] <= kills * KILL_PERIOD for when in times) / kills / KILL_PERIOD
+    return [TRAINING, usual, rate, 100 * rate / usual, mean(gaps[-kills:])]
+
+
+def restarts(options: Any) -> None:
+    runs = [(step_times([]), step_times(["--max-restarts", 1])) for _ in range(options.launches)]
+    rows = []
+    for case in runs[0][0]:
+        plain, ours = (median(run[side][case] for run in runs) for side in (0, 1))
+        rows.append([case, plain, ours, ours / plain])
+    print_table("With no faults", ["Case", "Plain", "`--max-restarts`", "Times as long"], rows)
+    header = ["Case", "Steps a second between kills", "Over all", "% kept", "Seconds for a restart"]
+    kills = max(2, options.launches // 2 * 2)
+    print_table(f"With a kill every {KILL_PERIOD} s", header, [under_kills(kills)])
 
 
 def carriers(options: Any) -> None:

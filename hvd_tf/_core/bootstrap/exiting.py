@@ -17,6 +17,7 @@ from typing import Callable
 from hvd_tf._core import settings
 from hvd_tf._core.binding import library
 from hvd_tf._core.bootstrap import driver_link, mpi, stop_signals, uncaught
+from hvd_tf._core.restarts import handover
 
 # Time for the script's own exit handlers, after which even a thread that never ends is cut off.
 _GRACE_SECONDS = 0.5
@@ -43,10 +44,14 @@ def install_elastic(shutdown: Callable[[], None]) -> None:
     def at_exit() -> None:
         if os.getpid() == pid:
             shutdown()
-            driver_link.connect().ask("leave")
+            reply = driver_link.connect().ask("leave")
+            if reply["kind"] == "refuse":  # the job is to restart
+                handover.stop(reply["reason"])
 
     def on_failure(status: int, how: str, stack: str) -> None:
         if os.getpid() == pid:
+            if handover.has_lost_peer():
+                handover.stop(f"it {how} after the engine had failed.")
             atexit.unregister(at_exit)
             library.engine().hvdtf_abort_after(_GRACE_SECONDS, status)
 

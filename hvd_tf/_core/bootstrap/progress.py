@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
 from hvd_tf._core.bootstrap import driver_link
 from hvd_tf._core.bootstrap.driver_link import Message
@@ -37,6 +37,11 @@ def await_place() -> Message:
 def stage() -> str:
     """What this membership is for. ``_elastic/membership.py`` lists the stages."""
     return _own.place["stage"]
+
+
+def offers() -> List[Message]:
+    """After a restart, the files in which the survivors have left their state."""
+    return _own.place["offers"]
 
 
 def note_start() -> None:

@@ -24,6 +24,7 @@ from hvd_tf._core.bootstrap import (
 from hvd_tf._core.bootstrap.communicator import Communicator
 from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._core.restarts import handover
 
 # The engine's communicators. It uses them until it is closed, which is after shutdown.
 _comms: List[Communicator] = []
@@ -117,6 +118,7 @@ def _finish_start(sets: List[Any], is_dynamic: bool) -> None:
     registry.start(_comms[0], sets, is_dynamic)
     if driver_link.exists():
         progress.note_start()
+        handover.receive(progress.offers())
 
 
 @contextlib.contextmanager

@@ -7,11 +7,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, Callable, List, Optional, Sequence
+from typing import Any, Callable, List, Optional, Sequence, Set
 
 from hvd_tf._core import open_files, settings
 from hvd_tf._core.bootstrap import driver_link
 from hvd_tf._core.bootstrap.driver_link import Message
+from hvd_tf._core.restarts import handover
 from hvd_tf._elastic.driver import Driver
 from hvd_tf._elastic.policy import Policy
 from hvd_tf._elastic.worker import Worker
@@ -19,6 +20,7 @@ from hvd_tf._launcher import compat, hosts, output
 from hvd_tf._launcher.agent import Agent, quote
 from hvd_tf._launcher.elastic import supervisor
 from hvd_tf._launcher.elastic.process import SupervisedProcess
+from hvd_tf._launcher.elastic.restarts import RestartDriver
 from hvd_tf._launcher.plan import Plan
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -42,7 +44,10 @@ class ElasticLaunch:
         self._plan, self._policy, self._program = plan, policy, list(program)
         self._listener, self._python = listener, python
         self._printer = output.Printer(plan)
-        self._driver = Driver(policy, discovery, self._start, _announce, self._on_message)
+        self._is_elastic = policy.max_restarts is None
+        self._numbers: Set[int] = set()
+        kind = Driver if self._is_elastic else RestartDriver
+        self._driver = kind(policy, discovery, self._start, _announce, self._on_message)
         self._signals: List[signal.Signals] = []
         self._stopped_by: Optional[signal.Signals] = None
         self._deadline = math.inf
@@ -74,11 +79,16 @@ class ElasticLaunch:
             command = [str(agent.path), worker.host, quote(["exec", *command])]
             env = {name: env[name] for name in compat.forwarded_names(env, agent)}
         env.update(
-            HOROVOD_ELASTIC="1",
             HOROVOD_HOSTNAME=hosts.without_user(worker.host),
             HOROVOD_LOCAL_RANK=str(worker.slot),
         )
-        self._printer.add_rank(worker.number)
+        if self._is_elastic:
+            env.update(HOROVOD_ELASTIC="1")
+        else:
+            env.update(HOROVOD_RANK=str(worker.rank), HOROVOD_SIZE=str(self._policy.start_size))
+        if worker.number not in self._numbers:  # a restarted worker adds to its rank's files
+            self._numbers.add(worker.number)
+            self._printer.add_rank(worker.number)
         open_files.allow(2 * len(self._driver.workers))
         if self._plan.verbose:
             _announce(f"starting {worker}: {quote(command)}")
@@ -87,6 +97,7 @@ class ElasticLaunch:
             env=env,
             folder=os.getcwd(),
             variable=driver_link.VARIABLE,
+            file_variable=None if self._is_elastic else handover.VARIABLE,
             heartbeat=driver_link.HEARTBEAT_SECONDS,
             silence=_PATIENCE * self._policy.silence,
         )

@@ -20,7 +20,7 @@ class SupervisedProcess(Process):
     """``command`` starts the supervisor, and ``task`` is its first line."""
 
     def __init__(self, worker: Worker, command: Sequence[str], task: Message) -> None:
-        self._worker = worker
+        self._worker, self._is_kept = worker, False
         self._outgoing: queue.SimpleQueue[Optional[Message]] = queue.SimpleQueue()
         self._process: Any = subprocess.Popen(
             command,
@@ -38,6 +38,13 @@ class SupervisedProcess(Process):
 
     def signal(self, name: str) -> None:
         self.send({"kind": "signal", "name": name})
+
+    def keep(self) -> None:
+        """The supervisor, with its file, is to outlive the worker until ``release``."""
+        self._is_kept = True
+
+    def release(self) -> None:
+        self._outgoing.put(None)
 
     def kill(self) -> None:
         self.signal("SIGKILL")
@@ -73,6 +80,7 @@ class SupervisedProcess(Process):
                     worker.feed(data)
                 elif data:
                     worker.emit(worker, {"kind": "output", "stream": stream, "data": data})
-        self._outgoing.put(None)
+        if not self._is_kept:
+            self.release()
         worker.report_exit(status)
         self._process.wait()

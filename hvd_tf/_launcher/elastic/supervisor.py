@@ -3,6 +3,8 @@
 It is run by its path and imports nothing of ours, so that it starts at once. Each line that it
 reads is JSON: first the program, then signals and messages for the worker. Each line that it writes
 is a stream's name and its bytes in base64. If its input ends or falls silent, it kills the worker.
+
+For restarts it holds a file without a name, for the worker's state, and stays until its input ends.
 """
 
 import base64
@@ -15,6 +17,7 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from typing import Any, Callable, Dict, Iterator
 
@@ -102,11 +105,15 @@ def _main() -> None:
     silence["seconds"] = task["silence"]
     to_worker, from_worker = os.pipe(), os.pipe()
     pipes = " ".join(f"/proc/{os.getpid()}/fd/{end}" for end in (to_worker[0], from_worker[1]))
+    env = {**os.environ, **task["env"], task["variable"]: pipes}
+    if task["file_variable"]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        env[task["file_variable"]] = f"/proc/{os.getpid()}/fd/{file.fileno()}"
     prctl = ctypes.CDLL(None).prctl
     try:
         worker: Any = subprocess.Popen(
             task["program"],
-            env={**os.environ, **task["env"], task["variable"]: pipes},
+            env=env,
             cwd=task["folder"],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -118,11 +125,14 @@ def _main() -> None:
         _emit("stderr", f"{error}\n".encode())
         return _emit("exit", b"127")
 
+    has_ended = threading.Event()  # after which another process may get the worker's id
+
     def send_signal(number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(worker.pid, number)
+            if not has_ended.is_set():
+                os.killpg(worker.pid, number)
 
-    _in_background(_obey, lines, to_worker[1], send_signal)
+    obeying = _in_background(_obey, lines, to_worker[1], send_signal)
     relays = [
         _in_background(_relay_output, "stdout", worker.stdout.fileno()),
         _in_background(_relay_output, "stderr", worker.stderr.fileno()),
@@ -130,9 +140,12 @@ def _main() -> None:
     _in_background(_relay_messages, *from_worker, task["heartbeat"])
     status = worker.wait()
     send_signal(signal.SIGKILL)  # whatever the worker has left behind
+    has_ended.set()
     for relay in relays:
         relay.join(_UNFINISHED_LINE_SECONDS)
     _emit("exit", str(status).encode())
+    if task["file_variable"]:
+        obeying.join()
 
 
 if __name__ == "__main__":

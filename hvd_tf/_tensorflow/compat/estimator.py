@@ -10,7 +10,7 @@ import importlib
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 from tensorflow.python.training import monitored_session, session_run_hook
-from tensorflow.python.training.basic_session_run_hooks import CheckpointSaverHook
+from tensorflow.python.training.basic_session_run_hooks import CheckpointSaverHook, StopAtStepHook
 
 _ending_first: List[type] = []
 _last_actions: List[Callable[[Any], bool]] = []
@@ -64,6 +64,24 @@ def _order_the_end() -> None:
         original(session, *args, **kwargs)
 
     _wrap(monitored_session._MonitoredSession, "_close_internal", close)
+
+
+def watch_stop_hooks(callback: Callable[[Any, Any, Any], None]) -> None:
+    """Reports each ``StopAtStepHook`` with its session and coordinator, once it knows its end."""
+
+    def after_create_session(original: Any, hook: Any, session: Any, coord: Any) -> None:
+        original(hook, session, coord)
+        callback(hook, session, coord)
+
+    _wrap(StopAtStepHook, "after_create_session", after_create_session)
+
+
+def last_step_of(stop_hook: Any) -> int:
+    return int(stop_hook._last_step)
+
+
+def set_last_step(stop_hook: Any, step: int) -> None:
+    stop_hook._last_step = step
 
 
 def config_of(estimator: Any) -> Any:

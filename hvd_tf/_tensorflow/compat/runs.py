@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, Callable, Dict, Iterator, List
+from typing import Any, Callable, Dict, Iterator, List, Optional
 
 from tensorflow.python.client import session as sessions
 from tensorflow.python.eager.function import ConcreteFunction
@@ -58,6 +58,42 @@ def watch_sessions(after_run: AfterRun) -> None:
 
     base._do_run, base.make_callable = _do_run, make_callable
     base._make_callable_from_options = _make_callable_from_options
+
+
+def intercept_sessions(
+    run: Callable[..., Any], on_close: Callable[[Any], None], on_callable: Callable[[Any], None]
+) -> None:
+    """Has ``run(session, inner, targets, fetches, is_fed)`` do each run, by calling ``inner()``.
+
+    ``inner(ops)`` runs other ops with the same feeds. The callbacks come before a session closes,
+    and before it makes any other way to run it.
+    """
+    base = sessions.BaseSession
+    usual = base._do_run
+
+    @functools.wraps(usual)
+    def _do_run(self: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *args: Any) -> Any:
+        def inner(ops: Optional[List[Any]] = None) -> Any:
+            if ops is not None:
+                return usual(self, None, ops, [], feeds, None, None)
+            return usual(self, handle, targets, fetches, feeds, *args)
+
+        return run(self, inner, targets, fetches, bool(feeds))
+
+    def announce(name: str, callback: Callable[[Any], None]) -> None:
+        method = getattr(base, name)
+
+        @functools.wraps(method)
+        def announced(self: Any, *args: Any, **kwargs: Any) -> Any:
+            callback(self)
+            return method(self, *args, **kwargs)
+
+        setattr(base, name, announced)
+
+    base._do_run = _do_run
+    announce("close", on_close)
+    for name in "make_callable", "_make_callable_from_options", "partial_run_setup":
+        announce(name, on_callable)
 
 
 def guard_runs(session: Any, guard: Callable[[Any, Any], Any]) -> None:

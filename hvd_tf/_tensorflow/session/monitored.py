@@ -1,16 +1,16 @@
 """``MonitoredTrainingSession`` and its hook."""
 
 import inspect
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Tuple
 
 from hvd_tf._core import job
+from hvd_tf._core.bootstrap import progress
 from hvd_tf._tensorflow.compat import v1
 from hvd_tf._tensorflow.ops.reducer import placed_on
 from hvd_tf._tensorflow.session.config import session_config
 from hvd_tf._tensorflow.session.local_checkpoints import LocalCheckpoints
+from hvd_tf._tensorflow.session.root_only import WRITERS, RootOnlyHook
 from hvd_tf._tensorflow.training.variables import broadcast_global_variables
-
-_WRITERS = (v1.train.CheckpointSaverHook, v1.train.SummarySaverHook)
 
 
 class BroadcastGlobalVariablesHook(v1.train.SessionRunHook):  # type: ignore[name-defined]
@@ -41,7 +41,8 @@ class BroadcastGlobalVariablesHook(v1.train.SessionRunHook):  # type: ignore[nam
                 self.bcast_op = broadcast_global_variables(self.root_rank)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
-        session.run(self.bcast_op)
+        if not progress.is_setting_up_alone():  # or its elastic state's sync will do it
+            session.run(self.bcast_op)
 
 
 def MonitoredTrainingSession(*args: Any, root_rank: int = 0, **kwargs: Any) -> Any:
@@ -68,7 +69,9 @@ def MonitoredTrainingSession(*args: Any, root_rank: int = 0, **kwargs: Any) -> A
     given = dict(inspect.signature(create).bind(*args, **kwargs).arguments)
     hooks = list(given.get("hooks") or [])
     if job.rank() != root_rank:
-        hooks = _local_hooks(given, root_rank) + [x for x in hooks if not isinstance(x, _WRITERS)]
+        spares = _roots_hooks(given, hooks) if job.current().is_elastic else []
+        hooks = _local_hooks(given, root_rank) + [x for x in hooks if not isinstance(x, WRITERS)]
+        hooks += [RootOnlyHook(each, root_rank) for each in spares]
         given.update(checkpoint_dir=None, summary_dir=None, chief_only_hooks=None)
     # The broadcast goes first, since hooks such as StopAtStepHook read the global step.
     hooks.insert(0, BroadcastGlobalVariablesHook(root_rank))
@@ -76,13 +79,32 @@ def MonitoredTrainingSession(*args: Any, root_rank: int = 0, **kwargs: Any) -> A
     return create(**given)
 
 
+def _save_period(given: Dict[str, Any]) -> Tuple[Any, Any]:
+    """In seconds, or else in steps."""
+    secs = given.get("save_checkpoint_secs", None if "save_checkpoint_steps" in given else 600)
+    return secs, given.get("save_checkpoint_steps")
+
+
+def _roots_hooks(given: Dict[str, Any], hooks: List[Any]) -> List[Any]:
+    """Those that only the root has, for a worker that may get its rank."""
+    found = [*(given.get("chief_only_hooks") or []), *(x for x in hooks if isinstance(x, WRITERS))]
+    scaffold = given["scaffold"] = given.get("scaffold") or v1.train.Scaffold()
+    folder, (secs, steps) = given.get("checkpoint_dir"), _save_period(given)
+    if folder and (secs or steps):
+        found.append(v1.train.CheckpointSaverHook(folder, secs, steps, scaffold=scaffold))
+    folder, secs = given.get("summary_dir") or folder, given.get("save_summaries_secs")
+    steps = given.get("save_summaries_steps", None if "save_summaries_secs" in given else 100)
+    if folder and (secs or steps):
+        found.append(v1.train.SummarySaverHook(steps, secs, folder, scaffold=scaffold))
+    return found
+
+
 def _local_hooks(given: Dict[str, Any], root_rank: int) -> List[Any]:
     """They restore this rank's local variables, and save them as often as the root saves."""
     local = LocalCheckpoints.of_graph(given.get("checkpoint_dir"), root_rank)
     if local is None:
         return []
-    steps = given.get("save_checkpoint_steps")
-    secs = given.get("save_checkpoint_secs", None if "save_checkpoint_steps" in given else 600)
+    secs, steps = _save_period(given)
     if not (secs or steps):
         return [local]
     return [local, v1.train.CheckpointSaverHook(local.folder, secs, steps, local.saver)]

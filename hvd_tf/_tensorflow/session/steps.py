@@ -6,12 +6,7 @@ from typing import Any, Dict, FrozenSet, Iterator, Optional
 
 from hvd_tf._tensorflow.compat import runs, v1
 from hvd_tf._tensorflow.ops import nodes
-
-# Any other op that takes a variable may write to it.
-_READS = {
-    *["Identity", "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "Gather", "GatherV2"],
-    *["Shape", "VariableShape", "IsVariableInitialized", "VarIsInitializedOp", "SaveV2"],
-}
+from hvd_tf._tensorflow.session.effects import READS
 
 
 class Steps:
@@ -21,7 +16,7 @@ class Steps:
         self._graph = session.graph
         variables = self._graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
         users = {op for variable in variables for op in variable.op.outputs[0].consumers()}
-        self._writers = {op for op in users if op.type not in _READS}
+        self._writers = {op for op in users if op.type not in READS}
         self._is_step: Dict[FrozenSet[Any], bool] = {}  # by the ops that a run fetches
         self._changed = threading.Condition()
         self._inside: Dict[int, int] = {}  # by thread: how many runs deep it is in a step

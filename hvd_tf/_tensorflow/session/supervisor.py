@@ -1,16 +1,19 @@
 """``tf.train.Supervisor`` for a job of several ranks."""
 
 import inspect
+import os
 import sys
 from typing import Any, Dict, Sequence
 
 from hvd_tf._core import job, objects
+from hvd_tf._core.bootstrap import progress
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import dependencies
 from hvd_tf._tensorflow.session.config import session_config
 from hvd_tf._tensorflow.session.join_hook import JoinHook
 from hvd_tf._tensorflow.session.local_checkpoints import LocalCheckpoints
+from hvd_tf._tensorflow.session.root_only import has_rank
 from hvd_tf._tensorflow.session.steps import Steps
 from hvd_tf._tensorflow.training.variables import broadcast_global_variables
 
@@ -56,7 +59,11 @@ class Supervisor(compat.Supervisor):
             if self._join_hook:
                 self._join_hook.begin()
             self._local = LocalCheckpoints.of_graph(given["logdir"], root_rank)
-        has_files = given["is_chief"] or self._local
+        # In an elastic job, this worker saves there while it has the root's rank.
+        self._root_rank, self._spare_path = root_rank, None
+        if job.current().is_elastic and given["logdir"] and not given["is_chief"]:
+            self._spare_path = os.path.join(given["logdir"], given["checkpoint_basename"])
+        has_files = given["is_chief"] or self._local or self._spare_path
         self._secs_between_saves = given["save_model_secs"] if has_files else None
         super().__init__(**{**given, "save_model_secs": 0})  # its thread would save during a step
 
@@ -79,7 +86,7 @@ class Supervisor(compat.Supervisor):
     def prepare_or_wait_for_session(self, *args: Any, **kwargs: Any) -> Any:
         session = super().prepare_or_wait_for_session(*args, **kwargs)
         self._session_to_join = session if self._join_hook else None
-        if self._local and self._saves():  # TensorFlow starts services only on the chief
+        if not self.is_chief and self._saves():  # TensorFlow starts services only on the chief
             self.loop(None, self._save_and_wait, (session, Steps(session)))
         return session
 
@@ -103,13 +110,16 @@ class Supervisor(compat.Supervisor):
         return threads
 
     def _saves(self) -> bool:
-        return bool(self.save_model_secs and (self._local or (self.save_path and self.saver)))
+        path = self.save_path or self._spare_path
+        return bool(self.save_model_secs and (self._local or (path and self.saver)))
 
     def _save(self, sess: Any) -> Any:
         if self._local:
-            return self._local.save(sess)
+            self._local.save(sess)
+        if not (self.is_chief or (self._spare_path and has_rank(self._root_rank))):
+            return None
         step = None if self.global_step is None else int(sess.run(self.global_step))
-        self.saver.save(sess, self.save_path, step)
+        self.saver.save(sess, self.save_path or self._spare_path, step)
         return step
 
     def _save_and_wait(self, sess: Any, steps: Steps) -> None:
@@ -136,7 +146,8 @@ class _SessionManager:
 
     def prepare_session(self, master: str, config: Any = None, **options: Any) -> Any:
         session = self._inner.prepare_session(master, config=session_config(config), **options)
-        session.run(self._broadcast)
+        if not progress.is_setting_up_alone():  # or its elastic state's sync will do it
+            session.run(self._broadcast)
         if self._local:
             self._local.after_create_session(session)
         return session

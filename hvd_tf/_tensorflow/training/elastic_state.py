@@ -5,9 +5,10 @@ from typing import Any, Dict, Iterable, Optional
 import numpy as np
 
 from hvd_tf._core.elastic.state import ObjectState
+from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.training import accumulation, replica_set, variable_values
+from hvd_tf._tensorflow.training import accumulation, replica_set, variable_names, variable_values
 from hvd_tf._tensorflow.training.variables import flatten
 
 
@@ -50,6 +51,9 @@ class VariableState(ObjectState):
         super().restore()
 
     def sync(self) -> None:
+        if self._session() is None:  # gradients pair up by names, which Keras may have numbered
+            variables = list(self._tracked().values())
+            variable_names.agree(variables, 0, global_process_set, "<names in the elastic state>")
         own = self._read()
         values = self._bcast_object(own)
         for key, variable in self._tracked().items():

@@ -16,6 +16,7 @@ from hvd_tf._tensorflow.training import (
     repeated_rows,
     variable_marks,
     variables,
+    whole_steps,
 )
 from hvd_tf._tensorflow.training.accumulation import Accumulator, after, densified
 from hvd_tf._tensorflow.training.exchange import GradientExchange, Split
@@ -142,7 +143,8 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         is_last = pass_tracking.is_last_pass(self, pairs)
         if is_last is None:
             self._unreduced.check(pairs)
-            step = self._step(pairs, global_step, name, **kwargs)
+            with whole_steps.after_all([grad for grad, _ in pairs], self._options):
+                step = self._step(pairs, global_step, name, **kwargs)
             replicas.after_update()
             return step
 

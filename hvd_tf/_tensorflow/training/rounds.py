@@ -106,6 +106,10 @@ class Rounds:
         self._run(self._restart, session)
         self._passes.remaining.value = _NEVER
 
+    def is_finished_by(self, fetches: Sequence[Any]) -> bool:
+        """Whether these are the fetches of ``finish``, in a v1 graph."""
+        return any(each is self._ops["_finish"] for each in fetches)
+
     def _run(self, method: Callable[[], Any], session: Any) -> Any:
         return method() if session is None else session.run(self._ops[method.__name__])
 

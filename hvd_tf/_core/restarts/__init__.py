@@ -1,0 +1,1 @@
+"""What a worker runs under ``hvdrun --max-restarts``, whatever its framework."""
