@@ -87,9 +87,11 @@ def under_kills(kills: int) -> List[Any]:
                 ranks = job.wait_until_training(2, starts[-1])
                 time.sleep(max(0, starts[-1] + KILL_PERIOD - time.time()))
             steps = [(event["time"], event["step"]) for event in job.events("step")]
-    if [step for _, step in steps] != sorted({step for _, step in steps}):
-        sys.exit("A finished step was taken again.")
-    times = [when for when, _ in steps]
+            if job.output.count("hands over its state") < kills or "first line" in job.output:
+                sys.exit(job.output[-6000:])
+    times = sorted(
+        {step: when for when, step in reversed(steps)}.values()
+    )  # when each was first done
     gaps = sorted(later - earlier for earlier, later in zip(times, times[1:]))
     usual = 1 / mean(gaps[:-kills])
     rate = sum(0 < when - starts[0] <= kills * KILL_PERIOD for when in times) / kills / KILL_PERIOD

@@ -3,22 +3,22 @@
 Usage: elastic_restarts.py steps|endless
 """
 
+import functools
 import json
 import os
 import sys
 import time
+import timeit
 from typing import Any, Callable, List
 
 import cases
 import numpy as np
 import tensorflow as tf
-from elastic_steps import Comm
 
 import hvd_tf as hvd
 
 v1 = tf.compat.v1
 SMALL = [784, 256, 10]
-SECONDS = 2
 
 
 def in_session(widths: List[int], work: Callable[[Callable[[], Any]], Any]) -> Any:
@@ -49,7 +49,9 @@ def in_fit(widths: List[int], steps: int) -> float:
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     callbacks = [
         hvd_tf.keras.callbacks.BroadcastGlobalVariablesCallback(0),
-        keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.time())),
+        keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_, **__: ends.append(time.time())
+        ),
     ]
     data = tf.data.Dataset.from_tensors(cases.batch(hvd.rank())).repeat()
     model.fit(data, steps_per_epoch=steps, verbose=0, callbacks=callbacks)
@@ -62,15 +64,18 @@ def say(event: str, step: int) -> None:
 
 
 def endless(step: Callable[[], Any]) -> None:
-    say("trains", step())
+    is_first = True
     while True:
         done = step()
+        if is_first:
+            say("trains", done)
+        is_first = False
         if hvd.rank() == 0:
             say("step", done)
 
 
-def timed(step: Callable[[], Any]) -> float:
-    return cases.median_ms(step, Comm(), SECONDS)  # type: ignore[arg-type]
+def timed(steps: int, step: Callable[[], Any]) -> float:
+    return 1000 * float(np.median(timeit.repeat(step, number=1, repeat=steps)))
 
 
 hvd.init()
@@ -79,9 +84,10 @@ if sys.argv[1] == "endless":
 threads = max(1, len(os.sched_getaffinity(0)) // hvd.local_size())
 tf.config.threading.set_intra_op_parallelism_threads(threads)
 figures = {
-    "session, 10 million weights": in_session(cases.WIDTHS, timed),
-    "session, 200,000 weights": in_session(SMALL, timed),
+    "session, 10 million weights": in_session(cases.WIDTHS, functools.partial(timed, 40)),
+    "session, 200,000 weights": in_session(SMALL, functools.partial(timed, 800)),
     "Keras, 10 million weights": in_fit(cases.WIDTHS, 30),
     "Keras, 200,000 weights": in_fit(SMALL, 400),
 }
-cases.publish(figures, hvd.rank())
+if hvd.rank() == 0:
+    print("figures:", json.dumps(figures), flush=True)
