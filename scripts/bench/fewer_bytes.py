@@ -15,7 +15,7 @@ RANK_4, EVERY_32, BOTH = dict(low_rank=4), dict(sync_every=32), dict(low_rank=12
 TRIALS = {
     "dense": ([PLAIN, RANK_4, EVERY_32, BOTH], 3),
     "convolutional": ([PLAIN, RANK_4, EVERY_32], 3),
-    "transformer": ([PLAIN, dict(low_rank=16, sync_every=5), dict(fp16=True, sync_every=13)], 1),
+    "transformer": ([PLAIN, dict(fp16=True, sync_every=13)], 1),
 }
 ONE_THREAD = {"SESSION_THREADS": "1"}
 HOSTS, RACE_STEPS, TARGET = 4, 640, 0.85

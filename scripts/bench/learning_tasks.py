@@ -82,5 +82,5 @@ _momentum = functools.partial(tf.train.MomentumOptimizer, momentum=0.9)
 TASKS: Dict[str, Task] = {
     "dense": Task(clothes, dense, _momentum, 0.05, 64, 1920),
     "convolutional": Task(clothes, convolutional, _momentum, 0.05, 64, 960),
-    "transformer": Task(text, transformer, tf.train.AdamOptimizer, 0.003, 16, 1280, 64),
+    "transformer": Task(text, transformer, tf.train.AdamOptimizer, 0.003, 16, 2560, 64),
 }

@@ -31,7 +31,8 @@ def xla(options: Any) -> None:
 
 def xla_overlap(options: Any) -> None:
     alone = {"no communication": contender("alone", True)}
-    seconds = hold(alone, 5)["no communication"]["step"] / 1000
+    trial: Any = hold(alone, 7)["no communication"]["step"]
+    seconds = min(trial.rounds) / 1000
     link = Link(8 * cases.total_bytes(cases.BACKWARD_SHAPES) / seconds, 0.0025)
     linked = {"compiled": contender("backward", True, "1+1")}
     linked["uncompiled"] = contender("backward", False, "1+1")

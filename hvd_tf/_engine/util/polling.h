@@ -40,4 +40,24 @@ void poll_until(Condition condition) {
   }
 }
 
+// For a wait that recurs. While such waits are long, as on a slow link, it sleeps from the start:
+// yielding would still take a third of a core from a backward pass that runs meanwhile.
+class RecurringPoll {
+ public:
+  template <class Condition>
+  void until(Condition condition) {
+    const auto start = Clock::now();
+    if (usual_wait_ < kPollingSpin / 2) {
+      poll_until(condition);
+    } else {
+      const Duration pause = std::min<Duration>(usual_wait_ / 8, 500us);
+      while (!condition()) std::this_thread::sleep_for(std::max(pause, poll_interval(start)));
+    }
+    usual_wait_ += (std::min<Duration>(Clock::now() - start, 2 * kPollingSpin) - usual_wait_) / 8;
+  }
+
+ private:
+  Duration usual_wait_ = 0us;  // a moving average, in which one late peer counts little
+};
+
 }  // namespace hvdtf

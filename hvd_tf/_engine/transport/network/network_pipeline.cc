@@ -112,7 +112,7 @@ void NetworkPipeline::run(const std::vector<Chunker::Span>& spans, const Stages&
     make_progress(stages);
     const bool has_local_work = published || filled || may_enter();
     if (!has_local_work && carries(*in_flight_.front())) {
-      poll_until([&] {
+      chunk_poll_.until([&] {
         segment_.fault().check();
         make_progress(stages);
         return has_returned(*in_flight_.front(), step);

@@ -62,6 +62,7 @@ class NetworkPipeline {
   SharedSegment& segment_;
   const std::function<void()> on_drain_;
   bool is_draining_ = false;
+  RecurringPoll chunk_poll_;
   std::deque<Buffer> buffers_;
   // These two are the same on all of the host's ranks.
   std::vector<Buffer*> free_;  // the last is the likeliest to be in the cache
