@@ -4,9 +4,9 @@ from typing import Any, Optional
 
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
-from hvd_tf._core.training import combinations
+from hvd_tf._core.training import combinations, local_steps
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow.compat import tf, v1, v1_optimizer
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.training import optimizer as v1_optimizers
 from hvd_tf._tensorflow.training.sharded_optimizer import ShardedOptimizer
@@ -81,6 +81,12 @@ def DistributedOptimizer(
     options = ReductionOptions.from_arguments(arguments)
     if tf.executing_eagerly():
         options.check(combinations.V1, combinations.EAGER)
+    local_steps.check_rule(type(v1_optimizer.without_scaler(optimizer)), sync_every)
+    if sync_every > 1:  # Keras 2 also trains with a v1 optimizer
+        from hvd_tf._keras import compat as keras_compat
+        from hvd_tf._keras import round_ends
+
+        round_ends.add_to_every_fit(keras_compat.keras_of(optimizer))
     if options.op == reductions.Adasum:
         return v1_optimizers.AdasumOptimizer(optimizer, name, use_locking, options)
     if options.sharded:

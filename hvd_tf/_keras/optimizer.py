@@ -4,7 +4,7 @@ from typing import Any, Optional
 
 from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
-from hvd_tf._core.training import combinations
+from hvd_tf._core.training import combinations, local_steps
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._keras import compat, replica_check, subclassing, symbolic
 from hvd_tf._keras.batch_norm import SyncBatchNormalization
@@ -79,6 +79,7 @@ def DistributedOptimizer(
     options = ReductionOptions.from_arguments(locals(), drops_unused_factor=True)
     if not options.features <= set(combinations.features_of(combinations.KERAS)):
         raise ValueError(f"A Keras optimizer takes Average or Sum, not {reductions.NAMES[op]}.")
+    local_steps.check_rule(type(optimizers.innermost(optimizer)), sync_every)
     compat.keras_of(optimizer).check_backend()
     if optimizers.is_symbolic(optimizer):
         symbolic.check(optimizer, options)

@@ -37,5 +37,7 @@ class _FinishRounds(callbacks.Callback):
         finish(self.model)
 
     def on_train_end(self, logs: Any = None) -> None:
-        # Keras has just given the weights each rank's own moving average of them.
-        finish(self.model, vars(optimizers.innermost(self.model.optimizer)).get("use_ema", False))
+        """With ``use_ema``, Keras has just given the weights each rank's own moving average."""
+        optimizer = self.model.optimizer  # which a model with a train_step of its own may lack
+        if optimizer is not None and vars(optimizers.innermost(optimizer)).get("use_ema"):
+            finish(self.model, even_if_empty=True)

@@ -135,7 +135,10 @@ class HorovodRayStrategy(compat.OfEitherPackage, ParallelStrategy):
             schedulers += getattr(scheduler, "_schedulers", [])  # those inside SequentialLR
             for key in {"base_lrs", "_last_lr"} & set(vars(scheduler)):
                 vars(scheduler)[key] = [rate * self.world_size for rate in vars(scheduler)[key]]
-        self.optimizers = list(map(hvd.DistributedOptimizer, self.optimizers))
+        self.optimizers = [  # one that the module has wrapped keeps its options
+            each if type(each).__module__ == "horovod.torch" else hvd.DistributedOptimizer(each)
+            for each in self.optimizers
+        ]
 
     def on_train_batch_start(self: Any, batch: Any, batch_idx: int) -> None:
         passes = self.lightning_module.trainer.accumulate_grad_batches

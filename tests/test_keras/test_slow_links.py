@@ -143,3 +143,64 @@ def test_a_saved_model_is_ordinary(tmp_path):
     np.testing.assert_array_equal(
         loaded.get_weights()[0], hvd_tf.broadcast_object(model.get_weights()[0])
     )
+
+
+@on(2)
+def test_a_constraint_holds_after_an_approximated_round():
+    layer = keras.layers.Dense(32, kernel_constraint=keras.constraints.NonNeg())
+    model = keras.Sequential([keras.Input([32]), layer])
+    model.compile(hvd.DistributedOptimizer(sgd(), **task.options(hvd, 2, 3)), "mse")
+    rows = np.random.RandomState(hvd.rank()).randn(9, 32)
+    model.fit(rows, -rows, 1, verbose=0)
+    assert model.get_weights()[0].min() == 0
+
+
+@on(2)
+@needs_2
+def test_a_model_with_no_optimizer_of_its_own_trains_two_heads():
+    class Heads(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.parts = [self.add_weight(shape=[], initializer="zeros") for _ in range(3)]
+
+        def call(self, inputs):
+            return inputs
+
+        def train_step(self, data):
+            trunk, *heads = self.parts
+            for head in heads:
+                optimizer.apply_gradients(
+                    [(tf.constant(-1.0 - hvd.rank()), x) for x in (trunk, head)]
+                )
+            return {}
+
+    model = Heads()
+    plain = sgd(*["legacy"] * (not IS_KERAS_3), learning_rate=1.0, momentum=0.0)
+    optimizer = hvd.DistributedOptimizer(plain, sync_every=4)
+    if IS_KERAS_3:
+        optimizer.build(model.parts)
+    model.compile(optimizer=None) if IS_KERAS_3 else model.compile()
+    model.fit(np.zeros([6, 1]), batch_size=1, verbose=0)
+    assert [float(value_of(x)) for x in model.parts] == [18, 9, 9]
+    for _ in range(2):
+        model.train_step(None)
+    hvd_tf.join()
+    assert [float(value_of(x)) for x in model.parts] == [24, 12, 12]
+
+
+@on(2)
+@pytest.mark.skipif(not IS_1, reason="later Kerases seldom meet a v1 optimizer")
+def test_fit_with_a_v1_optimizer():
+    model = compiled(None, 1)
+    plain = tf.compat.v1.train.MomentumOptimizer(task.RATE, task.MOMENTUM)
+    model.compile(hvd_tf.DistributedOptimizer(plain, sync_every=3), lambda x, loss: x * loss)
+    fit(model, range(10))
+    task.assert_right(weights_of(model), task.expected(range(10), None, 3))
+
+
+@on(2)
+def test_a_rule_that_would_undo_the_averaging_is_refused():
+    v1 = tf.compat.v1
+    for rule in keras.optimizers.Ftrl(), v1.train.FtrlOptimizer(0.1):
+        with pytest.raises(ValueError, match="sync_every=4 cannot go with Ftrl"):
+            hvd_tf.DistributedOptimizer(rule, sync_every=4)

@@ -10,6 +10,15 @@ to the weights, since such a jump must not be approximated.
 import warnings
 
 
+def check_rule(optimizer_class: type, sync_every: int) -> None:
+    names = {each.__name__.replace("Optimizer", "") for each in optimizer_class.__mro__}
+    if sync_every > 1 and names & {"Ftrl", "AdagradDA"}:
+        raise ValueError(
+            f"sync_every={sync_every} cannot go with {optimizer_class.__name__}, which computes "
+            "each weight afresh from its own state, and so would undo the averaging. Use Adagrad."
+        )
+
+
 def warn_if_unfinished(updates: int, sync_every: int) -> None:
     """For an optimizer that is gone, and has made so many updates since it last combined."""
     if updates:

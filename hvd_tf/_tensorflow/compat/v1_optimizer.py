@@ -31,19 +31,19 @@ def is_scaler(optimizer: Any) -> bool:
     return isinstance(optimizer, v1.train.experimental.MixedPrecisionLossScaleOptimizer)
 
 
-def _without_scaler(optimizer: Any) -> Any:
+def without_scaler(optimizer: Any) -> Any:
     return optimizer._optimizer if is_scaler(optimizer) else optimizer
 
 
 def slots_of(optimizer: Any, variable: Any) -> Dict[str, Any]:
-    inner = _without_scaler(optimizer)
+    inner = without_scaler(optimizer)
     slots = {name: inner.get_slot(variable, name) for name in inner.get_slot_names()}
     return {name: slot for name, slot in slots.items() if slot is not None}
 
 
 def non_slot_variables(optimizer: Any, graph: Any) -> Dict[str, Any]:
     """Such as Adam's powers and a loss scale. ``graph`` is None for eager ones."""
-    inner = _without_scaler(optimizer)
+    inner = without_scaler(optimizer)
     found = {name: x for (name, home), x in inner._non_slot_dict.items() if home is graph}
     return found if inner is optimizer else {**found, **scale_variables(optimizer, graph)}
 
@@ -66,4 +66,4 @@ def outer_scale() -> Any:
 
 
 def create_slots(optimizer: Any, variables: Sequence[Any]) -> None:
-    _without_scaler(optimizer)._create_slots(variables)
+    without_scaler(optimizer)._create_slots(variables)

@@ -3,6 +3,7 @@
 The graph itself counts the updates and combines, so loops, XLA and imported graphs do so too.
 """
 
+import collections
 import ctypes
 import weakref
 from typing import Any, Callable, List, NamedTuple, Sequence, Tuple
@@ -25,6 +26,7 @@ from hvd_tf._tensorflow.training.scratch import Scratch, done, write
 
 _SAMPLES = 16  # of each weight, to show that something else has written to it
 _NEVER = 1 << 62
+_namesakes: "collections.Counter[Any]" = collections.Counter()
 
 
 class Progress(NamedTuple):
@@ -49,9 +51,11 @@ class Rounds:
         order = sorted(range(len(weights)), key=names.__getitem__)
         self._weights = [compat.backing(weights[i]) for i in order]
         self._labels = [f"sync_every={self._options.sync_every}", *(names[i].path for i in order)]
-        self.name = f"{prefix}{len(order)} weights from {names[order[0]].base}"
-        is_in_graph = keys.v1_graph() is not None
-        self.name = keys.numbered(self.name, self._set_id) if is_in_graph else self.name
+        # Two models may have the same names, and their rounds may end in the same step.
+        name = f"{prefix}{len(order)} weights from {names[order[0]].base}"
+        _namesakes[name, tuple(options.process_set.ranks)] += 1
+        self.name = f"{name}, number {_namesakes[name, tuple(options.process_set.ranks)]}"
+        self._constraints = [_constraint_of(weights[i]) for i in order]
 
         self._scratch = scratch = Scratch()
         self._rounds, self._updates = (scratch.zeros(x, [], tf.int64) for x in Progress._fields)
@@ -68,7 +72,7 @@ class Rounds:
         self._passes = Countdown(lambda _: None, tuple)
         self._passes.remaining.value = _NEVER
         weakref.finalize(self, _warn, self._passes.remaining, options.passes, options.sync_every)
-        if is_in_graph:  # which may be finalized by the time that they are needed
+        if keys.v1_graph() is not None:  # which may be finalized by the time that they are needed
             with tf.init_scope():
                 self._ops = {x.__name__: x() for x in (self._read, self._finish, self._restart)}
 
@@ -153,6 +157,7 @@ class Rounds:
         else:
             present, *means = self._average([tf.constant(1.0), *self._values()], "mean")
             values = [_over(mean, present) for mean in means]
+        values = [constrain(value) for constrain, value in zip(self._constraints, values)]
         writes = [write(x, value) for x, value in zip(self._anchors, values)]
         writes += [write(x, value) for x, value in zip(self._weights, values)]
         with after(writes):
@@ -184,6 +189,11 @@ class Rounds:
 
     def _key(self, what: str) -> str:
         return keys.Exact(f"{what} of {self.name}")
+
+
+def _constraint_of(weight: Any) -> Callable[[Any], Any]:
+    """Optimizers apply it after each update. Neither a mean nor its approximation need keep it."""
+    return weight.constraint or (lambda value: value)
 
 
 def _size(weight: Any) -> int:

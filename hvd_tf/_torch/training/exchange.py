@@ -30,7 +30,7 @@ from hvd_tf._torch import compression
 from hvd_tf._torch.ops import allreduce, memory, shares
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
-from hvd_tf._torch.training import flattening, layouts, parameters
+from hvd_tf._torch.training import flattening, layouts, parameters, scaler
 from hvd_tf._torch.training.low_rank import ErrorFeedback, allreduce_all
 from hvd_tf._torch.training.replica import Replica
 
@@ -72,6 +72,8 @@ class GradientExchange:
         self._shares: Dict[int, torch.Tensor] = {}  # of the last vote's gradients
         self._reduces_shares = self._may_coalesce = False
         self._feedback = options.low_rank and ErrorFeedback(options.low_rank)
+        if self._feedback:
+            scaler.note_scaling()
         self._catch_up(param_groups)
         self._regroup()
         _exchanges.add(self)
@@ -163,7 +165,9 @@ class GradientExchange:
 
     def _start(self, group: Parameters, grads: Sequence[Any], in_place: bool) -> Operation:
         dense = [grad.to_dense() if in_place else grad.detach().to_dense() for grad in grads]
-        sent, wire, restore = compression.prepare(self.options.compression, dense)
+        sent, wire, restore = compression.prepare(
+            compression.Compression.none if self._feedback else self.options.compression, dense
+        )
         how = Reduction.of(self.options, self._key(group[0]), wire)
         labels = [self._names[id(p)] for p in group[1:]]
         if self._gives_shares(group):
@@ -193,11 +197,13 @@ class GradientExchange:
         only_new: bool = False,
         needs_whole: bool = True,
         may_coalesce: bool = False,
+        is_repeated: bool = False,
     ) -> None:
         """Makes every ``grad`` the reduced one. What no rank has a gradient for stays ``None``.
 
         If no rank ``needs_whole`` gradients, some may be left for ``take_shares`` instead.
         ``may_coalesce`` says that nothing reads a sparse gradient's repeated rows one by one.
+        ``is_repeated`` says that the gradients have been reduced already, and perhaps unscaled.
         """
         self._follow_job()
         self._catch_up(param_groups)
@@ -206,8 +212,9 @@ class GradientExchange:
         try:
             if self._parameters:
                 with torch.no_grad():
-                    layout_of, state_of, shares_suffice, absent = self._vote(only_new, needs_whole)
-                    if self._feedback:
+                    verdict = self._vote(only_new, needs_whole, is_repeated)
+                    layout_of, state_of, shares_suffice, is_repeated, absent = verdict
+                    if self._feedback and not is_repeated:
                         self._reduce_low_rank(self._feedback, layout_of)
                     else:
                         self._reduce(layout_of, state_of, shares_suffice)
@@ -247,16 +254,16 @@ class GradientExchange:
             )
 
     def _vote(
-        self, only_new: bool, needs_whole: bool
-    ) -> Tuple[Dict[int, int], Dict[int, int], bool, List[int]]:
+        self, only_new: bool, needs_whole: bool, is_repeated: bool
+    ) -> Tuple[Dict[int, int], Dict[int, int], bool, bool, List[int]]:
         """Over all ranks: each parameter's layout, the state of its early allreduce, whether
-        shares are enough, and who has joined."""
+        shares are enough, whether all repeat a reduction, and who has joined."""
         ids = list(map(id, self._parameters))
         my_states: Dict[int, int] = {}
         for early in self._early.values():
             my_states.update(dict.fromkeys(map(id, early.group), self._state_of(early)))
-        ((whole,), agreed_layouts, states), absent, is_renumbered = self._replica.vote(
-            [needs_whole],
+        ((whole, fresh), agreed_layouts, states), absent, is_renumbered = self._replica.vote(
+            [needs_whole, not is_repeated],
             [self._layout_to_send(p, only_new) for p in self._parameters],
             [my_states.get(key, _NOT_STARTED) for key in ids],
         )
@@ -272,7 +279,8 @@ class GradientExchange:
         # A rank that has joined cannot say that its part is stale.
         elif absent or (needs_whole and self._reduces_shares):
             states = [state and _STALE for state in states]
-        return dict(zip(ids, agreed_layouts)), dict(zip(ids, states)), not needs_whole, absent
+        layout_of, state_of = dict(zip(ids, agreed_layouts)), dict(zip(ids, states))
+        return layout_of, state_of, not needs_whole, not fresh, absent
 
     def _layout_to_send(self, parameter: torch.Tensor, only_new: bool) -> int:
         if id(parameter) not in self._new and (
@@ -350,11 +358,13 @@ class GradientExchange:
             return allreduce_all(tensors, how, [str(self.options.low_rank)])
 
         if dense:
-            scaler, others = self._replica.scaler(), [x._values() for x in reduced.values()]
-            grads = [p.grad.to_dense() for p in dense]
-            results = feedback.reduce(
-                grads, dense, reduce, scaler.get_scale() if scaler else 1, others
+            own_scaler = self._replica.scaler() or scaler.latest()
+            scale = own_scaler.get_scale() if own_scaler else 1
+            grads, others = (
+                [p.grad.to_dense() for p in dense],
+                [x._values() for x in reduced.values()],
             )
+            results = feedback.reduce(grads, dense, reduce, scale, others)
             reduced.update(zip(map(id, dense), results))
         for p in used:
             self._store(p, self._restore_layout(p, reduced[id(p)], layout_of[id(p)]), None)

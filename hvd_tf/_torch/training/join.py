@@ -4,7 +4,8 @@ An optimizer's votes show who has joined. So afterwards each rank offers the rep
 updated without some peers, and of each replica, the offer that the most ranks missed is sent.
 """
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+import collections
+from typing import Any, Counter, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 
@@ -79,19 +80,26 @@ def _survey(replicas: List[Replica]) -> Tuple[Dict[int, Replica], Any, Any]:
 
 
 def _unfinished(replicas: List[Replica]) -> Dict[Any, Replica]:
-    """Those in the middle of a round, by names that the ranks share."""
-    return {
-        (tuple(each.process_set.ranks), each.identity.place[:2]): each
-        for each in replicas
-        if each.rounds and each.rounds.updates and each.process_set.process_set_id is not None
-    }
+    """Those in the middle of a round, by names that the ranks share.
+
+    A name is the set's ranks, the place, the number, and until there is one, a count.
+    """
+    found: Dict[Any, Replica] = {}
+    counts: Counter[Any] = collections.Counter()
+    for each in replicas:
+        if each.rounds and each.rounds.updates and each.process_set.process_set_id is not None:
+            name = tuple(each.process_set.ranks), each.identity.place[:2], each.identity.number
+            counts[name] += 1
+            found[(*name, counts[name])] = each
+    return found
 
 
 def _finish_rounds(replicas: List[Replica], offers: List[_Offer], unfinished: Any) -> None:
     """A rank that has missed a round has stale weights, so it only waits in another join."""
     mine = _unfinished(replicas)
     for name in sorted(set().union(*unfinished)):
-        stale = {rank for x in offers if (x.members, x.place[:2]) == name for rank in x.behind}
+        alike = [x for x in offers if (x.members, x.place[:2]) == name[:2]]
+        stale = {rank for x in alike if name[2] in (0, x.number) for rank in x.behind}
         if name in mine and job.rank() in stale:
             mine[name].rounds.restart()
         elif name in mine:

@@ -69,7 +69,8 @@ class DistributedMixin:
             ...     optimizer.step()
         """
         if self._hvd_exchange:
-            self._hvd_exchange.finish(self.param_groups)
+            is_repeated = bool(self._hvd_who_synchronized())
+            self._hvd_exchange.finish(self.param_groups, is_repeated=is_repeated)
         self._hvd_synchronized_by = "script"
 
     @contextlib.contextmanager
@@ -139,7 +140,8 @@ class DistributedMixin:
     def _hvd_reduce(self) -> None:
         if self._hvd_exchange:
             may_coalesce = self._hvd_base in _ADD_UP_ROWS and not compat.has_step_hooks(self)
-            self._hvd_exchange.finish(self.param_groups, may_coalesce=may_coalesce)
+            is_repeated = bool(self._hvd_who_synchronized())
+            self._hvd_exchange.finish(self.param_groups, False, True, may_coalesce, is_repeated)
         self._hvd_synchronized_by = "script"
 
     def _hvd_update(self, *args: Any, **kwargs: Any) -> Any:

@@ -71,6 +71,11 @@ def DistributedOptimizer(
     options = ReductionOptions.from_arguments(locals())
     names = _names(named_parameters, optimizer)
     base = getattr(optimizer, "_hvd_base", type(optimizer))
+    if options.low_rank and sync_every == 1 and issubclass(base, torch.optim.LBFGS):
+        raise ValueError(
+            f"Compression.{options.low_rank} cannot go with LBFGS, which learns from the "
+            "differences between exact gradients. Drop the compression."
+        )
     if sharded:
         sharding.require_elementwise(base, optimizer.defaults)
     result = object.__new__(_subclass(base, options))

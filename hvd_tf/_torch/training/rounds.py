@@ -41,13 +41,20 @@ class Rounds:
         if self._replica.follow_job():  # a new elastic worker counts from its own start
             self.restart()
             self._anchors.clear()
-        for weight in weights if self._anchors else ():
+        for weight in weights:
             if self._versions.get(id(weight)) != compat.version_of(weight):
                 self._anchors.pop(id(weight), None)
+        self._note_versions(weights)
 
     def after_update(self, weights: Sequence[torch.Tensor]) -> None:
         """A step that a loss scaler has skipped counts too, since other ranks may have taken it."""
-        self._moved.update(id(weight) for weight in weights if weight.grad is not None)
+        # Some rules write through `.data`, and some hooks clear the gradients.
+        self._moved.update(
+            id(weight)
+            for weight in weights
+            if weight.grad is not None
+            or self._versions.get(id(weight)) != compat.version_of(weight)
+        )
         self._note_versions(weights)
         self._updates[0] += 1
         if self.updates >= self._options.sync_every:
@@ -84,8 +91,7 @@ class Rounds:
         self.restart()
 
     def _note_versions(self, weights: Sequence[torch.Tensor]) -> None:
-        if self._anchors:
-            self._versions = {id(weight): compat.version_of(weight) for weight in weights}
+        self._versions = {id(weight): compat.version_of(weight) for weight in weights}
 
     def _take_means(self, weights: List[torch.Tensor], factor: float) -> None:
         how = Reduction(self._key("mean"), reductions.Average, self._options.process_set)

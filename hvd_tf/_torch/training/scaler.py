@@ -6,9 +6,31 @@ it cannot have its gradients clipped by Lightning.
 """
 
 import functools
+import weakref
 from typing import Any, Callable
 
 import torch
+
+_latest: Callable[[], Any] = lambda: None  # noqa: E731  (a weak reference)
+
+
+def latest() -> Any:
+    """The one that last scaled a loss, for an optimizer that reduces before it meets its scaler."""
+    return _latest()
+
+
+@functools.lru_cache(maxsize=None)
+def note_scaling() -> None:
+    scaler_class: Any = torch.amp.GradScaler
+    method = scaler_class.scale
+
+    @functools.wraps(method)
+    def scale(self: Any, outputs: Any) -> Any:
+        global _latest
+        _latest = weakref.ref(self)
+        return method(self, outputs)
+
+    scaler_class.scale = scale
 
 
 @functools.lru_cache(maxsize=None)

@@ -33,7 +33,8 @@ class ShardedMixin(DistributedMixin):
 
     def _hvd_reduce(self) -> None:
         needs_whole = self._hvd_needs_whole()
-        self._hvd_exchange.finish(self.param_groups, needs_whole=needs_whole)
+        is_repeated = bool(self._hvd_who_synchronized())
+        self._hvd_exchange.finish(self.param_groups, False, needs_whole, is_repeated=is_repeated)
         self._hvd_synchronized_by = "script" if needs_whole else None
 
     def _hvd_update(self, *args: Any, **kwargs: Any) -> Any:

@@ -171,3 +171,50 @@ def test_ranks_that_disagree_on_the_period_are_told():
         model.train(range(3))
     del model
     gc.collect()
+
+
+@on(2)
+@pytest.mark.parametrize("order", ["synchronize first", "unscale first", "synchronize twice"])
+def test_recipes_that_synchronize_under_a_loss_scale(order):
+    model = Model(task.RANK, 1, scales=True)
+    optimizer, scaler = model.optimizer, model.scaler
+    calls = [optimizer.synchronize, lambda: scaler.unscale_(optimizer)]
+    calls = {"unscale first": calls[::-1], "synchronize twice": [calls[0], *calls]}.get(
+        order, calls
+    )
+
+    def step(_, take_step=scaler.step):
+        for call in calls:
+            call()
+        with optimizer.skip_synchronize():
+            take_step(optimizer)
+
+    scaler.step = step
+    task.assert_right(model.train(range(8)).values(), task.expected(range(8), task.RANK))
+
+
+@on(2)
+@pytest.mark.parametrize("steps", [2, 6])
+def test_a_join_combines_every_optimizer_on_a_shared_trunk(steps):
+    torch.manual_seed(0)
+    trunk, *heads = (torch.nn.Linear(3, 3) for _ in range(3))
+    models = [torch.nn.Sequential(trunk, head) for head in heads]
+    rules = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+    optimizers = [hvd.DistributedOptimizer(rule, sync_every=4) for rule in rules]
+    optimizers[1].register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+    for _ in range(steps):
+        for model, optimizer in zip(models, optimizers):
+            optimizer.zero_grad()
+            model(torch.full([3], hvd.rank() + 1.0)).square().sum().backward()
+            optimizer.step()
+    weights = [layer.weight for layer in (trunk, *heads)]
+    means = [hvd.allreduce(weight.detach()) for weight in weights]
+    hvd.join()
+    torch.testing.assert_close(weights, means)
+
+
+@on(2)
+def test_lbfgs_is_refused():
+    plain = torch.optim.LBFGS([torch.nn.Parameter(torch.ones(9, 9))])
+    with pytest.raises(ValueError, match=r"low_rank\(2\) cannot go with LBFGS"):
+        hvd.DistributedOptimizer(plain, **task.options(hvd, 2, 1))
