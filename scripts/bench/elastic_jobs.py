@@ -48,7 +48,7 @@ def seconds_to_resume(launcher: Any, hosts: Dict[str, int], who: str, size_after
 
 
 def recovery(options: Any) -> None:
-    fixed, elastic = hold(fixed_and_elastic([TRAINING], 2), options.launches).values()
+    fixed, elastic = hold(fixed_and_elastic([TRAINING], 2), options.rounds).values()
     row = [TRAINING, fixed[TRAINING], elastic[TRAINING], elastic[TRAINING] / fixed[TRAINING]]
     print_table("With no faults", ["Case", "Fixed", "Elastic", "Times as long"], [row])
     jobs: Dict[str, Any] = {
@@ -116,7 +116,7 @@ def carriers(options: Any) -> None:
     for hosts in [*options.hosts, None]:
         contenders = fixed_and_elastic(names, one_rank_each(hosts or 2))
         contenders = on_link(contenders, LINKS[hosts]) if hosts else contenders
-        fixed, elastic = hold(contenders, options.launches).values()
+        fixed, elastic = hold(contenders, options.rounds).values()
         for name in names:
             share = (
                 100 * limit_ms(name, hosts, LINKS[hosts]) / elastic[name]

@@ -51,13 +51,15 @@ def predicted_ms(name: str, hosts: int, link: Link, without_link: Figures) -> fl
 
 
 def links(options: Any) -> None:
+    names = options.cases or SMALL + LARGE
+    small = [name for name in names if name in SMALL]
     for hosts in options.hosts:
         link, layout = LINKS[hosts], one_rank_each(hosts)
         settings = SETTINGS_FOR_MANY if hosts > 2 else list(HOROVOD)
-        contenders = on_link(both(SMALL + LARGE, layout, settings), link)
-        times = hold({**contenders, "no link": ours(SMALL, layout)}, options.launches)
+        contenders = on_link(both(names, layout, settings), link)
+        times = hold({**contenders, "no link": ours(small, layout)}, options.rounds)
         rows = []
-        for name, mine, _, best, setting, _, ratio in rows_of(times, LARGE + SMALL):
+        for name, mine, _, best, setting, _, ratio in rows_of(times, names):
             shares: List[Any] = [100 * limit_ms(name, hosts, link) / ms for ms in (mine, best)]
             shares = shares if name in LARGE else ["", ""]
             model = predicted_ms(name, hosts, link, times["no link"])
@@ -68,19 +70,19 @@ def links(options: Any) -> None:
 
 
 def network(options: Any) -> None:
-    uneven_hosts(options.launches)
-    each_collective(options.launches)
-    overlap(options.launches)
+    uneven_hosts(options.rounds)
+    each_collective(options.rounds)
+    overlap(options.rounds)
     names = [CHAIN, RESNET]
     times = hold(
         both(names, "1+1", ["defaults", "cycle 0, one thread", "cycle 0.1, fusion 2 MB"]),
-        options.launches,
+        options.rounds,
     )
     print_table("Two hosts, with no limit and no delay", HEADER, rows_of(times, names))
 
 
-def uneven_hosts(launches: int) -> None:
-    times = hold(on_link({"hvd_tf": ours(LARGE, "1+2+3")}, FAST), launches)["hvd_tf"]
+def uneven_hosts(rounds: int) -> None:
+    times = hold(on_link({"hvd_tf": ours(LARGE, "1+2+3")}, FAST), rounds)["hvd_tf"]
     print_table(
         "3 hosts with 1, 2 and 3 ranks, 1 Gbit/s, 2.5 ms",
         ["Case", "hvd_tf", "% of limit"],
@@ -88,13 +90,13 @@ def uneven_hosts(launches: int) -> None:
     )
 
 
-def each_collective(launches: int) -> None:
+def each_collective(rounds: int) -> None:
     probe = Contender("link_probe.py", [], one_rank_each(4))
     contenders = {
         algorithm: on_link({"": probe}, FAST._replace(congestion_control=algorithm))[""]
         for algorithm in ("cubic", "bbr")
     }
-    cubic, bbr = hold(contenders, launches).values()
+    cubic, bbr = hold(contenders, rounds).values()
     # The share of the 64 MiB that the busiest link must carry.
     shares = {"plain TCP": 1, "allreduce": 1.5, "broadcast": 1}
     rows = []
@@ -105,11 +107,11 @@ def each_collective(launches: int) -> None:
     print_table("Each collective on 4 hosts, 1 Gbit/s, 2.5 ms", header, rows)
 
 
-def overlap(launches: int) -> None:
+def overlap(rounds: int) -> None:
     seconds = network_model.limit(cases.total_bytes(cases.OVERLAP_SHAPES), 2, FAST)
     contenders = both([OVERLAP], "1+1", ["defaults", "cycle 0"])
     contenders["no communication"] = Contender("graph_steps.py", ["none", OVERLAP], "1+1")
-    times = hold(on_link(contenders, FAST, BACKWARD_SECONDS=str(seconds)), launches)
+    times = hold(on_link(contenders, FAST, BACKWARD_SECONDS=str(seconds)), rounds)
     longer = max(seconds * 1000, times["no communication"][OVERLAP])
     rows = [["the gradients at the link's rate", seconds * 1000, seconds * 1000 / longer]]
     rows += [[name, each[OVERLAP], each[OVERLAP] / longer] for name, each in times.items()]
