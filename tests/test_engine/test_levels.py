@@ -5,10 +5,12 @@ import importlib.util
 import json
 import re
 import runpy
+import sys
 
 import pytest
 from harness.build import ENGINE, shared_library
-from harness.launch import ROOT, TESTS, run
+from harness.hosts import NAMES
+from harness.launch import ROOT, TESTS, Hvdrun, ranks_per_host, run
 
 pytestmark = pytest.mark.legs("tf1.15")
 
@@ -88,3 +90,16 @@ def test_the_engine_on_many_hosts(layout, size, tmp_path):
     assert figures["small allgather"][1] <= 2 * peers + 2  # for the sizes, and for the values
     for name in "broadcast", "reducescatter", "allgather":
         assert figures[name][2] < 1.4 * size, name
+
+
+@pytest.mark.parametrize("layout", ["2+1+1+1+1+1+1+1+1+2+1+1+1+1+1+1+3+1+1"], ids=["uneven"])
+@pytest.mark.parametrize("flags", [[], ["--min-np", 23]], ids=["MPI", "UCX"])
+def test_other_features_in_levels(layout, flags):
+    """The tenth host is a spare."""
+    counts = ranks_per_host(layout)
+    where = ",".join(f"{name}:{count}" for name, count in zip(NAMES, counts))
+    program = [sys.executable, TESTS / "programs" / "uneven_hosts.py"]
+    env = {"OMPI_MCA_mpi_yield_when_idle": "1"}
+    with Hvdrun(layout, ["-np", sum(counts), "-H", where, *flags, *program], env) as job:
+        assert job.wait(300) == 0, job.output[-8000:]
+        assert job.output.count("all is well") == sum(counts) and "ERROR" not in job.output
