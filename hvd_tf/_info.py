@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Optional
 import hvd_tf
 from hvd_tf._core import gpu, job
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import mpi, network
+from hvd_tf._core.bootstrap import compat, mpi, network
 
 
 def _tensorflow() -> str:
@@ -53,7 +53,10 @@ def rdma_notice() -> Optional[str]:
     if not hosts or len(topology.host_sizes) == 1:
         return None
     more = f", and on {len(hosts) - 1} more hosts" * (len(hosts) > 1)
-    return f"MPI does not use {hosts[0]}{more}. See docs/clusters.md for the causes."
+    cause = "See docs/clusters.md for the causes."
+    if topology.rank == 0 and compat.drops_ucx(compat.describe(MPI)):
+        cause = "Open MPI has dropped its UCX, which was built without threads (--enable-mt)."
+    return f"MPI does not use {hosts[0]}{more}. {cause}"
 
 
 def _gpu_transport(ranks: List[Dict[str, Any]]) -> str:

@@ -17,6 +17,7 @@ _OPEN_MPI_DAEMONS = ("orterun", "orted", "prterun", "prted", "prte")
 _OPEN_MPI_PRIVATE_TAG = -5
 # Differs from the engine's tags, for a library that makes communicators with plain messages.
 _GROUP_TAG = 1000
+_UCP_MAX_THREAD_LEVEL, _UCS_THREAD_MODE_MULTI = 1, 2
 
 
 class Library(NamedTuple):
@@ -86,6 +87,22 @@ def _lacks_slurm_pmi(library: Library) -> bool:
     for program in library.programs("ompi_info")[:1]:
         info = subprocess.run([program, "--parsable"], capture_output=True).stdout
         return b"mca:pmix:" in info and not re.search(rb"mca:pmix:(s1|s2|cray):", info)
+    return False
+
+
+def drops_ucx(library: Library) -> bool:
+    """Whether this is an Open MPI whose UCX lacks threads, and so is of no use to it here."""
+
+    class Attributes(ctypes.Structure):  # ucp_lib_attr_t
+        _fields_ = [("field_mask", ctypes.c_uint64), ("max_thread_level", ctypes.c_int)]
+
+    # UCX is linked to the library itself, or to a component in one of these folders.
+    components = sorted(Path(library.path).parent.glob("openmpi*/**/mca_pml_ucx.so"))
+    for path in [library.path, *map(str, components)] if library.open_mpi else []:
+        with contextlib.suppress(OSError, AttributeError):  # it has no UCX, or one too old to ask
+            attributes = Attributes(_UCP_MAX_THREAD_LEVEL)
+            if ctypes.CDLL(path).ucp_lib_query(ctypes.byref(attributes)) == 0:
+                return attributes.max_thread_level < _UCS_THREAD_MODE_MULTI
     return False
 
 

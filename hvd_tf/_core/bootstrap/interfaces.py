@@ -29,7 +29,9 @@ def choose_for_ucx() -> None:
         devices = [*network.rdma_ports(), *outward, "lo"]
     elif given == os.environ.get(_CHOSEN):
         names = given.split(",")
-        devices = [port for name in names for port in network.rdma_ports_under(name)] + names
+        ports = [port for name in names for port in network.rdma_ports_under(name)]
+        # Users name the Ethernet for TCP's sake, and horovodrun leaves InfiniBand on beside it.
+        devices = (ports or network.rdma_ports()) + names
     else:
         return
     if len(devices) <= _MOST_UCX_DEVICES and ",".join(devices) != given:

@@ -64,18 +64,24 @@ def _ends_here(folder: Path) -> bool:
     return bool(is_ethernet_without_arp) and not _has_hardware(folder) and not _is_paired(folder)
 
 
+def _is_a_card(folder: Path) -> bool:
+    """A server's link to its management controller is on USB."""
+    return _has_hardware(folder) and (folder / "device" / "subsystem").resolve().name != "usb"
+
+
 def interfaces() -> Tuple[List[str], List[str]]:
     """Those that lead to other hosts, and the host-only ones. Loopback is in neither.
 
-    Every host may have the same address on a host-only interface. A link-local address counts as
-    one too, since it is what a server has for its management controller.
+    Every host may have the same address on a host-only interface. One with a link-local address
+    counts as such, unless it is a network card, which may have a cable straight to another host.
     """
     outward: List[str] = []
     host_only: List[str] = []
     gateways = _with_gateways()
     for name, address in _addresses().items():
         if not address.is_loopback:
-            ends_here = address.is_link_local or _ends_here(_CLASSES / "net" / name)
+            folder = _CLASSES / "net" / name
+            ends_here = (address.is_link_local and not _is_a_card(folder)) or _ends_here(folder)
             (host_only if ends_here and name not in gateways else outward).append(name)
     return outward, host_only
 

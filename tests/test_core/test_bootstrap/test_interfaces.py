@@ -1,5 +1,6 @@
 """RDMA devices, in a made-up /sys/class, and which libfabric a later library gets."""
 
+import ipaddress
 import os
 import subprocess
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness.launch import mpirun, run
 
-from hvd_tf._core.bootstrap import interfaces, network
+from hvd_tf._core.bootstrap import compat, interfaces, network
 
 pytestmark = pytest.mark.legs("latest")
 
@@ -36,7 +37,11 @@ def host(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "names, devices",
-    [(["ib0"], "mlx5_0:1,ib0"), (["vlan5", "eth0"], "mlx5_1:2,vlan5,eth0"), (["eth0"], "eth0")],
+    [
+        (["ib0"], "mlx5_0:1,ib0"),
+        (["vlan5", "eth0"], "mlx5_1:2,vlan5,eth0"),
+        (["eth0"], "mlx5_0:1,mlx5_1:1,mlx5_1:2,eth0"),
+    ],
 )
 def test_naming_an_interface_keeps_its_rdma_port(host, names, devices):
     os.environ.update(interfaces.variables(names))
@@ -51,6 +56,26 @@ def test_leaving_out_a_bridge_keeps_every_rdma_port_and_the_users_list(host, mon
     os.environ["UCX_NET_DEVICES"] = "ib0"
     interfaces.choose_for_ucx()
     assert os.environ["UCX_NET_DEVICES"] == "ib0"
+
+
+def test_a_link_local_address_on_a_card_may_lead_to_another_host(host, monkeypatch):
+    for name, bus in ("cable0", "pci"), ("idrac", "usb"):
+        (host / "net" / name / "device").mkdir(parents=True)
+        (host / "net" / name / "device" / "subsystem").symlink_to(host / "bus" / bus)
+    addresses = dict.fromkeys(["cable0", "idrac", "veth9"], ipaddress.IPv4Address("169.254.3.1"))
+    monkeypatch.setattr(network, "_addresses", lambda: addresses)
+    assert network.interfaces() == (["cable0"], ["idrac", "veth9"])
+
+
+@pytest.mark.parametrize("level, is_dropped", [(1, True), (2, False)])
+def test_a_ucx_without_threads_is_noticed(level, is_dropped, tmp_path):
+    source = "int ucp_lib_query(struct { long mask; int level; } *it) "
+    source += f"{{ if (it->mask & 1) it->level = {level}; return 0; }}"
+    (tmp_path / "openmpi").mkdir()
+    compiler = ["gcc", "-shared", "-o", tmp_path / "openmpi" / "mca_pml_ucx.so", "-w", "-xc", "-"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    library = compat.Library(str(tmp_path / "libmpi.so"), "Open MPI v4.1")
+    assert compat.drops_ucx(library) == is_dropped
 
 
 def test_a_device_is_in_use_while_it_is_open(host):
