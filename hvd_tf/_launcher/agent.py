@@ -25,7 +25,11 @@ _ARGUMENT_VARIABLES = (
     "HYDRA_LAUNCHER_EXTRA_ARGS",
     "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
 )
-VARIABLES = _SHELL_VARIABLES + _ARGUMENT_VARIABLES
+# By the prefix of a Hydra's variables, those that say which kind of launcher it is to use.
+_KIND_VARIABLES = {
+    "HYDRA_": ("HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP"),
+    "I_MPI_": ("I_MPI_HYDRA_BOOTSTRAP",),
+}
 _NAME_MARK = "hvdrun-host="  # login scripts may print too
 
 
@@ -45,16 +49,16 @@ class Agent:
         self._is_closed = threading.Event()
         self._senders: List[threading.Thread] = []
         self.has_local_ranks = len(self._hosts) < len(plan.hosts)
-        shell = _chosen_shell() if self._hosts else None
-        asks_for_shell = plan.ssh_port or plan.ssh_identity_file or shell
-        self.uses_srun = bool(self._hosts) and not asks_for_shell and slurm.holds(self._hosts)
-        self._tool = "srun" if self.uses_srun else os.path.basename((shell or ["ssh"])[0])
+        asks_for_ssh = plan.ssh_port or plan.ssh_identity_file
+        self.uses_srun = bool(self._hosts) and not asks_for_ssh and slurm.holds(self._hosts)
+        shell = _chosen_shell() if self._hosts and not self.uses_srun else ["ssh"]
+        self._tool = "srun" if self.uses_srun else os.path.basename(shell[0])
         lines = [
             "#!/bin/sh",
             'while [ "${1#-}" != "$1" ]; do shift; done',  # options that mpirun adds for ssh
             "host=$1; shift",
             *self._renamings(),
-            *(_srun_lines() if self.uses_srun else _shell_lines(plan, shell or ["ssh"])),
+            *(_srun_lines() if self.uses_srun else _shell_lines(plan, shell)),
         ]
         self.path = folder / "agent"
         self.path.write_text("\n".join(lines) + "\n")
@@ -114,25 +118,39 @@ class Agent:
         self, commands: Mapping[str, str], on_release: Optional[Callable[[], None]] = None
     ) -> Dict[str, fan_out.Result]:
         words = {host: [str(self.path), host, command] for host, command in commands.items()}
-        return fan_out.run(words, self._seconds, self._is_closed, on_release)
+        return fan_out.run(words, self.path.parent, self._seconds, self._is_closed, on_release)
 
 
-def _first_set(names: Sequence[str]) -> Tuple[str, str]:
+def obeyed_variables() -> List[str]:
+    """Hydra's may be meant for another kind of launcher. Slurm sets them for srun in every job."""
+    others = tuple(
+        prefix
+        for prefix, names in _KIND_VARIABLES.items()
+        if _first_set(names)[1] not in ("", "ssh", "rsh")
+    )
+    return [name for name in _SHELL_VARIABLES + _ARGUMENT_VARIABLES if not name.startswith(others)]
+
+
+def _first_set(names: Iterable[str]) -> Tuple[str, str]:
     return next(((name, os.environ[name]) for name in names if os.environ.get(name)), ("", ""))
 
 
-def _chosen_shell() -> Optional[List[str]]:
+def _first_obeyed(names: Sequence[str]) -> Tuple[str, str]:
+    return _first_set(name for name in obeyed_variables() if name in names)
+
+
+def _chosen_shell() -> List[str]:
     """As in Open MPI, colons part the alternatives, and the first that exists is taken."""
-    name, text = _first_set(_SHELL_VARIABLES)
+    name, text = _first_obeyed(_SHELL_VARIABLES)
     alternatives = [each.split() for each in text.split(":") if each.strip()]
     found = [words for words in alternatives if shutil.which(words[0])]
     if alternatives and not found:
         raise ValueError(f"{name} names no program that can be run: {text!r}.")
-    return found[0] if found else None
+    return found[0] if found else ["ssh"]
 
 
 def _shell_lines(plan: Plan, shell: List[str]) -> List[str]:
-    options = [*shell[1:], *shlex.split(_first_set(_ARGUMENT_VARIABLES)[1])]
+    options = [*shell[1:], *shlex.split(_first_obeyed(_ARGUMENT_VARIABLES)[1])]
     if os.path.basename(shell[0]) == "ssh":  # it takes the first value of an option, so the user's
         options += ["-x", "-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=no"]
     if plan.ssh_port:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import itertools
 import re
 import shlex
 import signal
@@ -11,7 +12,7 @@ from typing import Dict, List, NoReturn, Tuple
 from hvd_tf._core import features
 from hvd_tf._elastic.discovery import HostDiscovery
 from hvd_tf._elastic.policy import Policy
-from hvd_tf._launcher import flags, hosts, plan
+from hvd_tf._launcher import flags, hosts, output, plan
 from hvd_tf._launcher.elastic.launch import ElasticLaunch
 from hvd_tf._launcher.elastic.script import choose_discovery
 from hvd_tf._launcher.launch import launch
@@ -28,8 +29,9 @@ def main(as_horovodrun: bool = False) -> NoReturn:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
         parser.error("give the command to run, as in: hvdrun -np 2 python train.py")
-    if arguments.hosts and ":" in command[0] and hosts.is_entry(command[0]):
-        listed = f"{arguments.hosts.rstrip(',')},{command[0]}"
+    strays = [word.strip(",") for word in itertools.takewhile(_reads_as_hosts, command)]
+    if arguments.hosts and strays:
+        listed = ",".join(filter(None, [arguments.hosts.rstrip(","), *strays]))
         parser.error(f"put commas between the hosts, and no spaces, as in: -H {listed}")
     if re.match(r"[A-Za-z_]\w*=", command[0]):  # horovodrun gave the command to a shell
         command = ["env", *command]
@@ -48,10 +50,18 @@ def main(as_horovodrun: bool = False) -> NoReturn:
         sys.exit(job.run())
     except (ValueError, RuntimeError, OSError) as error:
         sys.exit(f"hvdrun: {error}")
+    finally:
+        output.drop_unwritten()
 
 
 def horovodrun() -> NoReturn:
     main(as_horovodrun=True)
+
+
+def _reads_as_hosts(word: str) -> bool:
+    """A bare name may be the program, so it takes a count or a comma."""
+    entries = filter(None, word.split(","))
+    return (":" in word or "," in word) and all(map(hosts.is_entry, entries))
 
 
 def _plan(arguments: argparse.Namespace) -> plan.Plan:

@@ -13,8 +13,7 @@ from typing import Dict, List, NamedTuple, Tuple
 
 from hvd_tf._core.bootstrap import interfaces
 from hvd_tf._core.bootstrap.compat import Library
-from hvd_tf._launcher.agent import VARIABLES as AGENT_VARIABLES
-from hvd_tf._launcher.agent import Agent, mpirun_name
+from hvd_tf._launcher.agent import Agent, mpirun_name, obeyed_variables
 from hvd_tf._launcher.plan import HOSTFILE_VARIABLES, Plan
 
 # Open MPI puts this before every piece of output, and we ask Hydra for the same.
@@ -126,7 +125,7 @@ def command(
 ) -> Tuple[List[str], Dict[str, str]]:
     """The arguments that come before the program, and the environment."""
     env = environment(plan)
-    for name in AGENT_VARIABLES + HOSTFILE_VARIABLES:  # our agent and hostfile follow these
+    for name in (*obeyed_variables(), *HOSTFILE_VARIABLES):  # our agent and hostfile follow these
         env.pop(name, None)
     forwarded = forwarded_names(env, agent)
     options_for = _open_mpi if mpirun.library.open_mpi else _hydra

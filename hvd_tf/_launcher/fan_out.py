@@ -1,9 +1,9 @@
 """Runs a command for each of many hosts, all at once, with no thread or descriptor for each."""
 
 import contextlib
+import itertools
 import os
 import subprocess
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -16,6 +16,7 @@ AWAIT_RELEASE = f"echo {_READY}; read _"
 _STRAGGLER_SECONDS = 2
 _POLL_SECONDS = 0.01
 _MOST_HOSTS_NAMED = 20
+_numbers = itertools.count()  # of the commands, for their files
 
 
 class Result(NamedTuple):
@@ -24,25 +25,37 @@ class Result(NamedTuple):
 
 
 class _Command:
+    """Its output goes to files. A command that cannot start counts as one that has failed."""
+
     def __init__(self, words: Sequence[str], gate: int, stem: Path) -> None:
         self._output, self._errors = stem.with_suffix(".out"), stem.with_suffix(".err")
-        with open(self._output, "wb") as output, open(self._errors, "wb") as errors:
-            # A session of its own keeps it out of the reach of Ctrl-C.
-            self._process = subprocess.Popen(
-                words, stdin=gate, stdout=output, stderr=errors, start_new_session=True
-            )
+        self._process: Optional[subprocess.Popen] = None
+        try:
+            with open(self._output, "wb") as output, open(self._errors, "wb") as errors:
+                # A session of its own keeps it out of the reach of Ctrl-C.
+                self._process = subprocess.Popen(
+                    words, stdin=gate, stdout=output, stderr=errors, start_new_session=True
+                )
+        except OSError as error:
+            self._obstacle = str(error)
 
     def is_ready(self) -> bool:
         return self.has_ended() or _READY.encode() in self._output.read_bytes()
 
     def has_ended(self) -> bool:
-        return self._process.poll() is not None
+        return self._process is None or self._process.poll() is not None
 
     def end(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        for path in self._output, self._errors:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
     def result(self, seconds: float) -> Result:
+        if self._process is None:
+            return Result("", self._obstacle)
         if not self.has_ended():
             return Result("", f"no answer in {seconds:g} s")
         status, errors = self._process.returncode, self._errors.read_text(errors="replace").strip()
@@ -52,6 +65,7 @@ class _Command:
 
 def run(
     commands: Mapping[str, Sequence[str]],
+    folder: Path,
     seconds: float,
     cancelled: threading.Event,
     on_release: Optional[Callable[[], None]] = None,
@@ -59,9 +73,9 @@ def run(
     """Waits until all have ended, or none has for ``seconds``.
 
     With ``on_release``, the commands begin with ``AWAIT_RELEASE``, and go on when it is called.
+    It makes only files in ``folder``, since a disk that is full refuses a new folder first.
     """
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdrun-")))
         reader, writer = os.pipe()
         stack.callback(os.close, reader)
         started: List[_Command] = []
@@ -69,7 +83,7 @@ def run(
             if not on_release:
                 gate.close()
             for words in commands.values():
-                started.append(_Command(words, reader, folder / str(len(started))))
+                started.append(_Command(words, reader, folder / str(next(_numbers))))
                 stack.callback(started[-1].end)
             if on_release:
                 _wait(started, _Command.is_ready, _STRAGGLER_SECONDS, cancelled)

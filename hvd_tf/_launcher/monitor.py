@@ -7,7 +7,6 @@ import os
 import selectors
 import signal
 import subprocess
-import sys
 import threading
 import time
 from typing import Any, Callable, Deque, Dict, Iterable, Optional, Set
@@ -51,6 +50,7 @@ class Monitor:
         self._shells: Dict[int, wrapper.Process] = {}  # by rank
         self._ended: Set[int] = set()
         self._held: Set[int] = set()  # ranks whose program has ended, but whose shell waits for us
+        self._released: Set[str] = set()  # the signals whose scripts have been let go
         self._stopped_by: Optional[signal.Signals] = None
         self._status = 0
         self._deadline = math.inf
@@ -79,8 +79,12 @@ class Monitor:
         if self._stopped_by and running and self._selector.get_map():
             more = len(running) - _MOST_RANKS_NAMED
             named = f"{sorted(running)[:_MOST_RANKS_NAMED]}{f' and {more} more' * (more > 0)}"
-            print(f"hvdrun: killing the ranks that still run: {named}.", file=sys.stderr)
-            self._send("KILL", running | self._held).join(_KILL_SECONDS)
+            output.announce(f"killing the ranks that still run: {named}.")
+            sender = self._send("KILL", running | self._held)
+            # Connecting to thousands of hosts takes longer than the limit, so it counts from then.
+            while sender.is_alive() and "KILL" not in self._released:
+                sender.join(_POLL_SECONDS)
+            sender.join(_KILL_SECONDS)
             # mpirun now ends by itself. Open MPI's crashes if it gets a signal meanwhile.
             self._deadline = time.monotonic() + _KILL_SECONDS
             self._relay(takes_signals=False)
@@ -138,7 +142,7 @@ class Monitor:
         is_cause_unknown = not self._status or self._mpirun.is_lost_peer(self._status)
         if kind == b"exit" and status and is_cause_unknown and not self._stopped_by:
             self._status, self._deadline = status, time.monotonic() + self._mpirun.grace_seconds
-            print(f"hvdrun: rank {rank} exited with status {status}.", file=sys.stderr)
+            output.announce(f"rank {rank} exited with status {status}.")
             if self._listener and not self._mpirun.is_lost_peer(status):
                 self._listener(rank, b"exit", b"")
         if self._held and len(self._ended) == self._size:
@@ -160,10 +164,9 @@ class Monitor:
         else:
             self._stopped_by, seconds = number, settings.stop_seconds()
             self._deadline = min(self._deadline, time.monotonic() + seconds)
-            print(
-                f"hvdrun: stopping on {number.name}. The ranks have {seconds:g} s to finish "
-                f"({settings.STOP_VARIABLE}), or until a second Ctrl-C.",
-                file=sys.stderr,
+            output.announce(
+                f"stopping on {number.name}. The ranks have {seconds:g} s to finish "
+                f"({settings.STOP_VARIABLE}), or until a second Ctrl-C."
             )
             self._send(self._mpirun.signal_for_ranks(number).name[3:], running, holds=True)
 
@@ -172,6 +175,7 @@ class Monitor:
         scripts = wrapper.kill_scripts([self._shells[rank] for rank in sorted(ranks)], name, holds)
 
         def send_here() -> None:
+            self._released.add(name)
             if self._agent.has_local_ranks and os.uname().nodename in scripts:
                 script = scripts[os.uname().nodename]
                 subprocess.run(["/bin/sh", "-c", script], start_new_session=True)
@@ -179,6 +183,6 @@ class Monitor:
         def report(problems: str) -> None:
             # Slurm sends SIGCONT when it cancels a job, and by then it refuses our srun.
             if name != "CONT":
-                print(f"hvdrun: SIG{name} did not reach every host:{problems}", file=sys.stderr)
+                output.announce(f"SIG{name} did not reach every host:{problems}")
 
         return self._agent.run_together(scripts, send_here, report)

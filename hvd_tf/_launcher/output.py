@@ -135,6 +135,21 @@ class Printer:
         return Path(str(self._plan.output_folder), f"rank.{rank:0{width}}")
 
 
+def announce(text: str) -> None:
+    """A line of the launcher's own."""
+    _write("stderr", os.fsencode(f"hvdrun: {text}\n"))
+
+
+def drop_unwritten() -> None:
+    """Python would change the exit status to 120 if it could not flush a stream at its end."""
+    for console in filter(None, [sys.stdout, sys.stderr]):
+        try:
+            console.flush()
+        except OSError:
+            with contextlib.suppress(OSError):
+                console.close()
+
+
 def _write(stream: str, text: bytes) -> None:
     console = getattr(sys, stream)
     with contextlib.suppress(OSError):  # neither `| head` nor a full disk may end the training

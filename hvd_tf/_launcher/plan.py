@@ -79,7 +79,10 @@ def find_slots(
         return host_lists.from_file(hostfile)
     if hosts or _lsf_hosts():
         return host_lists.from_list(hosts or _lsf_hosts())
-    default = None if slurm.is_in_allocation() else _default_hostfile()
+    # `-np 2` alone means this machine, as with horovodrun, whatever a profile has set for mpirun.
+    # But in a pod, the hostfile is the job's allocation.
+    takes_default = ranks is None or "KUBERNETES_SERVICE_HOST" in os.environ
+    default = _default_hostfile() if takes_default and not slurm.is_in_allocation() else None
     if default:
         counts = (os.environ.get(name, "") for name in _SLOTS_VARIABLES)
         return host_lists.from_file(default, int(next(filter(str.isdecimal, counts), "1")))

@@ -32,6 +32,7 @@ _IN_CI = [
     (r"test_a_random_mix_of_collectives\[1\+1\+1\+1\+1|test_a_rank_is_frozen\[2-1\+2", []),
     (r"test_sigterm_reaches_every_rank\[ssh|test_the_report_of_many_unreachable|64 hosts", []),
     (r"test_an_elastic_job_starts_a_worker_on_every_host", []),
+    (r"test_ranks_that_outlast_the_limit|test_other_features_in_levels", []),
     (r"test_hosts_and_their_gpus|test_init_under_torchrun_on_two_hosts", []),
     (r"test_a_batch_that_always_kills.*SIGKILL", []),
     (r"test_recipes.py::(test_fit_takes|.*\[(run_config|standalone_fit)\])", []),

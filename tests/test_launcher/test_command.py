@@ -75,6 +75,7 @@ def test_flags_win_over_the_config_file_and_tuning_gets_one_notice(tmp_path):
         ("-np 2", 2, "give the command"),
         ("-np 3 -H localhost:2 true", 1, "3 processes .* 2 slots"),
         ("-np 2 -H a:1 b:1 true", 2, "put commas between the hosts.* -H a:1,b:1"),
+        ("-np 4 -H a:1, b:1, c:1,d true", 2, "put commas between the hosts.* -H a:1,b:1,c:1,d\n"),
         ("-np 1 --min-np 2 true", 1, "but are 2, 1 and inf"),
         ("-np 1 --host-discovery-script false true", 1, "'false' exited with status 1"),
         ("-np 1 --cycle-time-ms -1 true", 1, "must not be negative"),

@@ -79,3 +79,22 @@ def test_ranks_that_do_not_stop_are_killed(seconds, presses):
             job.wait_for(f"The ranks have {seconds} s to finish")
         assert job.wait(20) == 130
         assert "killing the ranks that still run: [0, 1]" in job.output
+
+
+@pytest.mark.legs("tf1.15")
+@pytest.mark.parametrize("flags", [[], ["--min-np", 1]], ids=["fixed", "elastic"])
+def test_a_rank_saves_although_the_launchers_disks_are_full(flags, tmp_path):
+    """Both the one of its own output, and the one of its temporary files."""
+    script = f"cd {tmp_path}; trap 'sleep 1; touch saved; exit' TERM; echo text; "
+    script += "while mktemp; do :; done; sleep 0.5; touch ready; sleep 60 & wait"
+    (tmp_path / "tmp").mkdir()
+    setup = 'mount -t tmpfs -o nr_inodes=50 small "$0" && TMPDIR=$0 exec "$@" >/dev/full 2>&1'
+    command = ["unshare", "--mount", "sh", "-c", setup, tmp_path / "tmp"]
+    command += ["env", "-u", "PYTHONUNBUFFERED", sys.executable, "-m", "hvd_tf._launcher.command"]
+    with Hvdrun(1, ["-np", 1, *flags, "sh", "-c", script], command=command) as job:
+        deadline = time.monotonic() + 30
+        while not (tmp_path / "ready").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        job.process.terminate()
+        assert job.wait(30) == 143 and (tmp_path / "saved").exists()

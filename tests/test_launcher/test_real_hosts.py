@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 import yaml
@@ -9,7 +10,8 @@ from harness.hosts import ip
 from harness.launch import ROOT, Hvdrun, mpirun
 
 from hvd_tf._core.bootstrap.compat import Library
-from hvd_tf._launcher import compat
+from hvd_tf._launcher import compat, plan
+from hvd_tf._launcher.agent import Agent
 from test_launcher.common import PLACE, PYTHON, hvdrun, lines_of
 
 pytestmark = pytest.mark.legs("tf1.15", "latest", "openmpi5")
@@ -105,6 +107,40 @@ def test_another_remote_shell(layout, tmp_path):
     env = {"OMPI_MCA_plm_rsh_agent": f"no-such-shell : {shell}"}
     status, text = hvdrun("-np", 2, "-H", "alpha,pod", *PYTHON, PLACE, layout=layout, env=env)
     assert status == 0 and lines_of(1, text) == ["1 beta [1, 1]"], text
+
+
+@pytest.mark.legs("latest")
+def test_a_hostfile_of_mpirun_moves_a_job_of_given_size_only_in_a_pod(tmp_path, monkeypatch):
+    (tmp_path / "hosts").write_text("a:2\nb:2\n")
+    monkeypatch.setenv("HYDRA_HOST_FILE", str(tmp_path / "hosts"))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    assert plan.place(3, None, None) == {"localhost": 3}
+    assert plan.place(None, None, None) == {"a": 2, "b": 2}
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "api.example")
+    assert plan.place(3, None, None) == {"a": 2, "b": 1}
+
+
+@pytest.mark.legs("latest")
+@pytest.mark.parametrize("host, tool", [("inside", "srun"), ("outside", "ssh")])
+def test_slurms_variables_for_mpirun_do_not_reach_ssh(host, tool, tmp_path, monkeypatch):
+    """Slurm sets the first four in every job. Images often set the last."""
+    for name in "ssh", "srun":
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@"\n')
+        (tmp_path / name).chmod(0o755)
+    for name, value in dict(
+        HYDRA_BOOTSTRAP="slurm",
+        HYDRA_LAUNCHER_EXTRA_ARGS="--external-launcher",
+        I_MPI_HYDRA_BOOTSTRAP="slurm",
+        I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS="--external-launcher",
+        SLURM_JOB_NODELIST="inside",
+        SLURM_TASKS_PER_NODE="1",
+        PATH=str(tmp_path),
+        OMPI_MCA_plm_rsh_agent="ssh",
+    ).items():
+        monkeypatch.setenv(name, value)
+    agent = Agent(plan.Plan({host: 1}), tmp_path)
+    words = subprocess.check_output([agent.path, host, "true"], text=True).split()
+    assert words[0] == tool and "--external-launcher" not in words
 
 
 @pytest.mark.legs("latest")

@@ -29,7 +29,7 @@ case $host in $UNREACHABLE) echo "no route" >&2; exit 255 ;; esac
 """
 SSH = "#!/bin/sh\nwhile [ $# -gt 2 ]; do shift; done\nhost=$1\n" + ON_HOST + 'eval "$2"\n'
 SRUN = "#!/bin/sh\nwhile [ $# -gt 4 ]; do shift; done\nhost=${1#*=}\n" + ON_HOST + 'eval "$4"\n'
-# Reports every rank's start as our wrapper would, and its end once every host has had SIGTERM.
+# Reports every rank's start as our wrapper would, and its end once every host has had a signal.
 MPIRUN = f"""#!{sys.executable}
 import os, re, resource, sys, time
 mark = re.search("hvdrun-[0-9a-f]{{16}}", sys.argv[-1])[0]
@@ -43,7 +43,7 @@ report(lambda rank: f"start {{{FIRST_PID} + rank}} {{names[rank // {SLOTS}]}}")
 time.sleep(0.5)
 print("files", resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 print("concurrent", os.environ.get("OMPI_MCA_plm_rsh_num_concurrent"), "up", flush=True)
-while open(os.environ["FOLDER"] + "/signals").read().count("-TERM") < len(names):
+while open(os.environ["FOLDER"] + "/signals").read().count(os.environ["ENDS_ON"]) < len(names):
     time.sleep(0.1)
 report(lambda rank: "exit 0")
 """
@@ -70,7 +70,7 @@ def start(folder, banner, flags, **env):
     with open(folder / "log", "w") as log:
         return subprocess.Popen(
             [sys.executable, "-c", HVDRUN, folder / "mpirun", banner, *flags, "true"],
-            env={"UNREACHABLE": "none", **os.environ, **env},
+            env={"UNREACHABLE": "none", "ENDS_ON": "-TERM", **os.environ, **env},
             cwd=folder,
             stdout=log,
             stderr=log,
@@ -116,6 +116,20 @@ def test_sigterm_reaches_every_rank(banner, flags, env, tmp_path):
     for number, name in enumerate(NAMES):
         pids = [str(FIRST_PID + number * SLOTS + slot) for slot in range(SLOTS)]
         assert got[name] == [["-URG", *pids], ["-TERM", *(f"-{pid}" for pid in pids)]]
+
+
+def test_ranks_that_outlast_the_limit_are_all_killed(tmp_path):
+    """SIGKILL falls due while the connections for SIGTERM are still being made."""
+    process = start(tmp_path, "MPICH", FROM_FILE, HVD_TF_STOP_TIME_SECONDS="0.1", ENDS_ON="-KILL")
+    wait_for(process, lambda: " up\n" in (tmp_path / "log").read_text())
+    process.send_signal(signal.SIGTERM)
+    status, text = finish(process, tmp_path)
+    assert status == 143 and "30, 31] and 15968 more" in text and "did not reach" not in text, text
+    lines = [line for line in (tmp_path / "signals").read_text().splitlines() if "-KILL" in line]
+    assert sorted(lines) == [
+        f"{name} -KILL " + " ".join(f"-{FIRST_PID + number * SLOTS + i}" for i in range(SLOTS))
+        for number, name in enumerate(NAMES)
+    ]
 
 
 def test_the_report_of_many_unreachable_hosts_is_short(tmp_path):

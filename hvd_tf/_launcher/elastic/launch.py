@@ -47,7 +47,7 @@ class ElasticLaunch:
         self._is_elastic = policy.max_restarts is None
         self._numbers: Set[int] = set()
         kind = Driver if self._is_elastic else RestartDriver
-        self._driver = kind(policy, discovery, self._start, _announce, self._on_message)
+        self._driver = kind(policy, discovery, self._start, output.announce, self._on_message)
         self._signals: List[signal.Signals] = []
         self._stopped_by: Optional[signal.Signals] = None
         self._deadline = math.inf
@@ -91,7 +91,7 @@ class ElasticLaunch:
             self._printer.add_rank(worker.number)
         open_files.allow(2 * len(self._driver.workers))
         if self._plan.verbose:
-            _announce(f"starting {worker}: {quote(command)}")
+            output.announce(f"starting {worker}: {quote(command)}")
         task = dict(
             program=self._program,
             env=env,
@@ -120,12 +120,8 @@ class ElasticLaunch:
             if number in _STOPPING:
                 self._stopped_by, self._driver.is_finishing = number, True
                 self._deadline = time.monotonic() + settings.stop_seconds()
-                _announce(f"stopping on {number.name}.")
+                output.announce(f"stopping on {number.name}.")
             for worker in self._driver.workers:
                 worker.process.signal("SIGTERM" if number == signal.SIGHUP else number.name)
         for worker in self._driver.workers if time.monotonic() > self._deadline else []:
             self._driver.drop(worker)
-
-
-def _announce(text: str) -> None:
-    print(f"hvdrun: {text}", file=sys.stderr, flush=True)
