@@ -45,6 +45,8 @@ class Listener:
         port = self._socket.getsockname()[1]
         self.invitation = Invitation(host.strip("[]"), port, secrets.token_hex(16))
         self.failures: List[Failure] = []
+        self._is_mpi_starting = False
+        self._absences: List[Failure] = []  # of the ranks that have returned without MPI
         self._show, self._showing = show, threading.Lock()
         self._connections: List[socket.socket] = []
         self._readers: List[threading.Thread] = []
@@ -54,10 +56,13 @@ class Listener:
         return self
 
     def __exit__(self, *_: Any) -> None:
+        self._end_ranks()
+        self._socket.close()
+
+    def _end_ranks(self) -> None:
         for each in [self._socket, *self._connections]:
             with contextlib.suppress(OSError):  # it has closed already
                 each.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
 
     @property
     def connected(self) -> int:
@@ -93,9 +98,21 @@ class Listener:
     def _take(self, kind: str, *fields: Any) -> None:
         if kind == "failure":
             return self.failures.append(Failure(*fields))
+        if kind == "starts":
+            self._is_mpi_starting = True
+            return self._check_absences()
+        if kind == "absent":
+            self._absences.append(Failure(*fields))
+            return self._check_absences()
         # A stream that is closed or full must not end the training.
         with self._showing, contextlib.suppress(OSError, ValueError):
             self._show(*fields)
+
+    def _check_absences(self) -> None:
+        """MPI's start would wait for an absent rank forever."""
+        if self._is_mpi_starting and self._absences:
+            self.failures.append(self._absences[0])
+            self._end_ranks()
 
 
 class Reporter:
@@ -120,6 +137,13 @@ class Reporter:
 
     def fail(self, failure: Failure) -> None:
         self._send("failure", *failure)
+
+    def starts_mpi(self) -> None:
+        self._send("starts")
+
+    def stays_out(self, failure: Failure) -> None:
+        """The rank has returned without starting MPI, which is a failure if another starts it."""
+        self._send("absent", *failure)
 
     def wait_until_closed(self) -> None:
         with contextlib.suppress(OSError):

@@ -11,9 +11,8 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
-from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from hvd_tf._core.bootstrap import compat, pmi
@@ -60,7 +59,9 @@ def run(work: Work, _: Any) -> Iterator[Tuple[int, bytes]]:
         order = rank_order(by_task)
         rank, places = order.index(context.partitionId()), [by_task[task] for task in order]
         server = pmi.Server(_BarrierStore(context), rank, [place.host for place in places])
-        threading.Thread(target=server.serve, name="hvd_tf PMI", daemon=True).start()
+        threading.Thread(
+            target=server.serve, args=[reporter.starts_mpi], name="hvd_tf PMI", daemon=True
+        ).start()
         env = dict(os.environ)
         compat.forget_outer_launcher(env)
         env.update(rank_variables(rank, places), PYTHONUNBUFFERED="1", **server.variables)
@@ -68,6 +69,9 @@ def run(work: Work, _: Any) -> Iterator[Tuple[int, bytes]]:
             env["PYTHONPATH"] = os.pathsep.join(sys.path)
         env.update(work.variables)
         result = _run_rank(work, rank, env, server.descriptor, reporter)
+        if not server.is_in_use:
+            text = f"Rank {rank} on {mine.host} has returned without hvd.init(), where others wait."
+            reporter.stays_out(relay.Failure(text, 0))
     yield rank, result
 
 
@@ -103,28 +107,35 @@ def _run_rank(
     work: Work, rank: int, env: Dict[str, str], descriptor: int, reporter: relay.Reporter
 ) -> bytes:
     prctl = ctypes.CDLL(None).prctl
-    with tempfile.TemporaryDirectory(prefix="hvd_tf-") as name:
-        folder = Path(name)
-        (folder / rank_program.CALL).write_bytes(work.call)
+    # Spark ends a task by killing its Python, so files with names would be left behind.
+    with TemporaryFile() as call, TemporaryFile() as result, TemporaryFile() as error:
+        call.write(work.call)
+        call.seek(0)
+        files = [file.fileno() for file in (call, result, error)]
         try:
             process: Any = subprocess.Popen(
-                [work.python or sys.executable, "-m", rank_program.__name__, name],
+                [work.python or sys.executable, "-m", rank_program.__name__, *map(str, files)],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[descriptor],
-                # Spark ends a task by killing its Python.
+                pass_fds=[descriptor, *files],
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
             )
         finally:
             os.close(descriptor)
         status = _follow(process, rank, reporter)
-        if status == 0 and (folder / rank_program.RESULT).exists():
-            return (folder / rank_program.RESULT).read_bytes()
-        failure = _describe(f"Rank {rank} on {socket.gethostname()}", status, folder)
+        pickled = _contents(result) if status == 0 else b""
+        if pickled:
+            return pickled
+        failure = _describe(f"Rank {rank} on {socket.gethostname()}", status, _contents(error))
     reporter.fail(failure)
     raise RuntimeError(failure.text)
+
+
+def _contents(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read()
 
 
 def _follow(process: Any, rank: int, reporter: relay.Reporter) -> int:
@@ -148,9 +159,9 @@ def _follow(process: Any, rank: int, reporter: relay.Reporter) -> int:
     return status
 
 
-def _describe(who: str, status: int, folder: Path) -> relay.Failure:
-    if (folder / rank_program.ERROR).exists():
-        trace, follows_a_peer = json.loads((folder / rank_program.ERROR).read_text())
+def _describe(who: str, status: int, error: bytes) -> relay.Failure:
+    if error:
+        trace, follows_a_peer = json.loads(error)
         return relay.Failure(f"{who} has failed:\n{trace}", 2 if follows_a_peer else 0)
     how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
     return relay.Failure(f"{who} {how}.", 1)

@@ -39,6 +39,7 @@ def start_spark():
         settings.set(f"spark.{name}", str(value))
     os.environ.update(SPARK_SCALA_VERSION="2.13", SPARK_LOCAL_IP="127.0.0.1")
     os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_DIRS=str(FOLDER))
+    os.environ["TMPDIR"] = str(FOLDER)
     # The worker writes below Spark's home.
     (FOLDER / "home").mkdir()
     for part in "bin", "jars", "python":
@@ -80,6 +81,40 @@ def fail(how):
     time.sleep(600)
 
 
+def fit(inputs, targets):
+    """As Horovod's users write it. Rank 1 starts from other weights."""
+    import horovod.torch as hvd
+    import torch
+
+    hvd.init()
+    torch.manual_seed(hvd.rank())
+    model = torch.nn.Linear(3, 1).double()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    rows = torch.utils.data.TensorDataset(torch.tensor(inputs), torch.tensor(targets))
+    sampler = torch.utils.data.DistributedSampler(rows, hvd.size(), hvd.rank(), shuffle=False)
+    for x, y in torch.utils.data.DataLoader(rows, 4 // hvd.size(), sampler=sampler, num_workers=1):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+    return model.weight.detach().numpy()
+
+
+def check_fit():
+    inputs = np.random.default_rng(0).normal(size=(16, 3))
+    data = inputs, inputs @ [[1.0], [2.0], [3.0]]
+    (alone,) = horovod.spark.run(fit, data, num_proc=1)
+    np.testing.assert_allclose(horovod.spark.run(fit, data, num_proc=2), [alone] * 2, rtol=1e-12)
+
+
+def init_on_rank_0():
+    import hvd_tf as hvd
+
+    if os.environ["HOROVOD_RANK"] == "0":
+        hvd.init()
+
+
 def main():
     with pytest.raises(RuntimeError, match="no active SparkContext"):
         horovod.spark.run(print)
@@ -99,10 +134,14 @@ def main():
         horovod.spark.run(fail, ("raises",), num_proc=2)
     with pytest.raises(RuntimeError, match="Rank 1 on .* was killed by signal 9"):
         horovod.spark.run(fail, ("dies",), num_proc=2)
+    with pytest.raises(RuntimeError, match="Rank 1 on .* has returned without hvd.init"):
+        horovod.spark.run(init_on_rank_0, num_proc=2)
+    assert not list(FOLDER.glob("hvd_tf-*"))  # as tasks that Spark has killed might leave
     pids = [int(path.name[4:]) for path in FOLDER.glob("pid-*")]
     left = [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
     assert len(pids) == 4 and not psutil.wait_procs(left, timeout=10)[1]
 
+    check_fit()
     sizes = horovod.spark.run(lambda: os.environ["HOROVOD_SIZE"])
     assert sizes == [str(context.defaultParallelism)] * 4
     with pytest.raises(TimeoutError, match="0 of 5 tasks in 1 s"):

@@ -5,7 +5,7 @@ import itertools
 import os
 import socket
 import threading
-from typing import Dict, List, Optional, Sequence
+from typing import Callable, Dict, List, Optional, Sequence
 
 from hvd_tf._core.bootstrap.store import Store
 
@@ -24,6 +24,7 @@ class Server:
         self._store, self._size = store, len(hosts)
         self._known = {_MAPPING_KEY: process_mapping(hosts)}
         self._unsent: Dict[str, str] = {}
+        self.is_in_use = False  # whether the library has begun to start
         if len(self._known[_MAPPING_KEY]) >= _LONGEST_VALUE:
             raise ValueError(
                 f"The places of these {len(hosts)} ranks are too irregular to describe to MPI. "
@@ -40,12 +41,15 @@ class Server:
         threading.Thread(target=self.serve, name="hvd_tf PMI", daemon=True).start()
         atexit.register(_acknowledge_exit, self._connection, os.getpid())
 
-    def serve(self) -> None:
+    def serve(self, on_first_use: Callable[[], None] = lambda: None) -> None:
         """Returns when the library has closed its end, or has asked to abort."""
         connection = self._connection
         # Closing the socket makes MPI fail, where a request without a reply would make it wait.
         with connection, connection.makefile("r") as requests:
             for line in requests:
+                if not self.is_in_use:
+                    self.is_in_use = True
+                    on_first_use()
                 fields = {k: v for k, _, v in (word.partition("=") for word in line.split())}
                 reply = self._reply(fields)
                 if reply is None:
