@@ -145,6 +145,20 @@ def check_the_repair_of_replicas():
     assert rank or sum("replicas differed" in str(each.message) for each in caught) == 1
 
 
+def check_fewer_bytes(sync_every):
+    """The gradient has rank 1, so nothing is lost."""
+    grad = torch.outer(torch.arange(30.0), torch.arange(20.0) / 16).to(device)
+    weight = torch.nn.Parameter(torch.zeros_like(grad))
+    options = dict(compression=hvd.Compression.low_rank(2), sync_every=sync_every)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), **options)
+    for _ in range(7):
+        optimizer.zero_grad()
+        (weight * grad * (rank + 1)).sum().backward()
+        optimizer.step()
+    hvd.join()
+    torch.testing.assert_close(weight.detach(), -7 * (size + 1) / 2 * grad, atol=1e-2, rtol=1e-2)
+
+
 def check_saving_after_a_peer_has_finished():
     weight = torch.nn.Parameter(torch.zeros(5000, device=device))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1, 0.5), sharded=True)
@@ -174,6 +188,8 @@ if has_nccl:
     check_that_waits_return()
 check_the_repair_of_replicas()
 check_saving_after_a_peer_has_finished()
+for sync_every in (1, 3):
+    check_fewer_bytes(sync_every)
 for how in ("optimizer", "sharded", "ddp", "fused"):
     check_training(how)
 print("every value is right")
