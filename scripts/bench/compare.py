@@ -25,9 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="of turns, for each case")
     parser.add_argument("--launches", type=int, default=5, help="for what cannot take turns")
-    parser.add_argument(
-        "--setting", action="append", help="of Horovod, for the table; default: all"
-    )
+    parser.add_argument("--setting", action="append", help="of Horovod; default: all")
     parser.add_argument("--ranks", type=int, default=2, help="for the table")
     parser.add_argument("--hosts", type=int, choices=[2, 4, 8], action="append", help="for links")
     parser.add_argument("--plot", type=Path, help="an SVG file for the table, or for `race`")

@@ -17,6 +17,7 @@ TRIALS = {
     "convolutional": ([PLAIN, RANK_4, EVERY_32], 3),
     "transformer": ([PLAIN, dict(fp16=True, sync_every=13)], 1),
 }
+RACERS = [RANK_4, EVERY_32, dict(low_rank=12, sync_every=8)]
 ONE_THREAD = {"SESSION_THREADS": "1"}
 HOSTS, RACE_STEPS, TARGET = 4, 640, 0.85
 DENSE_BYTES = 4 * (785 * 768 + 769 * 768 + 769 * 10)
@@ -58,6 +59,7 @@ def race(options: Any) -> None:
     tried = {
         name: learner("horovod.tensorflow", [dict(timed[0], fp16=True)], HOSTS, **env)
         for name, env in HOROVOD.items()
+        if name in (options.setting or HOROVOD)
     }
     tried["plain"] = learner("hvd_tf", timed, HOSTS)
     steps = {k: x["step"] for k, x in hold(on_link(tried, link), options.rounds // 3).items()}
@@ -69,7 +71,7 @@ def race(options: Any) -> None:
         return learner(module, [run], HOSTS, **dict(env))
 
     racers = {f"Horovod, fp16, {best}": racer("horovod.tensorflow", HOROVOD[best], fp16=True)}
-    racers.update({f"hvd_tf, {title(x)}": racer("hvd_tf", **x) for x in (RANK_4, EVERY_32, BOTH)})
+    racers.update({f"hvd_tf, {title(x)}": racer("hvd_tf", **x) for x in RACERS})
     racers = on_link(racers, link)
     racers["hvd_tf, plain averaging, no link"] = racer("hvd_tf")._replace(layout=HOSTS)
     results: Any = hold(racers, 0)

@@ -212,6 +212,9 @@ def measure(hvd: Any, name: str) -> Dict[str, float]:
     figures = {f"{name}: building": (time.perf_counter() - start) * 1000}
     with tf.Session(config=config()) as session:
         session.run(case.initializers, case.feeds)
+        # TensorFlow runs an op in line only once it has found it cheap, in about a hundred steps.
+        for _ in range(200 if name == cases.SMALL_VARIABLES else 0):
+            session.run(step)
         before = resident_mib()
         cases.take_turns(cases.unsharded(name), lambda: session.run(step), comm)
         figures[f"{name}: memory"] = resident_mib() - before

@@ -5,9 +5,9 @@ from typing import Any, List, Sequence
 
 import numpy as np
 
-# An op costs about as much as moving this many elements. So from _MANY on, such gradients share
-# ops, in groups that are still small enough to leave while the backward pass goes on.
-SMALL_ELEMENTS, _MANY, _GROUP_SIZE = 4096, 32, 256
+# An op costs about as much as moving this many elements, so from _MANY on, such gradients share
+# ops. A group has at most 16 MiB of float32, and usually a small part of that.
+SMALL_ELEMENTS, _MANY, _GROUP_SIZE = 4096, 32, 1024
 
 
 def of_small(sources: Sequence[Any]) -> List[Sequence[Any]]:

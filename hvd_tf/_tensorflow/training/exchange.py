@@ -17,6 +17,8 @@ from hvd_tf._tensorflow.training import overflows, repeated_rows, variables
 from hvd_tf._tensorflow.training.accumulation import densified
 from hvd_tf._tensorflow.training.low_rank import ErrorFeedback
 
+_LARGE_GROUP = 32
+
 
 class Split(NamedTuple):
     """The gradients of which each rank needs only its own share."""
@@ -163,6 +165,8 @@ class GradientExchange:
                 set_id,
                 [names[i].path for i in group],
             )
+            if len(group) >= _LARGE_GROUP and not tf.executing_eagerly():
+                reduced = _through_one_op(reduced)
             for i, grad in zip(group, reduced):
                 grads[i] = grad
         if not factorized:
@@ -223,6 +227,16 @@ def _refuse_dynamic_table(source: Any, grad: Any) -> None:
             f"{compat.variable_path(source)!r} has no fixed rows, as a dynamic embedding, so a row "
             "of its gradient may belong to another id on each rank. Give it to register_local_var."
         )
+
+
+def _through_one_op(grads: List[Any]) -> List[Any]:
+    """TensorFlow gives each consumer of an asynchronous op a task in its thread pool.
+
+    Those of an ordinary op run in line, which is far cheaper for small updates.
+    """
+    dense = [grad for grad in grads if not isinstance(grad, tf.IndexedSlices)]
+    passed = iter(dense and tf.identity_n(dense))
+    return [grad if isinstance(grad, tf.IndexedSlices) else next(passed) for grad in grads]
 
 
 def _parted(groups: List[List[int]], chosen: Collection[int]) -> List[List[int]]:
