@@ -3,7 +3,7 @@
 import ctypes
 import inspect
 import sys
-from typing import Any, Callable, Dict, Tuple
+from typing import Any, Callable, Dict, Tuple, TypeVar
 
 import torch
 
@@ -14,6 +14,41 @@ tested_versions.note("PyTorch", torch.__version__)
 
 # The function of distributed_c10d that makes every group.
 GROUP_MAKER = "_new_process_group_helper"
+# The method of DistributedDataParallel that takes one of the hooks in C++.
+BUILTIN_HOOK_SETTER = "_register_builtin_comm_hook"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def eager(function: _Function) -> _Function:
+    """Keeps ``torch.compile`` out of the function, and of all that it calls.
+
+    The engine takes addresses, which traced tensors lack. ``torch.compiler.disable`` would import
+    the compiler, which takes seconds, and add a wrapper to every call. This marks the function's
+    code, so it goes below any decorator that wraps.
+    """
+    return _hide_from_dynamo(function, "SKIP")
+
+
+def untraced(function: _Function) -> _Function:
+    """As ``eager``, but what the function calls may still be compiled."""
+    return _hide_from_dynamo(function, "DEFAULT")
+
+
+def eager_methods(*classes: type) -> None:
+    for each in classes:
+        for member in filter(inspect.isfunction, vars(each).values()):
+            eager(member)
+
+
+def _hide_from_dynamo(function: Any, for_callees: str) -> Any:
+    frames: Any = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+    if hasattr(frames, "set_code_exec_strategy"):  # the first releases that we support lack it
+        action = frames._FrameAction
+        strategy = frames._FrameExecStrategy(action.SKIP, getattr(action, for_callees))
+        frames.set_code_exec_strategy(function.__code__, strategy)
+        function._torchdynamo_disable = True  # a traced caller ends its graph here
+    return function
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -108,3 +143,9 @@ def call_after_backward(function: Any) -> None:
 def is_async(options: Any) -> bool:
     """Whether ``torch.distributed`` hands the work to its caller. Old versions do not say."""
     return getattr(options, "asyncOp", True)
+
+
+def has_accelerate_started_alone() -> bool:
+    """Whether Hugging Face's accelerate has settled on one process. It looks only once."""
+    module = sys.modules.get("accelerate.state")
+    return module is not None and module.PartialState._shared_state.get("num_processes") == 1

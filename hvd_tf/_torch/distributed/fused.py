@@ -216,12 +216,14 @@ def hook_then_optimizer(hook: Callable[..., Any], state: OptimizerHookState) -> 
     postponed: Dict[int, _Stepper] = {}
 
     @torch.no_grad()
+    @compat.eager
     def update_postponed() -> None:
         while postponed:
             _, stepper = postponed.popitem()
             if stepper.parameter.grad is not None:
                 stepper.step(stepper.parameter.grad)
 
+    @compat.eager
     def fused(hook_state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer, steppers = bucket.buffer(), [state._stepper(p) for p in bucket.parameters()]
         grads = [] if buffer.is_sparse else bucket.gradients()
@@ -240,6 +242,7 @@ def hook_then_optimizer(hook: Callable[..., Any], state: OptimizerHookState) -> 
             compat.call_after_backward(lambda: compat.call_after_backward(update_postponed))
 
         @torch.no_grad()
+        @compat.eager
         def update(reduced: Any) -> torch.Tensor:
             result = reduced.value()
             result = result[0] if isinstance(result, list) else result

@@ -11,6 +11,7 @@ from hvd_tf._core.binding import calls
 from hvd_tf._core.bootstrap import registry, startup
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.reductions import Average
+from hvd_tf._torch import compat
 from hvd_tf._torch.distributed import futures, heap
 from hvd_tf._torch.ops import allreduce
 from hvd_tf._torch.ops.operation import only
@@ -19,6 +20,7 @@ from hvd_tf._torch.ops.reduction import Reduction
 _lanes: Dict[Any, futures.Lane] = collections.defaultdict(futures.Lane)  # by process set
 
 
+@compat.eager
 def allreduce_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Averages each bucket of gradients, whatever back end DDP runs on.
 
@@ -37,6 +39,7 @@ def allreduce_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[
     return _average(state, bucket, "", default_hooks.allreduce_hook)
 
 
+@compat.eager
 def fp16_compress_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """As ``allreduce_hook``, with its arguments and errors, but sends float16.
 
@@ -46,6 +49,7 @@ def fp16_compress_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Fut
     return _average(state, bucket, "float16", default_hooks.fp16_compress_hook)
 
 
+@compat.eager
 def bf16_compress_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """As ``allreduce_hook``, with its arguments and errors, but sends bfloat16.
 

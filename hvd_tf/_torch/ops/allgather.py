@@ -8,6 +8,7 @@ from hvd_tf._core.binding import library
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._core.reductions import Average
 from hvd_tf._core.training import collective_gradients
+from hvd_tf._torch import compat
 from hvd_tf._torch.ops import allreduce, autograd
 from hvd_tf._torch.ops.autograd import Tensors
 from hvd_tf._torch.ops.operation import Operation, only
@@ -18,6 +19,7 @@ def start(tensors: Tensors, name: Optional[str], process_set: Any, **options: An
     return Operation(library.ALLGATHER, tensors, name, process_set, needs_everyone=True, **options)
 
 
+@compat.eager
 def allgather(
     tensor: torch.Tensor, name: Optional[str] = None, process_set: ProcessSet = global_process_set
 ) -> torch.Tensor:
@@ -41,6 +43,7 @@ def allgather(
     return grouped_allgather([tensor], name, process_set)[0]
 
 
+@compat.eager
 def grouped_allgather(
     tensors: Iterable[torch.Tensor],
     name: Optional[str] = None,
@@ -72,6 +75,7 @@ def grouped_allgather(
     )
 
 
+@compat.eager
 def allgather_async(
     tensor: torch.Tensor, name: Optional[str] = None, process_set: ProcessSet = global_process_set
 ) -> int:
@@ -87,6 +91,7 @@ def allgather_async(
     return start([tensor], name, process_set).then(only).handle()
 
 
+@compat.eager
 def grouped_allgather_async(
     tensors: Iterable[torch.Tensor],
     name: Optional[str] = None,

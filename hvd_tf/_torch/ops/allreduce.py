@@ -8,6 +8,7 @@ from hvd_tf._core import reductions
 from hvd_tf._core.binding import library
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._core.training import collective_gradients
+from hvd_tf._torch import compat
 from hvd_tf._torch.compression import Compression, prepare
 from hvd_tf._torch.ops import autograd
 from hvd_tf._torch.ops.autograd import Tensors
@@ -58,6 +59,7 @@ def start_sparse(tensor: torch.Tensor, how: Reduction) -> Operation:
     )
 
 
+@compat.eager
 def allreduce(
     tensor: torch.Tensor,
     average: Optional[bool] = None,
@@ -93,6 +95,7 @@ def allreduce(
     return restore(run(sent, how))[0]
 
 
+@compat.eager
 def grouped_allreduce(
     tensors: Iterable[torch.Tensor],
     average: Optional[bool] = None,
@@ -128,6 +131,7 @@ def grouped_allreduce(
     return restore(run(sent, how))
 
 
+@compat.eager
 def allreduce_(
     tensor: torch.Tensor,
     average: Optional[bool] = None,
@@ -149,6 +153,7 @@ def allreduce_(
     return start([tensor], how, in_place=True, inline_progress=True).result()[0]
 
 
+@compat.eager
 def grouped_allreduce_(
     tensors: Iterable[torch.Tensor],
     average: Optional[bool] = None,
@@ -170,6 +175,7 @@ def grouped_allreduce_(
     return tuple(start(list(tensors), how, in_place=True, inline_progress=True).result())
 
 
+@compat.eager
 def allreduce_async(
     tensor: torch.Tensor,
     average: Optional[bool] = None,
@@ -193,6 +199,7 @@ def allreduce_async(
     return start([tensor], how).then(only).handle()
 
 
+@compat.eager
 def grouped_allreduce_async(
     tensors: Iterable[torch.Tensor],
     average: Optional[bool] = None,
@@ -216,6 +223,7 @@ def grouped_allreduce_async(
     return start(list(tensors), how).then(tuple).handle()
 
 
+@compat.eager
 def allreduce_async_(
     tensor: torch.Tensor,
     average: Optional[bool] = None,
@@ -239,6 +247,7 @@ def allreduce_async_(
     return start([tensor], how, in_place=True).then(only).handle()
 
 
+@compat.eager
 def grouped_allreduce_async_(
     tensors: Iterable[torch.Tensor],
     average: Optional[bool] = None,
@@ -262,6 +271,7 @@ def grouped_allreduce_async_(
     return start(list(tensors), how, in_place=True).then(tuple).handle()
 
 
+@compat.eager
 def sparse_allreduce_async(
     tensor: torch.Tensor, name: Optional[str], op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:

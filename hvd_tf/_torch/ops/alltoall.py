@@ -10,6 +10,7 @@ from hvd_tf._core.binding import library
 from hvd_tf._core.process_sets import ProcessSet, global_process_set, id_of
 from hvd_tf._core.reductions import Sum
 from hvd_tf._core.training import collective_gradients
+from hvd_tf._torch import compat
 from hvd_tf._torch.ops import autograd
 from hvd_tf._torch.ops.autograd import Tensors
 from hvd_tf._torch.ops.operation import Operation
@@ -60,6 +61,7 @@ class Alltoall:
         return collective_gradients.alltoall(ops, grads, inputs, list(self._received))
 
 
+@compat.eager
 def alltoall(
     tensor: torch.Tensor,
     splits: Any = None,
@@ -89,6 +91,7 @@ def alltoall(
     return results[0] if splits is None else call.with_splits(results)
 
 
+@compat.eager
 def alltoall_async(
     tensor: torch.Tensor,
     splits: Any = None,

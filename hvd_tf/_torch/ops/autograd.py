@@ -5,6 +5,7 @@ from typing import Any, Callable, List, Sequence
 import torch
 
 from hvd_tf._core.training import collective_gradients
+from hvd_tf._torch import compat
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
 
@@ -66,15 +67,18 @@ class _Collective(torch.autograd.Function):
         ctx.differentiate, ctx.first_rows = backward, operation.first_rows
         # Every float takes part in backward, since requires_grad may differ between ranks.
         ctx.members = [i for i, x in enumerate(tensors) if x.is_floating_point() or x.is_complex()]
-        ctx.save_for_backward(
-            *(x if keeps_inputs else torch.empty_like(x, device="meta") for x in tensors)
-        )
+        # Not save_for_backward, whose tensors are gone after the backward pass of a first output.
+        ctx.inputs = [
+            x.detach().clone() if keeps_inputs else torch.empty_like(x, device="meta")
+            for x in tensors
+        ]
         return tuple(outputs)
 
     @staticmethod
+    @compat.eager
     def backward(ctx: Any, *grads: Any) -> Any:
         first_rows, inputs, wanted = (
-            [each[i] for i in ctx.members] for each in (ctx.first_rows, ctx.saved_tensors, grads)
+            [each[i] for i in ctx.members] for each in (ctx.first_rows, ctx.inputs, grads)
         )
         by_input = dict(zip(ctx.members, ctx.differentiate(first_rows, inputs, wanted)))
         return (None, None, None, *map(by_input.get, range(len(grads))))

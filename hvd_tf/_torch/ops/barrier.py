@@ -2,9 +2,11 @@
 
 from hvd_tf._core.binding import library
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
+from hvd_tf._torch import compat
 from hvd_tf._torch.ops.operation import Operation
 
 
+@compat.eager
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Returns once every member has called it.
 

@@ -9,6 +9,7 @@ from hvd_tf._core.binding import library
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._core.reductions import Average
 from hvd_tf._core.training import collective_gradients
+from hvd_tf._torch import compat
 from hvd_tf._torch.ops import allreduce, autograd
 from hvd_tf._torch.ops.autograd import Tensors
 from hvd_tf._torch.ops.operation import Operation, only
@@ -21,6 +22,7 @@ def start(
     return Operation(library.BROADCAST, tensors, name, process_set, root=root, **options)
 
 
+@compat.eager
 def broadcast(
     tensor: torch.Tensor,
     root_rank: int,
@@ -54,6 +56,7 @@ def broadcast(
     )[0]
 
 
+@compat.eager
 def broadcast_(
     tensor: torch.Tensor,
     root_rank: int,
@@ -72,6 +75,7 @@ def broadcast_(
     ).result()[0]
 
 
+@compat.eager
 def broadcast_async(
     tensor: torch.Tensor,
     root_rank: int,
@@ -90,6 +94,7 @@ def broadcast_async(
     return start([tensor], root_rank, name, process_set).then(only).handle()
 
 
+@compat.eager
 def broadcast_async_(
     tensor: torch.Tensor,
     root_rank: int,

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import itertools
 import os
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional, Sequence
 
 import torch
 
 from hvd_tf._core.binding import call_site, calls, library
 from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.process_sets import id_of
+from hvd_tf._torch import compat
 from hvd_tf._torch.ops import memory
 
 _NOT_THE_USERS = (call_site.OUR_FOLDER, os.path.dirname(torch.__file__) + os.sep)
@@ -36,9 +37,15 @@ def _code(dtype: torch.dtype) -> int:
     return calls.dtype_code(name)
 
 
-@contextlib.contextmanager
-def _context(is_inference: bool, stream: Any) -> Iterator[None]:
+def _context(is_inference: bool, stream: Any) -> ContextManager[None]:
     """Lets another thread make and fill outputs as the caller's thread would."""
+    if stream is None and is_inference == torch.is_inference_mode_enabled():
+        return _NOTHING  # switching costs as much as a small collective
+    return _switched(is_inference, stream)
+
+
+@contextlib.contextmanager
+def _switched(is_inference: bool, stream: Any) -> Iterator[None]:
     with torch.inference_mode(is_inference), on_stream(stream):
         yield
 
@@ -172,6 +179,7 @@ class Operation:
             keep_for(current, [*self._given, *self._inputs, *self._outputs])
         self._call.release_memory()
 
+    @compat.eager
     def result(self) -> Any:
         """Waits, and returns the outputs. Call it once."""
         self._call.wait()
@@ -205,6 +213,7 @@ def only(results: Sequence[Any]) -> Any:
     return results[0]
 
 
+@compat.eager
 def poll(handle: int) -> bool:
     """Returns whether the collective is over, so that ``synchronize`` has nothing to wait for.
 
@@ -224,6 +233,7 @@ def poll(handle: int) -> bool:
     return _by_handle[handle].is_done()
 
 
+@compat.eager
 def synchronize(handle: int) -> Any:
     """Waits for a collective, and returns its result.
 

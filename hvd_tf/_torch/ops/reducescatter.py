@@ -9,6 +9,7 @@ from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.process_sets import ProcessSet, global_process_set, id_of
 from hvd_tf._core.reductions import NAMES, Average, Sum, choose
 from hvd_tf._core.training import collective_gradients
+from hvd_tf._torch import compat
 from hvd_tf._torch.compression import Compression, prepare
 from hvd_tf._torch.ops import autograd
 from hvd_tf._torch.ops.autograd import Tensors
@@ -34,6 +35,7 @@ def start(tensors: Tensors, how: Reduction, **options: Any) -> Operation:
     return how.start(library.REDUCESCATTER, tensors, **options)
 
 
+@compat.eager
 def reducescatter(
     tensor: torch.Tensor,
     name: Optional[str] = None,
@@ -68,6 +70,7 @@ def reducescatter(
     )[0]
 
 
+@compat.eager
 def grouped_reducescatter(
     tensors: Iterable[torch.Tensor],
     name: Optional[str] = None,
@@ -105,6 +108,7 @@ def grouped_reducescatter(
     return restore(autograd.run(lambda xs: start(xs, how, inline_progress=True), backward, sent))
 
 
+@compat.eager
 def reducescatter_async(
     tensor: torch.Tensor,
     name: Optional[str] = None,
@@ -126,6 +130,7 @@ def reducescatter_async(
     return start([tensor], how).then(only).handle()
 
 
+@compat.eager
 def grouped_reducescatter_async(
     tensors: Iterable[torch.Tensor],
     name: Optional[str] = None,

@@ -71,6 +71,7 @@ class _Sent(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @compat.eager
     def backward(ctx: Any, _: Any) -> Any:
         return ctx.reply.start(library.RECV, _empty(*ctx.like)).result()[0], None
 
@@ -85,6 +86,7 @@ class _Received(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @compat.eager
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         # Waiting here would deadlock two ranks that have exchanged tensors.
         compat.call_after_backward(ctx.reply.start(library.SEND, grad).result)
@@ -129,6 +131,7 @@ def _recv(
     return message.then(lambda tensors: _Received.apply(leaf, tensors, reply))
 
 
+@compat.eager
 def send(
     tensor: torch.Tensor,
     dest_rank: int,
@@ -157,6 +160,7 @@ def send(
     return _send(tensor, dest_rank, name, process_set, inline_progress=True).result()
 
 
+@compat.eager
 def send_async(
     tensor: torch.Tensor,
     dest_rank: int,
@@ -176,6 +180,7 @@ def send_async(
     return _send(tensor, dest_rank, name, process_set).handle()
 
 
+@compat.eager
 def recv(
     shape: Sequence[int],
     dtype: torch.dtype,
@@ -210,6 +215,7 @@ def recv(
     ).result()
 
 
+@compat.eager
 def recv_async(
     shape: Sequence[int],
     dtype: torch.dtype,

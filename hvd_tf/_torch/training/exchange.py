@@ -26,7 +26,7 @@ from hvd_tf._core import reductions
 from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.training import combinations, grouping
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._torch import compression
+from hvd_tf._torch import compat, compression
 from hvd_tf._torch.ops import allreduce, memory, shares
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
@@ -191,6 +191,7 @@ class GradientExchange:
         _cancel(self._early)
         _cancel_orphans()
 
+    @compat.eager
     def finish(
         self,
         param_groups: ParamGroups,
@@ -233,6 +234,7 @@ class GradientExchange:
         if self._sums:
             self._mark_reduced([p for p in self._parameters if p.grad is not None])
 
+    @compat.eager
     def keep_edited_sums(self) -> None:
         """Before a second reduction, since what the script made of a sum is a sum still."""
         for parameter in self._parameters if self._sums else ():

@@ -12,6 +12,7 @@ import torch
 from hvd_tf._core import job, objects
 from hvd_tf._core.errors import HorovodInternalError
 from hvd_tf._core.process_sets import global_process_set
+from hvd_tf._torch import compat
 from hvd_tf._torch.ops import join as join_op
 from hvd_tf._torch.training import exchange, replica, state
 from hvd_tf._torch.training.companions import Companions
@@ -20,6 +21,7 @@ from hvd_tf._torch.training.replica import Replica
 _NAME = "catching up after join"
 
 
+@compat.eager
 def join(device: int = -1) -> int:
     """Says that this rank has no more data, and waits until all have. Returns the last to join.
 

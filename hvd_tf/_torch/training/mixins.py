@@ -56,6 +56,7 @@ class DistributedMixin:
         if self._hvd_exchange:
             self._hvd_exchange.options = self._hvd_options
 
+    @compat.eager
     def synchronize(self) -> None:
         """Waits until every ``grad`` is the reduced one, as for clipping. Every rank calls it.
 
@@ -82,10 +83,12 @@ class DistributedMixin:
         finally:
             self._hvd_skips = earlier
 
+    @compat.eager
     def _hvd_who_synchronized(self) -> Optional[str]:
         has_new = self._hvd_exchange and self._hvd_exchange.has_new_gradients
         return None if has_new else self._hvd_synchronized_by
 
+    @compat.eager
     def _hvd_before_scaler(self) -> None:
         """GradScaler is about to look for overflows, and every rank must find the same."""
         if not self._hvd_skips:
@@ -93,14 +96,17 @@ class DistributedMixin:
                 self.synchronize()
             self._hvd_synchronized_by = "scaler"
 
+    @compat.eager
     def _hvd_after_scaler(self) -> None:
         """GradScaler has taken the step, or skipped it."""
 
+    @compat.eager
     def _hvd_end_step(self) -> None:
         if self._hvd_exchange and self._hvd_who_synchronized():
             self._hvd_exchange.mark_stepped()
         self._hvd_synchronized_by = None
 
+    @compat.untraced  # the base class's step may be compiled
     def step(self, closure: Optional[Callable[[], Any]] = None, **kwargs: Any) -> Any:
         """Synchronizes, also after each call of ``closure``, and takes the base class's step."""
         if not self._hvd_skips and closure:
@@ -129,6 +135,7 @@ class DistributedMixin:
 
     step.hooked = True  # type: ignore[attr-defined]  # the base's step runs PyTorch's hooks
 
+    @compat.eager
     def _hvd_after_update(self) -> None:
         if self._hvd_replica:
             self._hvd_replica.check.after_update(self, self._hvd_replica.identity)
@@ -137,6 +144,7 @@ class DistributedMixin:
         """Whether anything in ``step`` reads more of a gradient than this rank's share."""
         return True
 
+    @compat.eager
     def _hvd_reduce(self) -> None:
         if self._hvd_exchange:
             may_coalesce = self._hvd_base in _ADD_UP_ROWS and not compat.has_step_hooks(self)
@@ -144,9 +152,11 @@ class DistributedMixin:
             self._hvd_exchange.finish(self.param_groups, False, True, may_coalesce, is_repeated)
         self._hvd_synchronized_by = "script"
 
+    @compat.untraced
     def _hvd_update(self, *args: Any, **kwargs: Any) -> Any:
         return super().step(*args, **kwargs)  # type: ignore[misc]
 
+    @compat.eager
     def _hvd_evaluate(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
         self._hvd_reduce()
@@ -155,6 +165,7 @@ class DistributedMixin:
             return allreduce.run([torch.as_tensor(loss).detach()], how)[0]
         return loss
 
+    @compat.eager
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
         """Drops the gradients, also those of a backward pass that no step has followed."""
         if self._hvd_exchange:
@@ -188,6 +199,7 @@ class AdasumMixin(DistributedMixin):
         outcome = self._hvd_replica.vote(flags)
         return list(itertools.compress(parameters.of(self), outcome.results[0])), outcome.absent
 
+    @compat.eager
     def _hvd_before_scaler(self) -> None:
         """The gradients stay local, so an overflow on one rank is planted on the others."""
         if self._hvd_synchronized_by == "scaler":
@@ -198,6 +210,7 @@ class AdasumMixin(DistributedMixin):
             parameter.grad = torch.full_like(parameter, torch.inf)
         self._hvd_synchronized_by = "scaler"
 
+    @compat.eager
     def step(self, closure: Optional[Callable[[], Any]] = None, **kwargs: Any) -> Any:
         self._hvd_synchronized_by = None
         # A frozen parameter is stepped too, for as long as it has a gradient.
@@ -227,14 +240,17 @@ class LocalStepsMixin(DistributedMixin):
         super()._hvd_start(options, names)
         self._hvd_replica.rounds = Rounds(options, self._hvd_replica)
 
+    @compat.eager
     def _hvd_before_scaler(self) -> None:
         self._hvd_has_stepped = False
 
+    @compat.eager
     def _hvd_after_scaler(self) -> None:
         if not self._hvd_has_stepped:
             self._hvd_replica.rounds.before_update(parameters.of(self))
             self._hvd_replica.rounds.after_update(parameters.of(self))
 
+    @compat.eager
     def step(self, closure: Optional[Callable[[], Any]] = None, **kwargs: Any) -> Any:
         self._hvd_replica.rounds.before_update(parameters.of(self))
         loss = super().step(closure, **kwargs)

@@ -3,6 +3,7 @@
 A parameter has one set of hooks, however many optimizers are built on it.
 """
 
+import functools
 import weakref
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
@@ -96,7 +97,7 @@ class ParameterState:
         if not self._has_hook:
             self._has_hook = True
             parameter.register_post_accumulate_grad_hook(
-                unserializable_hook(lambda parameter: self._after_accumulating(parameter))
+                unserializable_hook(functools.partial(self._after_accumulating))
             )
 
     @property
@@ -130,21 +131,22 @@ class ParameterState:
         """Makes it right for backward to add to a gradient that op=Sum has already reduced."""
         if not self._has_sum_hook:
             self._has_sum_hook = True
-            reference = weakref.ref(parameter)
-            parameter.register_hook(
-                unserializable_hook(lambda _: self._before_accumulating(reference()))
-            )
+            hook = functools.partial(self._before_accumulating, weakref.ref(parameter))
+            parameter.register_hook(unserializable_hook(hook))
 
     def divide_sum(self, parameter: Any, ranks: Sequence[int]) -> None:
         """Before a reduction over these ranks, those that hold the same sum each keep a share."""
         if self._is_sum and self._is_reduced(parameter):
             parameter.grad.div_(len(set(ranks) & set(self._reduced_over)))
 
-    def _before_accumulating(self, parameter: Any) -> None:
+    @compat.eager
+    def _before_accumulating(self, reference: Any, _: torch.Tensor) -> None:
+        parameter = reference()
         # torch.autograd.grad runs this hook too, so the gradient must stay as it is for now.
         is_sum = self._is_sum and self._is_reduced(parameter)
         self._earlier_sum = parameter.grad.detach().clone() if is_sum else None
 
+    @compat.eager
     def _after_accumulating(self, parameter: Any) -> None:
         self.accumulations += 1
         self.held = self._reduced = None

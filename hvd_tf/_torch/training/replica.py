@@ -9,6 +9,7 @@ import torch
 
 from hvd_tf._core import job
 from hvd_tf._core.training.options import ReductionOptions
+from hvd_tf._torch import compat
 from hvd_tf._torch.training import parameters, vote
 from hvd_tf._torch.training.identity import Identity
 from hvd_tf._torch.training.replica_check import ReplicaCheck
@@ -67,6 +68,7 @@ class Replica:
         """Whether it has updates that some rank lacks."""
         return bool(self.behind or (self.rounds and self.rounds.updates))
 
+    @compat.eager
     def note_scaler(self, scaler: Any) -> None:
         self.scaler = weakref.ref(scaler)
 

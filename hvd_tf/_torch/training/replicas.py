@@ -7,11 +7,13 @@ import torch
 from hvd_tf._core.binding import library
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._core.training import replicas
+from hvd_tf._torch import compat
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.training import checksums
 from hvd_tf._torch.training.state import named_tensors
 
 
+@compat.eager
 def check_replicas(params: Any, process_set: ProcessSet = global_process_set) -> None:
     """Checks that every rank holds the same tensors. Eight bytes travel for each.
 

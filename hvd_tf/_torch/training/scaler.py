@@ -11,6 +11,8 @@ from typing import Any, Callable
 
 import torch
 
+from hvd_tf._torch import compat
+
 _latest: Callable[[], Any] = lambda: None  # noqa: E731  (a weak reference)
 
 
@@ -25,6 +27,7 @@ def note_scaling() -> None:
     method = scaler_class.scale
 
     @functools.wraps(method)
+    @compat.untraced
     def scale(self: Any, outputs: Any) -> Any:
         global _latest
         _latest = weakref.ref(self)
@@ -42,6 +45,7 @@ def wrap_methods() -> None:
 
 def _wrap(method: Callable[..., Any], ends_step: bool) -> Callable[..., Any]:
     @functools.wraps(method)
+    @compat.untraced
     def wrapper(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if not (self.is_enabled() and hasattr(optimizer, "_hvd_before_scaler")):
             return method(self, optimizer, *args, **kwargs)

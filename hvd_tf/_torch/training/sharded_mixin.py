@@ -27,16 +27,19 @@ class ShardedMixin(DistributedMixin):
         with self._hvd_sharded.state_of(self).snapshot():
             return super().state_dict()  # type: ignore[misc]
 
+    @compat.eager
     def _hvd_needs_whole(self) -> bool:
         is_builtin = self._hvd_options.compression in (Compression.none, Compression.fp16)
         return not is_builtin or compat.has_step_hooks(self)
 
+    @compat.eager
     def _hvd_reduce(self) -> None:
         needs_whole = self._hvd_needs_whole()
         is_repeated = bool(self._hvd_who_synchronized())
         self._hvd_exchange.finish(self.param_groups, False, needs_whole, is_repeated=is_repeated)
         self._hvd_synchronized_by = "script" if needs_whole else None
 
+    @compat.eager
     def _hvd_update(self, *args: Any, **kwargs: Any) -> Any:
         hooked: Any = torch.optim.Optimizer.profile_hook_step(ShardedMixin._hvd_update_share)
         return hooked(self, *args, **kwargs)

@@ -11,6 +11,7 @@ import torch
 from hvd_tf._core import job, objects
 from hvd_tf._core.binding import library
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
+from hvd_tf._torch import compat
 from hvd_tf._torch.ops import broadcast
 from hvd_tf._torch.ops.operation import Operation
 
@@ -32,6 +33,7 @@ def require_same(what: str, pairs: Sequence[Tuple[str, torch.Tensor]], *more: st
     Operation(library.BARRIER, [], what, global_process_set, labels=[*labels, *more]).result()
 
 
+@compat.eager
 def broadcast_parameters(params: Any, root_rank: int) -> None:
     """Overwrites every rank's tensors with the root's.
 
@@ -57,6 +59,7 @@ def _overwrite(tensors: Sequence[Any], root_rank: int, name: str, process_set: P
         broadcast.start(group, root_rank, name, process_set, in_place=True).result()
 
 
+@compat.eager
 def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None) -> None:
     """Gives every rank's optimizer the root's state and options, whatever state it had.
 
@@ -173,6 +176,7 @@ def broadcast_nests(
     return nests
 
 
+@compat.eager
 def broadcast_object(
     obj: Any,
     root_rank: int = 0,
@@ -197,6 +201,7 @@ def broadcast_object(
     return objects.broadcast_object(obj, root_rank, None, name, process_set)
 
 
+@compat.eager
 def allgather_object(obj: Any, name: Optional[str] = None) -> List[Any]:
     """Returns a copy of each rank's object, in rank order.
 

@@ -41,3 +41,22 @@ def test_gradients(kind):
         x = xs[hvd.rank()].detach().requires_grad_()
         loss(collective(x), hvd.rank()).backward()
         torch.testing.assert_close(x.grad, expected[hvd.rank()] * factor)
+
+
+@on(3)
+@pytest.mark.parametrize("kind", ["mean", "max", "allgather", "scattered mean"])
+def test_backward_on_each_output_of_a_group_in_turn(kind):
+    grouped = {
+        "mean": hvd.grouped_allreduce,
+        "max": lambda xs: hvd.grouped_allreduce(xs, op=hvd.Max),
+        "allgather": hvd.grouped_allgather,
+        "scattered mean": hvd.grouped_reducescatter,
+    }[kind]
+    _, meaning, factor = MEANINGS[kind]
+    xs = torch.tensor(np.stack(everyones((6, 5), "float64")), requires_grad=True)
+    (expected,) = torch.autograd.grad(sum(meaning(xs, r).sum() for r in range(3)), xs)
+    inputs = [xs[hvd.rank()].detach().requires_grad_() for _ in range(2)]
+    for weight, output in enumerate(grouped(inputs), 1):
+        (output.sum() * weight).backward()
+    for weight, x in enumerate(inputs, 1):
+        torch.testing.assert_close(x.grad, expected[hvd.rank()] * factor * weight)
