@@ -40,6 +40,7 @@ from hvd_tf._core.basics import (
 )
 from hvd_tf._torch.batch_norm import SyncBatchNorm
 from hvd_tf._torch.compression import Compression
+from hvd_tf._torch.distributed import entry_point as _entry_point
 from hvd_tf._torch.ops.allgather import (
     allgather,
     allgather_async,
@@ -157,3 +158,5 @@ __all__ = [
     "stop_timeline",
     "synchronize",
 ]
+
+_entry_point.offer()  # PyTorch has not, if it loads no entry points

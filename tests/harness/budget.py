@@ -35,6 +35,10 @@ _IN_CI = [
     (r"test_ranks_that_outlast_the_limit|test_other_features_in_levels", []),
     (r"test_hosts_and_their_gpus|test_init_under_torchrun_on_two_hosts", []),
     (r"test_a_batch_that_always_kills.*SIGKILL", []),
+    (
+        r"test_trainers.py::test_(hugging|lightning)|test_ray/test_train.py|test_compile.*inductor",
+        [],
+    ),
     (r"test_recipes.py::(test_fit_takes|.*\[(run_config|standalone_fit)\])", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.
     (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),

@@ -1,19 +1,21 @@
 """The ``hvd_tf`` back end of ``torch.distributed``."""
 
 import datetime
+import functools
 import itertools
+import sys
 import types
-from typing import Any, List, Optional, Sequence
+from typing import Any, Dict, List, Optional, Sequence, Union
 
 import torch
 import torch.distributed as dist
 
 from hvd_tf._core import job, reductions
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import registry, startup, torchrun
+from hvd_tf._core.bootstrap import driver_link, registry, startup, torchrun
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._torch import compat
-from hvd_tf._torch.distributed import heap, monitored_barrier
+from hvd_tf._torch.distributed import heap, monitored_barrier, short_forms, variables
 from hvd_tf._torch.distributed.work import CallOrder, Collective, Deliver, Receive, Work
 from hvd_tf._torch.ops import allgather, allreduce, broadcast, reducescatter, send_receive
 from hvd_tf._torch.ops.alltoall import Alltoall
@@ -55,12 +57,30 @@ def require_place(rank: int, size: int) -> None:
         )
 
 
+def _refuse_mpi_of_one(size: int) -> None:
+    MPI = sys.modules.get("mpi4py.MPI")
+    if size == 1 or job.is_initialized() or driver_link.exists() or not MPI:
+        return
+    if MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.size == 1:
+        raise RuntimeError(
+            f"torch.distributed was given world_size={size}, but an import of mpi4py.MPI has "
+            f"started MPI with this process alone. Start the job with `hvdrun -np {size}`, or "
+            "avoid that import. Lightning makes it unless DDPStrategy is given "
+            "cluster_environment=LightningEnvironment()."
+        )
+
+
 def _op(opts: Any, like: torch.Tensor) -> int:
-    given = getattr(opts, "reduceOp", opts) or dist.ReduceOp.SUM
-    name = getattr(given, "op", given).name
+    return _translate(dist.ReduceOp.SUM if opts is None else opts.reduceOp.op, like.dtype)
+
+
+@functools.lru_cache(maxsize=None)
+def _translate(given: Any, dtype: torch.dtype) -> int:
+    """Cached, since pybind11 searches an enum for a value's name."""
+    name = given.name
     if name not in _OPS:
         raise ValueError(f"The {NAME} back end reduces with {', '.join(_OPS)}, not {name}.")
-    return _OPS[_FOR_BOOL.get(name, name) if like.dtype == torch.bool else name]
+    return _OPS[_FOR_BOOL.get(name, name) if dtype == torch.bool else name]
 
 
 def _copy(outputs: Tensors, flat: torch.Tensor) -> None:
@@ -70,12 +90,14 @@ def _copy(outputs: Tensors, flat: torch.Tensor) -> None:
 
 def _flat(tensors: Tensors) -> torch.Tensor:
     """Gloo lets the ranks' shapes differ, so only sizes are compared. It copies if it must."""
-    parts = [tensor.detach().reshape(-1) for tensor in tensors]
+    parts = [x.detach() if x.dim() == 1 else x.detach().reshape(-1) for x in tensors]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _copy_back(tensors: Tensors) -> Deliver:
     """For a call in place on each tensor's ``_flat``."""
+    if all(map(torch.Tensor.is_contiguous, tensors)):
+        return None
 
     def deliver(results: Tensors) -> None:
         for tensor, flat in zip(tensors, results):
@@ -85,8 +107,15 @@ def _copy_back(tensors: Tensors) -> Deliver:
     return deliver
 
 
+def _progress(opts: Any) -> Dict[str, Any]:
+    """A caller that waits at once does the work, which saves waking the engine's thread."""
+    return {"inline_progress": not compat.is_async(opts)}
+
+
 class Group(dist.ProcessGroup):
     """Collectives pair up in order, as in every back end, and messages by their tags."""
+
+    _device_types = [torch.device("cpu"), torch.device("cuda")]
 
     def __init__(self, options: Any, _: Any = None) -> None:
         compat.require_python_backends()
@@ -94,14 +123,16 @@ class Group(dist.ProcessGroup):
         ranks = options.global_ranks_in_group
         if not ranks and torchrun.needs_store(self.size()):
             torchrun.start(options.store, self.rank(), self.size())
+        _refuse_mpi_of_one(self.size())
         startup.init()
         self._topology = job.current()
         self.process_set = registry.among_members(ranks) if ranks else global_process_set
         if not ranks:
             require_place(self.rank(), self.size())
+            variables.export()
         self._ranks: List[int] = list(ranks or self.process_set.ranks)
         self._is_sorted = self._ranks == self.process_set.ranks
-        self._id, self._order = options.group_id, CallOrder()
+        self._id, self._order = options.group_id, CallOrder(options.timeout.total_seconds())
         self._monitored_barriers = itertools.count(1)
 
     def getBackendName(self) -> str:
@@ -151,27 +182,29 @@ class Group(dist.ProcessGroup):
         )
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
         how = self._reduction(opts, tensors[0])
         heap.notice_bucket(tensors[0])
         if tensors[0].is_sparse:
-            operation = allreduce.start_sparse(tensors[0], how)
+            operation = allreduce.start_sparse(tensors[0], how).then(torch.Tensor.coalesce)
             return Collective(self._order, opts, operation, tensors, tensors[0].copy_)
-        operation = allreduce.start([_flat([x]) for x in tensors], how, in_place=True)
+        flats = [_flat([x]) for x in tensors]
+        operation = allreduce.start(flats, how, in_place=True, **_progress(opts))
         return Collective(self._order, opts, operation, tensors, _copy_back(tensors))
 
     allreduce_coalesced = allreduce  # type: ignore[assignment]
 
     def reduce(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
         if self.rank() == opts.rootRank:
-            return self.allreduce(tensors, opts)
+            return self.allreduce(tensors, opts=opts)
         how = self._reduction(opts, tensors[0])
-        operation = allreduce.start([_flat([x]) for x in tensors], how)
+        operation = allreduce.start([_flat([x]) for x in tensors], how, **_progress(opts))
         return Collective(self._order, opts, operation, tensors)
 
     def broadcast(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
         flats, root = [_flat([x]) for x in tensors], self._ranks[opts.rootRank]
-        operation = broadcast.start(flats, root, self._key(), self.process_set, in_place=True)
+        operation = broadcast.start(
+            flats, root, self._key(), self.process_set, in_place=True, **_progress(opts)
+        )
         return Collective(self._order, opts, operation, tensors, _copy_back(tensors))
 
     def _scattering(
@@ -189,15 +222,13 @@ class Group(dist.ProcessGroup):
         return allgather.start([_flat([x]) for x in inputs], self._key(), self.process_set)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        if isinstance(inputs, torch.Tensor):
-            outputs, inputs = [outputs], [inputs]
         targets = [self._by_job_rank(parts) for parts in outputs]
         return self._scattering(opts, self._allgather(inputs), sum(outputs, []), targets)
 
     gather = allgather  # type: ignore[assignment]
 
     def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
-        return self.allgather([list(parts) for parts in zip(*outputs)], inputs, opts)
+        return self.allgather([list(parts) for parts in zip(*outputs)], inputs, opts=opts)
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -224,7 +255,7 @@ class Group(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Any:
         if _op(opts, output) in _SUMS:
             return self.reduce_scatter_single_coalesced([output], [input], opts)
-        return self.reduce_scatter([output], [input.reshape(self.size(), -1).unbind()], opts)
+        return self.reduce_scatter([output], [input.reshape(self.size(), -1).unbind()], opts=opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         return self._reduce_scatter(outputs, [self._blocks(x.contiguous()) for x in inputs], opts)
@@ -250,15 +281,20 @@ class Group(dist.ProcessGroup):
         return self._alltoall(outputs, outputs, self._by_job_rank(parts), opts)
 
     def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
-        operation = Operation(library.BARRIER, [], self._key(), self.process_set)
+        operation = Operation(library.BARRIER, [], self._key(), self.process_set, **_progress(opts))
         return Collective(self._order, opts, operation, [])
 
     def monitored_barrier(
-        self, timeout: Optional[datetime.timedelta] = None, wait_all_ranks: bool = False
+        self, timeout: Union[datetime.timedelta, float, None] = None, wait_all_ranks: bool = False
     ) -> None:
         name = f"<monitored barrier {next(self._monitored_barriers)} of group {self._id}>"
-        seconds = (dist.default_pg_timeout if timeout is None else timeout).total_seconds()
+        if isinstance(timeout, datetime.timedelta):
+            timeout = timeout.total_seconds()
+        seconds = self._order.seconds if timeout is None else timeout
         monitored_barrier.run(name, self.process_set, self._ranks, seconds, wait_all_ranks)
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self._order.seconds = timeout.total_seconds()
 
     def _message_name(self, tag: int) -> str:
         return f"<tag {tag} of torch.distributed group {self._id}>"
@@ -266,16 +302,18 @@ class Group(dist.ProcessGroup):
     def send(self, tensors: Any, dst: int, tag: int) -> Any:  # type: ignore[override]
         name, peer = self._message_name(tag), self._ranks[dst]
         message = send_receive.start_send(_flat(tensors), peer, name, self.process_set)
-        return Work(message, tensors, None)
+        return Work(message, tensors, None, self._order.seconds)
 
     def recv(self, tensors: Any, src: Optional[int], tag: int) -> Any:  # type: ignore[override]
         peer = library.ANY_SOURCE if src is None else self._ranks[src]
         name = self._message_name(tag)
         message = send_receive.start_recv(_flat(tensors), peer, name, self.process_set)
-        return Receive(message, tensors[0], _copy_back(tensors), self._ranks)
+        return Receive(message, tensors[0], _copy_back(tensors), self._ranks, self._order.seconds)
 
     def recv_anysource(self, tensors: Any, tag: int) -> Any:
         return self.recv(tensors, None, tag)
 
 
+compat.eager_methods(Group)
+short_forms.add_to(Group)
 compat.add_older_method_names(Group)

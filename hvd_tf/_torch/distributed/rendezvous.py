@@ -9,6 +9,8 @@ from typing import Any, Callable, Dict, Iterator, Optional
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
 
 from hvd_tf._core import job
 from hvd_tf._core.bootstrap import startup, torchrun
@@ -19,7 +21,9 @@ from hvd_tf._torch.distributed import backend, stores
 _backend: "contextvars.ContextVar[Optional[str]]" = contextvars.ContextVar("backend", default=None)
 
 
+@functools.lru_cache(maxsize=None)
 def register() -> None:
+    setattr(dist.Backend, backend.NAME.upper(), backend.NAME)  # in place of entry_point's
     dist.Backend.register_backend(backend.NAME, backend.Group, True, ["cpu", "cuda"])
     handlers = compat.rendezvous_handlers()
     handlers["env"] = functools.partial(_handle_env, handlers["env"])
@@ -27,6 +31,7 @@ def register() -> None:
     _wrap(dist, "monitored_barrier", _monitored_barrier)
     _wrap(distributed_c10d, "monitored_barrier", _monitored_barrier)
     _wrap(distributed_c10d, compat.GROUP_MAKER, _make_group)
+    _wrap(DistributedDataParallel, compat.BUILTIN_HOOK_SETTER, _set_builtin_hook)
 
 
 def _wrap(module: Any, name: str, ours: Callable[[Any, Dict[str, Any]], Any]) -> None:
@@ -55,6 +60,17 @@ def _monitored_barrier(usual: Any, arguments: Dict[str, Any]) -> None:
     if not isinstance(group, backend.Group):
         return usual()
     return group.monitored_barrier(arguments.get("timeout"), arguments.get("wait_all_ranks", False))
+
+
+def _set_builtin_hook(usual: Any, arguments: Dict[str, Any]) -> None:
+    """The fp16 hook in C++ cannot read a future that Python made. Its twin in Python can."""
+    model, is_fp16 = (
+        arguments["self"],
+        arguments["comm_hook_type"] == dist.BuiltinCommHookType.FP16_COMPRESS,
+    )
+    if is_fp16 and isinstance(model.process_group, backend.Group):
+        return model.register_comm_hook(model.process_group, default_hooks.fp16_compress_hook)
+    return usual()
 
 
 def _make_group(usual: Any, arguments: Dict[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """What the back end returns for a call, and the order among a group's collectives."""
 
-import contextlib
 import functools
 import itertools
 import threading
@@ -27,7 +26,8 @@ def _delivery_stream(device: torch.device) -> Any:
 class CallOrder:
     """Numbers a group's collectives, and knows those that are not over."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds  # the group's timeout
         self._joins, self._numbers = join.completed, itertools.count(1)
         self.lane = futures.Lane()
         self.undelivered: Dict[Collective, None] = {}  # an ordered set
@@ -46,11 +46,16 @@ class CallOrder:
 
 
 class Work(dist.Work):
-    def __init__(self, operation: Operation, outputs: Sequence[Any], deliver: Deliver) -> None:
+    """``seconds`` is the group's timeout: a call that the peers start no sooner is withdrawn."""
+
+    def __init__(
+        self, operation: Operation, outputs: Sequence[Any], deliver: Deliver, seconds: float
+    ) -> None:
         super().__init__()
+        self._seconds = seconds
         self._operation, self._outputs, self._deliver = operation, list(outputs), deliver
         self._lock = threading.Lock()
-        self._is_delivered = False
+        self._is_delivered = self._is_late = False
         self._error: Optional[Exception] = None
         self._delivered: Any = None  # on a GPU, the event after which the outputs are filled
         self._stream = stream = operation.stream
@@ -60,21 +65,24 @@ class Work(dist.Work):
 
     def _finish(self) -> None:
         """Waits, and fills the outputs once. An error is kept for whoever asks for the result."""
-        self._operation.wait_on_host()
+        if not self._operation.wait_on_host(self._seconds):
+            self._is_late = True  # before the withdrawal, which wakes every thread that waits
+            self._is_late = self._operation.cancel()
         with self._lock:
             if self._is_delivered:
                 return
             try:
-                with self._operation.context(self._stream), torch.no_grad():
+                with self._operation.context(self._stream):
                     value = self._operation.result()
                     if self._deliver:
-                        self._deliver(value)
+                        with torch.no_grad():
+                            self._deliver(value)
                     if self._stream != self._operation.stream:
                         keep_for(self._stream, self._outputs)
                     if self._stream is not None:
                         self._delivered = self._stream.record_event()
             except Exception as error:
-                self._error = error
+                self._error = self._timed_out(self._seconds) if self._is_late else error
             self._is_delivered = True
 
     def result(self) -> List[Any]:
@@ -86,14 +94,17 @@ class Work(dist.Work):
         return self._outputs
 
     def _wait_on_host(self, timeout: Any) -> None:
-        seconds = timeout.total_seconds() if timeout else None  # zero means no limit
-        if not self._operation.wait_on_host(seconds):
-            raise dist.DistBackendError(
-                f"{self._operation.name} did not finish within the timeout of {seconds:g} s."
-            )
+        """Zero stands for the group's timeout, which ``_finish`` applies."""
+        if timeout and not self._operation.wait_on_host(timeout.total_seconds()):
+            raise self._timed_out(timeout.total_seconds())
+
+    def _timed_out(self, seconds: float) -> Exception:
+        return dist.DistBackendError(
+            f"{self._operation.name} did not finish within the timeout of {seconds:g} s."
+        )
 
     def wait(self, timeout: Any = None) -> bool:
-        """After a timeout the call is still pending, and can be waited for again."""
+        """After this timeout the call is still pending, and can be waited for again."""
         self._wait_on_host(timeout)
         self.result()
         return True
@@ -117,9 +128,9 @@ class Receive(Work):
     """``ranks`` are the job's ranks of the group's members."""
 
     def __init__(
-        self, message: Any, tensor: torch.Tensor, deliver: Deliver, ranks: List[int]
+        self, message: Any, tensor: torch.Tensor, deliver: Deliver, ranks: List[int], seconds: float
     ) -> None:
-        super().__init__(message, [tensor], deliver)
+        super().__init__(message, [tensor], deliver, seconds)
         self._message, self._ranks = message, ranks
 
     def source_rank(self) -> int:
@@ -138,7 +149,8 @@ class Collective(Work):
         outputs: Sequence[Any],
         deliver: Deliver = None,
     ) -> None:
-        super().__init__(operation, outputs, deliver)
+        seconds = 0 if options is None else options.timeout.total_seconds()  # negative if unset
+        super().__init__(operation, outputs, deliver, seconds if seconds > 0 else order.seconds)
         self._order = order
         order.undelivered[self] = None
         if operation.stream is not None:
@@ -154,7 +166,7 @@ class Collective(Work):
         # Scripts wait for the last of several calls, or for a barrier, and then read them all.
         undelivered = list(self._order.undelivered)
         self._wait_on_host(timeout)
-        with contextlib.suppress(ValueError):
+        if self in undelivered:
             for earlier in undelivered[: undelivered.index(self)]:
                 earlier._finish()
         self.result()
@@ -172,3 +184,6 @@ class Collective(Work):
             finished.set()
 
         return futures.of(self.result, self._outputs, self._order.lane, after_callbacks)
+
+
+compat.eager_methods(Work, Receive, Collective)

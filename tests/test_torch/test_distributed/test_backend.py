@@ -8,10 +8,13 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from harness.launch import TESTS, run
 from harness.ranks import on
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 import hvd_tf.torch as hvd
+from test_torch.models import assert_same_weights, twins
 from test_torch.test_distributed.test_ddp import start
 
 
@@ -86,7 +89,28 @@ def outcomes(group):
     (received,) = zeros((3, 2))
     results.append((dist.recv(received, group=group) - before, received, gathered))
     sending.wait()
-    return results
+    sparse = (mine % 3).float().to_sparse()
+    dist.all_reduce(sparse, group=group)
+    results.append((sparse.is_coalesced(), sparse._indices(), sparse._values()))
+    return results + outcomes_of_short_forms(group, mine)
+
+
+def outcomes_of_short_forms(group, mine):
+    rank, most, minute = group.rank(), dist.ReduceOp.MAX, datetime.timedelta(minutes=1)
+    a, b, c, d, e = (mine.clone() for _ in range(5))
+    everyones, roots, (scattered, reduced, _) = (list(mine.new_zeros(3, 6)) for _ in range(3))
+    parts = [mine, mine + 1, mine + 2]
+    group.broadcast(a, 1).wait()
+    group.reduce(b, 2, op=most).wait()
+    group.allreduce(c, op=most, timeout=minute).wait()
+    group.allreduce([d], most).wait()
+    group.allreduce([e]).wait()
+    group.allgather(everyones, mine).wait()
+    group.gather(roots if rank == 1 else [], mine, 1).wait()
+    group.scatter(scattered, parts if rank == 2 else [], root=2).wait()
+    group.reduce_scatter(reduced, parts, most).wait()
+    group.barrier(minute).wait()
+    return [a, b if rank == 2 else None, c, d, e, everyones, roots, scattered, reduced]
 
 
 @on(3)
@@ -150,6 +174,7 @@ def test_messages_of_different_sizes_fail_on_both_ranks():
 def test_a_monitored_barrier_names_who_is_missing():
     start()
     dist.monitored_barrier()
+    dist.monitored_barrier(timeout=100.0)
     for present, names_all, words in [
         ([0], True, "Ranks 1, 2"),
         ([0], False, "Rank 1"),
@@ -190,6 +215,39 @@ def test_a_wait_that_times_out_can_be_repeated():
     hvd.barrier()
     work = work if hvd.rank() == 0 else dist.all_reduce(x, async_op=True)
     assert work.wait(datetime.timedelta(seconds=60)) and x.tolist() == [3, 3]
+
+
+@on(3)
+def test_a_call_fails_at_the_groups_timeout():
+    start()
+    group = dist.new_group(timeout=datetime.timedelta(milliseconds=50))
+    x = torch.ones(2)
+    for rank in range(3):  # each comes alone
+        for call in [
+            lambda: dist.all_reduce(x, group=group),
+            lambda: dist.all_reduce(x, group=group, async_op=True).get_future().wait(),
+            lambda: dist.recv(x, group=group),
+        ]:
+            if hvd.rank() == rank:
+                with pytest.raises(RuntimeError, match="timeout of 0.05 s"):
+                    call()
+        hvd.barrier()
+    group.set_timeout(datetime.timedelta(minutes=1))
+    dist.all_reduce(x, group=group)
+    assert x.tolist() == [3, 3]
+
+
+@on(3)
+def test_checkpoints_that_ask_for_the_groups_devices(tmp_path):
+    start()
+    model, expected = twins(hvd.rank())[0], twins(0)[0]
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if hvd.rank() else expected.state_dict(), options=options)
+    assert_same_weights(model, expected, 0)
+    dcp.async_save(model.state_dict(), checkpoint_id=tmp_path).result()
+    loaded = twins(7)[0]
+    dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)
+    assert_same_weights(loaded, expected, 0)
 
 
 @on(3)

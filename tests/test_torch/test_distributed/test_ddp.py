@@ -69,6 +69,17 @@ def test_hooks_match_one_process():
 
 
 @on(3)
+@pytest.mark.parametrize("name", ["ALLREDUCE", "FP16_COMPRESS"])
+def test_pytorchs_builtin_hooks_match_one_process(name):
+    model, twin = twins()
+    wrapped = parallel(model)
+    wrapped._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, name))
+    train(wrapped, torch.optim.SGD(model.parameters(), 0.1), loss)
+    train(twin, torch.optim.SGD(twin.parameters(), 0.1), whole_loss)
+    assert_same_weights(model, twin, 2e-4)
+
+
+@on(3)
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.parametrize("as_view", [False, True])
 def test_the_fused_optimizer_matches_a_plain_step(name, as_view):

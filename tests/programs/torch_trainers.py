@@ -1,0 +1,114 @@
+"""Scripts that only name the back end. Each trainer resumes on it, and must match a run on Gloo."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+torch.manual_seed(0)
+torch.set_num_threads(1)
+ROWS = [{"x": x, "labels": x.sum(0, keepdim=True)} for x in torch.randn(16, 3)]
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(3, 1))
+
+    def forward(self, x, labels):
+        return {"loss": (x @ self.weight - labels).square().mean()}
+
+
+def compare_with_gloo(folder, ours, train_on_gloo):
+    assert (dist.get_backend(), dist.get_world_size()) == ("hvd_tf", 2)
+    rank = dist.get_rank()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    torch.testing.assert_close(ours, train_on_gloo())
+    assert ours.all()
+    print("matches Gloo\n", end="")
+
+
+def names_it():
+    usual, plugins = dist.init_process_group, dict(dist.Backend._plugins)
+    assert not plugins and "mpi4py" not in sys.modules and "hvd_tf._core" not in sys.modules
+    assert usual.__module__ == dist.distributed_c10d.__name__
+    os.environ["LOCAL_RANK"] = "7"  # of an outer job
+    dist.init_process_group("hvd_tf")
+    total = torch.tensor(1)
+    dist.all_reduce(total)
+    place = [os.environ[x] for x in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")]
+    print(f"sum {total} at {' '.join(place)}\n", end="")
+
+
+def hugging_face(folder):
+    from transformers import Trainer, TrainingArguments
+
+    def train(name, resume=None):
+        options = dict(max_steps=4, save_steps=2, per_device_train_batch_size=2, learning_rate=0.1)
+        arguments = TrainingArguments(f"{folder}/{name}", report_to=[], **options)
+        assert arguments.world_size == 2
+        trainer = Trainer(Model(), arguments, train_dataset=ROWS)
+        trainer.train(resume)
+        return trainer.model.weight
+
+    dist.init_process_group("hvd_tf")
+    whole, resumed = train("whole"), train("resumed", f"{folder}/whole/checkpoint-2")
+    torch.testing.assert_close(resumed, whole)
+    compare_with_gloo(folder, resumed, lambda: train("gloo"))
+
+
+def accelerate_comes_first():
+    from accelerate import PartialState
+
+    PartialState()
+    try:
+        dist.init_process_group("hvd_tf")
+    except RuntimeError as error:
+        print(f"{error}\n", end="")
+
+
+def lightning(folder, launcher):
+    import lightning as L
+    from lightning.pytorch.plugins.environments import LightningEnvironment
+    from lightning.pytorch.strategies import DDPStrategy
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Model()
+
+        def training_step(self, batch):
+            return self.model(**batch)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.1)
+
+    def train(backend, epochs, resume=None):
+        environment = LightningEnvironment() if launcher == "python" else None
+        strategy = DDPStrategy(process_group_backend=backend, cluster_environment=environment)
+        quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        trainer = L.Trainer(
+            accelerator="cpu", devices=2, strategy=strategy, max_epochs=epochs, **quiet
+        )
+        module = Module()
+        trainer.fit(module, torch.utils.data.DataLoader(ROWS, 2), ckpt_path=resume)
+        trainer.save_checkpoint(f"{folder}/{epochs}.ckpt")
+        return module.model.weight
+
+    train("hvd_tf", 1)
+    compare_with_gloo(folder, train("hvd_tf", 2, f"{folder}/1.ckpt"), lambda: train("gloo", 2))
+
+
+def starts_mpi_alone():
+    from mpi4py import MPI  # noqa: F401
+
+    try:
+        dist.init_process_group("hvd_tf", store=dist.HashStore(), rank=0, world_size=2)
+    except RuntimeError as error:
+        print(error)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
