@@ -158,6 +158,10 @@ def test_the_host_holds_one_copy_of_the_state():
         )
         return hvd.allreduce(torch.tensor(sum(map(int, sizes)) * 1024), op=hvd.Sum).item()
 
+    # The engine's own segment counts too, so its pages must have been touched before.
+    for collective in (hvd.allreduce, hvd.reducescatter, hvd.allgather) * 2:
+        collective(torch.ones(2**22))
+    torch.manual_seed(0)
     model = nn.Linear(1000, 1000)
     optimizer = hvd.DistributedOptimizer(optim.Adam(model.parameters()), sharded=True)
     before = shared_bytes()
