@@ -84,13 +84,14 @@ def _survey(replicas: List[Replica]) -> Tuple[Dict[int, Replica], Any, Any]:
 def _unfinished(replicas: List[Replica]) -> Dict[Any, Replica]:
     """Those in the middle of a round, by names that the ranks share.
 
-    A name is the set's ranks, the place, the number, and until there is one, a count.
+    A name is the set's ranks, the first parameter's name, the optimizer's number, and a count that
+    serves until it has one. Its place would not do, since a rank may have built more optimizers.
     """
     found: Dict[Any, Replica] = {}
     counts: Counter[Any] = collections.Counter()
     for each in replicas:
         if each.rounds and each.rounds.updates and each.process_set.process_set_id is not None:
-            name = tuple(each.process_set.ranks), each.identity.place[:2], each.identity.number
+            name = tuple(each.process_set.ranks), each.identity.place[0], each.identity.number
             counts[name] += 1
             found[(*name, counts[name])] = each
     return found
@@ -100,7 +101,7 @@ def _finish_rounds(replicas: List[Replica], offers: List[_Offer], unfinished: An
     """A rank that has missed a round has stale weights, so it only waits in another join."""
     mine = _unfinished(replicas)
     for name in sorted(set().union(*unfinished)):
-        alike = [x for x in offers if (x.members, x.place[:2]) == name[:2]]
+        alike = [x for x in offers if (x.members, x.place[0]) == name[:2]]
         stale = {rank for x in alike if name[2] in (0, x.number) for rank in x.behind}
         if name in mine and job.rank() in stale:
             mine[name].rounds.restart()

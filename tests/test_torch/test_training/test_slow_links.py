@@ -196,6 +196,8 @@ def test_recipes_that_synchronize_under_a_loss_scale(order):
 @on(2)
 @pytest.mark.parametrize("steps", [2, 6])
 def test_a_join_combines_every_optimizer_on_a_shared_trunk(steps):
+    if hvd.rank() == 0:  # as when it has built its model twice
+        hvd.DistributedOptimizer(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1))
     torch.manual_seed(0)
     trunk, *heads = (torch.nn.Linear(3, 3) for _ in range(3))
     models = [torch.nn.Sequential(trunk, head) for head in heads]
