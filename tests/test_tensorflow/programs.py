@@ -386,7 +386,9 @@ class OneProcess:
                 elif options.get("scale_local_gradients", True):
                     each[name] = combined([each[name]], hvd.Average, size)
         if not all(np.isfinite(each).all() for each in tf.nest.flatten(grads)):
-            return
+            # A scaler around our optimizer does not call it for such a step.
+            is_counted = self.program.optimizer_of(index).scaler == "inside"
+            return self._count(list(grads)) if is_counted else None
         before = self._states[min(grads)]
         for member, each in grads.items():
             self._run(member, step, {fed[name]: each[name] for name in fed})
@@ -394,10 +396,13 @@ class OneProcess:
             change = reference.adasum([self._states[x][name] - before[name] for x in grads])
             for member in grads:
                 self._states[member][name] = np.float32(before[name] + change)
+        self._count(list(grads))
+
+    def _count(self, members):
         if self.program.sync_every:
-            self._updates.update(list(grads))
-            if self._updates[min(grads)] == self.program.sync_every:
-                self._combine(list(grads))
+            self._updates.update(members)
+            if self._updates[members[0]] == self.program.sync_every:
+                self._combine(members)
 
     def _combine(self, members):
         self._stale = set(range(self._team.size)) - set(members)
