@@ -42,6 +42,8 @@ _IN_CI = [
     (r"test_recipes.py::(test_fit_takes|.*\[(run_config|standalone_fit)\])", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.
     (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),
+    (r"test_tensorflow/test_slow_links.py::test_(?!an_e|a_session)", ["tf1.15"]),
+    (r"test_a_plain_session_loses_a_rank", ["tf1.15"]),
     (r"test_static_sets_and_communicators|test_a_stall_report_names_only_members", ["tf1.15"]),
     (r"test_strip.py::test_the_command|test_the_manuals_job", ["tf1.15"]),
     (r"test_install.py::test_(first_use|a_read_only_cache)", ["tf1.15"]),

@@ -35,7 +35,12 @@ def test_signals_reach_each_ranks_handler_once(layout):
             job.wait_for(f"got {name}", 20, count=2)
 
         launcher = psutil.Process(job.process.pid)
-        (mpirun_process,) = [child for child in launcher.children() if "-np" in child.cmdline()]
+        # The child that has sent the last signal may be ending, which process_iter allows for.
+        (mpirun_process,) = [
+            each
+            for each in psutil.process_iter(["ppid", "cmdline"])
+            if each.info["ppid"] == launcher.pid and "-np" in (each.info["cmdline"] or [])
+        ]
         mpirun_process.send_signal(signal.SIGUSR1)
         job.wait_for("got SIGUSR1", 20, count=4)
 
