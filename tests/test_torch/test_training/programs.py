@@ -85,7 +85,7 @@ class Program:
         self.updates = 0  # in the unfinished round
         self.is_sparse = bool(features & {table.SPARSE, table.SPARSE_AS_DENSE})
         self.is_mixed, self.clips = table.LOSS_SCALING in features, table.CLIPPING in features
-        self.join_at = draw.randrange(STEPS - 1) if table.JOIN in features else None
+        self.join_at = max(1, draw.randrange(STEPS - 1)) if table.JOIN in features else None
         self.is_rounded = self.options.get("compression") is hvd.Compression.fp16
         kinds = OPTIMIZERS[: 2 if self.is_sparse else None]
         if self.is_rounded:  # an adaptive rule would magnify the rounding
@@ -253,6 +253,8 @@ class Program:
         if joins_before_updating:
             hvd.join()
         stepping = [each for each in self.optimizers if not self.happens("skip", 0.15)]
+        if self.is_before_join:  # it pairs optimizers, and their scaler, by their last common step
+            stepping = self.optimizers
         if len(self.trainers) == 1:
             stepping = self.optimizers[:1]
         for optimizer in stepping:
@@ -292,6 +294,7 @@ class Program:
         for step in range(STEPS):
             self.draw = random.Random(f"{self.seed} step {step}")  # a rank may sit one out
             self.log.append("\nstep:")
+            self.is_before_join = step + 1 == self.join_at
             if self.happens("freeze or unfreeze", 0.2):
                 parameter = self.draw.choice(self.weights)
                 parameter.requires_grad_(not parameter.requires_grad)
