@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness.ranks import on
+from torch._dynamo.utils import counters
 from torch.nn.functional import cross_entropy
 
 import hvd_tf.torch as hvd
@@ -30,6 +31,7 @@ class Compiler:
 
     def __init__(self, backend="aot_eager"):
         torch.compiler.reset()
+        counters.clear()
         self._backend, self.graphs = torch._dynamo.lookup_backend(backend), 0
 
     def __call__(self, graph, inputs):
@@ -96,7 +98,6 @@ def test_ddp(part, hook, backend):
     [
         *(("step", name) for name in OPTIONS),
         *(("update", name) for name in ("plain", "sharded", "low_rank", "sync_every")),
-        ("autograd", "plain"),
         ("autograd", "sum"),
         ("scaled step", "plain"),
     ],
@@ -116,6 +117,25 @@ def test_the_distributed_optimizer(part, options):
                 train_in_steps(model, optimizer, torch.compile(backend=compiler), scaler)
     assert_same_weights(model, twin)
     assert compiler.graphs or (part == "update" and options in ("sharded", "sync_every"))
+    assert bool(counters["compiled_autograd"]["captures"]) == (part == "autograd")
+
+
+@on(2)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("trainer", ["optimizer", "ddp"])
+def test_compiled_autograd(trainer, backend):
+    """Under it, DDP reduces with collectives that are part of the compiled graph."""
+    (model, twin), compiler = twins(), Compiler(backend)
+    with torch._dynamo.config.patch(compiled_autograd=True, optimize_ddp="python_reducer"):
+        if trainer == "ddp":
+            start()
+            pair = torch.nn.parallel.DistributedDataParallel(Model(model)), sgd(model)
+        else:
+            pair = model, models.wrapped(model)
+        train_in_steps(*pair, torch.compile(backend=compiler))
+    train(twin, sgd(twin), whole_loss)
+    assert_same_weights(model, twin)
+    assert compiler.graphs and counters["compiled_autograd"]["captures"]
 
 
 @on(2)

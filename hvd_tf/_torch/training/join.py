@@ -46,18 +46,21 @@ def join(device: int = -1) -> int:
     exchange.abandon_all()
     last = join_op.run()
     replicas = replica.existing()
-    offered, by_rank, unfinished = _survey(replicas)
+    _, by_rank, unfinished = _survey(replicas)
     if any(unfinished):
         with torch.inference_mode(False):
             _finish_rounds(replicas, sum(by_rank, []), unfinished)
-        offered, by_rank, _ = _survey(replicas)
+        _, by_rank, _ = _survey(replicas)
+    if not any(by_rank):
+        return last
+    # Companions collects the garbage, so the next offers show which models the script has dropped.
+    companions, replicas = Companions(), replica.existing()
+    offered, by_rank, _ = _survey(replicas)
     for each in offered.values():
         each.mark_caught_up()
-    offers = _newest([offer for offers in by_rank for offer in offers], last)
-    if offers:
-        # New state must be trainable later, also if the script joins while it evaluates.
-        with torch.inference_mode(False), torch.no_grad():
-            _catch_up(offers, offered, replicas)
+    # New state must be trainable later, also if the script joins while it evaluates.
+    with torch.inference_mode(False), torch.no_grad():
+        _catch_up(_newest(sum(by_rank, []), last), offered, replicas, companions)
     return last
 
 
@@ -70,13 +73,15 @@ class _Offer(NamedTuple):
     place: Tuple[str, int, int]
     forms: List[Any]
     changed: List[bool]
+    held: List[int]  # the numbers of the optimizers that the source still uses
+    lookalikes: int  # how many of those have this name and these forms
 
 
 def _survey(replicas: List[Replica]) -> Tuple[Dict[int, Replica], Any, Any]:
     """This rank's offered replicas, and by rank, the offers and the uncombined updates."""
     offered = {each.last_vote: each for each in replicas if each.is_ahead}
     unfinished = {name: each.rounds.updates for name, each in _unfinished(replicas).items()}
-    mine = list(map(_offer, offered.values())), unfinished
+    mine = [_offer(each, replicas) for each in offered.values()], unfinished
     by_rank, everyones = zip(*objects.allgather_object(mine, name=_NAME))
     return offered, by_rank, everyones
 
@@ -115,19 +120,33 @@ def _finish_rounds(replicas: List[Replica], offers: List[_Offer], unfinished: An
         join_op.run()
 
 
-def _offer(own: Replica) -> _Offer:
+def _offer(own: Replica, replicas: List[Replica]) -> _Offer:
     weights, identity = own.parameters(), own.identity
     changed = [id(p) in own.changed for p in weights]
+    members = tuple(own.process_set.ranks)
+    held = [each for each in _in_use(replicas, members) if each.identity.is_agreed]
     return _Offer(
         job.rank(),
         own.last_vote,
-        tuple(own.process_set.ranks),
+        members,
         own.behind,
         identity.number,
         identity.place,
         _forms(own),
         changed,
+        [each.identity.number for each in held],
+        sum(_looks(each) == _looks(own) for each in held),
     )
+
+
+def _in_use(replicas: List[Replica], members: Tuple[int, ...]) -> List[Replica]:
+    """Of several on the same parameters, only the newest counts."""
+    replicas = [each for each in replicas if tuple(each.process_set.ranks) == members]
+    return [each for each in replicas if not replica.successor(each, replicas)]
+
+
+def _looks(own: Replica) -> Tuple[str, List[Any]]:
+    return own.identity.place[0], _forms(own)
 
 
 def _forms(own: Replica) -> List[Any]:
@@ -144,8 +163,13 @@ def _newest(offers: List[_Offer], last: int) -> List[_Offer]:
     return sorted(newest.values(), key=age)
 
 
-def _catch_up(offers: List[_Offer], offered: Dict[int, Replica], replicas: List[Replica]) -> None:
-    companions, problems = Companions(), []
+def _catch_up(
+    offers: List[_Offer],
+    offered: Dict[int, Replica],
+    replicas: List[Replica],
+    companions: Companions,
+) -> None:
+    problems = []
     for offer in offers:
         source = offered[offer.last_vote] if offer.source == job.rank() else None
         target = None
@@ -180,25 +204,33 @@ def _problem(offer: _Offer, cause: str) -> str:
 def _counterpart(offer: _Offer, replicas: List[Replica]) -> Optional[Replica]:
     """This rank's replica of the offered one. None if it has no such model."""
     replicas = [each for each in replicas if tuple(each.process_set.ranks) == offer.members]
-    # It lacks the offer's number if either side has built its optimizer since their last vote.
-    found = (
-        [each for each in replicas if each.identity.number == offer.number]
-        or [each for each in replicas if each.identity.place == offer.place][-1:]
-        or [
-            each
-            for each in replicas
-            if not each.identity.is_agreed
-            and (each.identity.place[0], _forms(each)) == (offer.place[0], offer.forms)
-            and not replica.successor(each, replicas)
-        ]
-    )
+    found = [each for each in replicas if each.identity.number == offer.number]
+    found = found or _unpaired(offer, _in_use(replicas, offer.members))
     if len(found) > 1:
-        raise LookupError(_problem(offer, "has several like it, and has stepped none of them"))
+        raise LookupError(_problem(offer, "has several like it, and no step has paired them"))
     if found and _forms(found[0]) != offer.forms:
         raise LookupError(_problem(offer, "has other parameters in it"))
     if found and found[0].optimizer() is None:
         return replica.successor(found[0], replicas) or found[0]
     return found[0] if found else None
+
+
+def _unpaired(offer: _Offer, replicas: List[Replica]) -> List[Replica]:
+    """The candidates, if either side has built its optimizer since their last vote.
+
+    Each has taken no step, or has a number that the source no longer holds.
+    """
+    alike = [each for each in replicas if _looks(each) == (offer.place[0], offer.forms)]
+    free = [each for each in replicas if each.identity.number not in offer.held]
+    placed = [each for each in free if each.identity.place == offer.place]
+    if placed:  # optimizers with the same first parameter share a place
+        return [each for each in placed if each in alike] or placed[-1:]
+    found = [each for each in free if each in alike]
+    is_new = any(not each.identity.is_agreed for each in found)
+    if alike and not is_new and (not found or offer.lookalikes > len(alike)):
+        cause = f"has fewer like it than rank {offer.source}, which may have kept an older one"
+        raise LookupError(_problem(offer, cause))
+    return found
 
 
 def _transfer(

@@ -33,6 +33,18 @@ def fail(_):
     raise BadBatch
 
 
+def layer(x, weight, bias, dtype):
+    return (x.to(dtype) @ weight.to(dtype) + bias.to(dtype)).tanh().double()
+
+
+def run_backward(scaler, loss):
+    scaler.scale(loss).backward()
+
+
+def run_update(scaler, optimizer):
+    scaler.step(optimizer)
+
+
 class Model(nn.Module):
     """Float64, so that the comparison is tight. Mixed precision casts each block to float16."""
 
@@ -45,7 +57,7 @@ class Model(nn.Module):
         self.anchors = nn.ParameterList(torch.ones(1) for _ in range(optimizers))
         self.double()
 
-    def loss(self, draw, dtype, fails):
+    def loss(self, draw, dtype, fails, layer):
         first = draw.randrange(1000)
         images, labels = (each[first : first + 4] for each in digits())
         x = images[:, 18 : 18 + WIDTH].double().requires_grad_()
@@ -55,7 +67,7 @@ class Model(nn.Module):
             block = draw.choice(self.blocks)
 
             def apply(x, block=block):
-                return (x.to(dtype) @ block.weight.to(dtype) + block.bias.to(dtype)).tanh().double()
+                return layer(x, block.weight, block.bias, dtype)
 
             reentrant = draw.choice([None, None, True, False])
             x = apply(x) if reentrant is None else checkpoint(apply, x, use_reentrant=reentrant)
@@ -73,9 +85,12 @@ class Program:
 
     The reference is one process that takes all members' batches. Adasum, Max and `sync_every` have
     no such meaning, so there each member takes its own, and NumPy combines the results.
+
+    With a `compiler`, the blocks are compiled, and so are the calls of `backward` and `step`.
     """
 
-    def __init__(self, seed, features, team, is_plain):
+    def __init__(self, seed, features, team, is_plain, compiler=None):
+        self.compile = torch.compile(backend=compiler) if compiler else lambda function: function
         self.seed, self.team, self.is_plain = seed, team, is_plain
         self.draw = draw = random.Random(seed)
         self.options = covering.options_for(features, draw, hvd.Compression.fp16)
@@ -85,7 +100,7 @@ class Program:
         self.updates = 0  # in the unfinished round
         self.is_sparse = bool(features & {table.SPARSE, table.SPARSE_AS_DENSE})
         self.is_mixed, self.clips = table.LOSS_SCALING in features, table.CLIPPING in features
-        self.join_at = max(1, draw.randrange(STEPS - 1)) if table.JOIN in features else None
+        self.join_at = draw.randrange(STEPS - 1) if table.JOIN in features else None
         self.is_rounded = self.options.get("compression") is hvd.Compression.fp16
         kinds = OPTIMIZERS[: 2 if self.is_sparse else None]
         if self.is_rounded:  # an adaptive rule would magnify the rounding
@@ -149,10 +164,12 @@ class Program:
         batch, mine = self.draw.random(), self.trainers if self.alone else [self.team.rank]
         for rank in sorted(set(ranks) & set(mine)):
             draw = random.Random(f"{batch} {rank}")
-            loss = self.model.loss(draw, torch.half if self.is_mixed else torch.double, fails)
+            dtype = torch.half if self.is_mixed else torch.double
+            loss = self.model.loss(draw, dtype, fails, self.compile(layer))
             loss = loss + sum(self.model.anchors).square().sum() * draw.random()
+            loss = loss * (torch.inf if rank in overflows else 1)
             with contextlib.suppress(BadBatch):
-                self.scaler.scale(loss * (torch.inf if rank in overflows else 1)).backward()
+                self.compile(run_backward)(self.scaler, loss)
 
     def resume(self, ranks):
         """These ranks build everything again, from a checkpoint."""
@@ -228,7 +245,7 @@ class Program:
             ranks = self.some_ranks()
             return optimizer.step(lambda: self.backward(ranks))
         with skip():
-            self.scaler.step(optimizer)
+            self.compile(run_update)(self.scaler, optimizer)
 
     def step(self, joins_before_updating):
         draw, everyone = self.draw, range(self.team.size)
@@ -253,8 +270,6 @@ class Program:
         if joins_before_updating:
             hvd.join()
         stepping = [each for each in self.optimizers if not self.happens("skip", 0.15)]
-        if self.is_before_join:  # it pairs optimizers, and their scaler, by their last common step
-            stepping = self.optimizers
         if len(self.trainers) == 1:
             stepping = self.optimizers[:1]
         for optimizer in stepping:
@@ -294,7 +309,6 @@ class Program:
         for step in range(STEPS):
             self.draw = random.Random(f"{self.seed} step {step}")  # a rank may sit one out
             self.log.append("\nstep:")
-            self.is_before_join = step + 1 == self.join_at
             if self.happens("freeze or unfreeze", 0.2):
                 parameter = self.draw.choice(self.weights)
                 parameter.requires_grad_(not parameter.requires_grad)

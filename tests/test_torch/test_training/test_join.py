@@ -1,5 +1,6 @@
 """After join, the ranks that ran out of data have what the others trained."""
 
+import copy
 import gc
 import weakref
 
@@ -10,6 +11,7 @@ from torch import nn
 
 import hvd_tf.torch as hvd
 from test_torch.models import assert_same_weights, loss, sgd, train, twins, whole_loss, wrapped
+from test_torch.test_training.test_identity import named
 
 
 def of_those_left(counts):
@@ -157,4 +159,47 @@ def test_a_rank_that_cannot_tell_where_the_weights_belong():
         optimizer.add_param_group({"params": model[2].parameters()})
         train(model, optimizer, loss, [1])
     with pytest.raises(hvd.HorovodInternalError, match="rank 0 up to date.*other parameters"):
+        hvd.join()
+
+
+def rebuilt(model, optimizer, prefix):
+    model = copy.deepcopy(model)
+    successor = named(model, prefix)
+    successor.load_state_dict(optimizer.state_dict())
+    optimizer.cycle = optimizer  # so that only the garbage collector frees the old model
+    return model, successor
+
+
+@on(2)
+@pytest.mark.parametrize("case", ["by the trainer", "by the other", "in the place of another"])
+def test_a_model_that_is_built_again_before_the_join(case):
+    (model, twin), (other, other_twin) = twins(), twins(seed=1)
+    if case == "in the place of another" and hvd.rank() == 0:
+        named(twins()[0], case)  # now `other` is the third of three, as rank 1's new model will be
+    optimizer, others = named(model, case), named(other, case)
+    train(model, optimizer, loss, [0])
+    train(other, others, loss, [0])
+    if hvd.rank() == (case != "by the other"):
+        model, optimizer = rebuilt(model, optimizer, case)
+    train(model, optimizer, loss, [1, 2] * hvd.rank())
+    hvd.join()
+    plain = sgd(twin)
+    train(twin, plain, of_those_left((1, 3)), range(3))
+    train(other_twin, sgd(other_twin), whole_loss, [0])
+    assert_same_weights(model, twin)
+    assert_same_weights(other, other_twin)
+    torch.testing.assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
+
+
+@on(2)
+@pytest.mark.parametrize("cause", ["fewer like it than rank 1", "several like it"])
+def test_a_model_that_is_built_again_and_has_no_clear_counterpart(cause):
+    pairs = [(model, named(model, cause)) for model in twins()]
+    for pair in pairs:
+        train(*pair, loss, [0])
+    del pair
+    if hvd.rank():
+        pairs = [*(pairs if "fewer" in cause else []), *(rebuilt(*x, cause) for x in pairs)]
+        train(*pairs[-1], loss, [1])
+    with pytest.raises(hvd.HorovodInternalError, match=f"rank 0 up to date.*{cause}"):
         hvd.join()

@@ -13,20 +13,22 @@ from harness.ranks import on
 import hvd_tf.torch as hvd
 from hvd_tf._core.training import combinations as table
 from hvd_tf._core.training import sharding
+from test_torch.test_compile import Compiler
 from test_torch.test_training.programs import Program
 
 SEEDS, SEEDS_PER_TEST = covering.seeds(table.TORCH, at_least=36), 12
 
 
 @mock.patch.object(sharding, "MIN_ELEMENTS", 10)
-def check(seed):
+def check(seed, compiler=None):
     """Returns the features that the program has had."""
     features = covering.features_for(table.TORCH, seed)
     with covering.Team(features - {table.PROCESS_SET} if hvd.size() == 2 else features) as team:
-        program, plain = (Program(seed, features, team, is_plain) for is_plain in (False, True))
+        program = Program(seed, features, team, is_plain=False, compiler=compiler)
         tolerance = 5e-3 if program.is_rounded else 1e-8
         try:
-            actual, expected = program.run(), plain.run()
+            actual = program.run()  # before the reference exists, whose scaler join would find
+            expected = Program(seed, features, team, is_plain=True).run()
             if team.rank is not None:
                 torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
         except Exception as error:
@@ -47,6 +49,14 @@ def test_every_pair_is_refused_or_matches_one_process():
 def test_a_generated_program_matches_one_process(first):
     for seed in SEEDS[first : first + SEEDS_PER_TEST]:
         check(seed)
+
+
+@on(2)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_compiled_program_matches_one_process(seed):
+    compiler = Compiler()
+    check(seed, compiler)
+    assert compiler.graphs
 
 
 @on(2)
