@@ -76,7 +76,8 @@ prepare() {
       ;;
     torch)
       activate torch 3.11
-      install_checkout lightning,spark,test torch==2.13.0 'ray[client]' pytorch-ignite
+      install_checkout lightning,spark,test torch==2.13.0 'ray[client]' pytorch-ignite \
+        transformers accelerate expecttest
       ;;
     openmpi5)
       activate openmpi5 3

@@ -43,20 +43,42 @@ def names_it():
 
 
 def hugging_face(folder):
-    from transformers import Trainer, TrainingArguments
+    """Under hvdrun, with no word of the back end."""
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    sizes = dict(vocab_size=11, n_positions=6, n_embd=8, n_layer=1, n_head=1)
+    config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    rows = [{"input_ids": x, "labels": x} for x in torch.randint(11, (16, 6))]
 
     def train(name, resume=None):
         options = dict(max_steps=4, save_steps=2, per_device_train_batch_size=2, learning_rate=0.1)
-        arguments = TrainingArguments(f"{folder}/{name}", report_to=[], **options)
+        arguments = TrainingArguments(f"{folder}/{name}", report_to=[], adam_epsilon=0.1, **options)
         assert arguments.world_size == 2
-        trainer = Trainer(Model(), arguments, train_dataset=ROWS)
+        torch.manual_seed(0)
+        trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=rows)
         trainer.train(resume)
-        return trainer.model.weight
+        return trainer.model.transformer.ln_f.bias  # it starts as zeros
 
-    dist.init_process_group("hvd_tf")
     whole, resumed = train("whole"), train("resumed", f"{folder}/whole/checkpoint-2")
     torch.testing.assert_close(resumed, whole)
     compare_with_gloo(folder, resumed, lambda: train("gloo"))
+
+
+def accelerate_after_init():
+    """Under hvdrun."""
+    from accelerate import Accelerator, PartialState
+
+    import hvd_tf.torch as hvd
+
+    hvd.init()
+    try:
+        Accelerator()
+    except RuntimeError as error:
+        print(f"{error}\n", end="")
+    dist.init_process_group("hvd_tf")
+    dist.destroy_process_group()
+    assert PartialState(backend="hvd_tf").num_processes == 2
+    print(f"{Accelerator().reduce(torch.tensor(1), 'sum')} on {dist.get_backend()}\n", end="")
 
 
 def accelerate_comes_first():
@@ -69,9 +91,8 @@ def accelerate_comes_first():
         print(f"{error}\n", end="")
 
 
-def lightning(folder, launcher):
+def lightning(folder):
     import lightning as L
-    from lightning.pytorch.plugins.environments import LightningEnvironment
     from lightning.pytorch.strategies import DDPStrategy
 
     class Module(L.LightningModule):
@@ -86,8 +107,7 @@ def lightning(folder, launcher):
             return torch.optim.Adam(self.parameters(), 0.1)
 
     def train(backend, epochs, resume=None):
-        environment = LightningEnvironment() if launcher == "python" else None
-        strategy = DDPStrategy(process_group_backend=backend, cluster_environment=environment)
+        strategy = DDPStrategy(process_group_backend=backend)
         quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
         trainer = L.Trainer(
             accelerator="cpu", devices=2, strategy=strategy, max_epochs=epochs, **quiet
@@ -102,8 +122,12 @@ def lightning(folder, launcher):
 
 
 def starts_mpi_alone():
-    from mpi4py import MPI  # noqa: F401
+    """Lightning is left alone when its strategy names another back end."""
+    from lightning.fabric import Fabric, strategies
 
+    for backend in "hvd_tf", "gloo":
+        Fabric(accelerator="cpu", strategy=strategies.DDPStrategy(process_group_backend=backend))
+        assert ("mpi4py.MPI" in sys.modules) == (backend == "gloo")
     try:
         dist.init_process_group("hvd_tf", store=dist.HashStore(), rank=0, world_size=2)
     except RuntimeError as error:

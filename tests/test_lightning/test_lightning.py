@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from ray import tune
 from torch.utils.data import DataLoader
 
+import hvd_tf.torch as hvd
 from hvd_tf.lightning import (
     HorovodRayPlugin,
     HorovodRayStrategy,
@@ -343,6 +344,21 @@ def test_uneven_streams_layers_from_setup_and_a_checkpoint_after_fit(tmp_path):
         for states in zip(*(each.get("optimizer_states", []) for each in (saved, expected))):
             torch.testing.assert_close(*(each["state"] for each in states))
     assert ours.checkpoint_callback.best_model_path.endswith("epoch=1-step=8.ckpt")
+
+
+class Summing(Small):
+    def configure_optimizers(self):
+        plain = torch.optim.SGD(self.parameters(), self.rate)
+        return hvd.DistributedOptimizer(plain, self.named_parameters(), op=hvd.Sum)
+
+
+def test_an_optimizer_that_the_module_has_wrapped_keeps_its_options(tmp_path):
+    """Its sum doubles the step, beside the rate that the strategy has doubled."""
+    model, twin = Summing(0.01, 2), Small(0.04, 4)
+    twin.load_state_dict(model.state_dict())
+    trainer_for(tmp_path / "ours", HorovodRayStrategy(2)).fit(model)
+    trainer_for(tmp_path / "alone", "auto").fit(twin, Shuffled(twin.data))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
 def test_a_callback_outside_a_trial_fails_the_call(tmp_path):

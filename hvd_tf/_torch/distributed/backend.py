@@ -65,8 +65,8 @@ def _refuse_mpi_of_one(size: int) -> None:
         raise RuntimeError(
             f"torch.distributed was given world_size={size}, but an import of mpi4py.MPI has "
             f"started MPI with this process alone. Start the job with `hvdrun -np {size}`, or "
-            "avoid that import. Lightning makes it unless DDPStrategy is given "
-            "cluster_environment=LightningEnvironment()."
+            "avoid that import. Lightning makes it for a Trainer whose strategy does not name "
+            "this back end, unless that has plugins=LightningEnvironment()."
         )
 
 

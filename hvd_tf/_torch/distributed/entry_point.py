@@ -1,12 +1,14 @@
 """Makes ``"hvd_tf"`` a name that ``torch.distributed`` knows. Every ``import torch`` runs this.
 
-So it loads nothing more, and changes nothing that another back end uses. Even ``register_backend``
+So it loads little more, and changes nothing that another back end uses. Even ``register_backend``
 would: with any plug-in, PyTorch picks another default for a group such as ``"cpu:gloo"``.
 """
 
 from typing import Any
 
 import torch.distributed as dist
+
+from hvd_tf._torch.distributed import trainers
 
 _NAME = "hvd_tf"
 
@@ -22,5 +24,8 @@ class _RegistersOnUse:
 
 
 def offer() -> None:
-    if dist.is_available() and _NAME.upper() not in vars(dist.Backend):
+    if not dist.is_available():
+        return
+    trainers.watch()
+    if _NAME.upper() not in vars(dist.Backend):
         setattr(dist.Backend, _NAME.upper(), _RegistersOnUse())

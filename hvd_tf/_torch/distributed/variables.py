@@ -12,9 +12,16 @@ from hvd_tf._core import job
 from hvd_tf._core.bootstrap import torchrun
 from hvd_tf._torch import compat
 
+_are_exported = False
+
+
+def are_exported() -> bool:
+    return _are_exported
+
 
 def export() -> None:
     """For a default group that has just formed."""
+    global _are_exported
     topology = job.current()
     if job.size() == 1 and not topology.is_elastic:
         return
@@ -24,6 +31,7 @@ def export() -> None:
             "would train alone. Call init_process_group before making TrainingArguments or an "
             "Accelerator."
         )
+    _are_exported = True
     place = {
         "RANK": job.rank(),
         "WORLD_SIZE": job.size(),

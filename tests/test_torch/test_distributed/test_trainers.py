@@ -1,8 +1,7 @@
 """Scripts and trainers that name the back end, and import nothing of ours."""
 
-import importlib.util
+import sys
 
-import pytest
 from harness import launch
 
 from test_torch.test_distributed import test_rendezvous
@@ -12,14 +11,17 @@ ENVIRONMENT = dict(GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_T
 # Lightning opens PyTorch's store at the host's name, and that listens on every interface.
 SET_UP = 'ip link set lo up && hostname localhost && exec "$@"'
 ONLY_LOOPBACK = ["unshare", "-rnu", "sh", "-c", SET_UP, "sh"]
-needs_transformers = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ["transformers", "accelerate"])),
-    reason="needs `pip install transformers accelerate`",
-)
 
 
 def run(*arguments):
     return launch.run(2, [PROGRAM, *arguments], 300, env=ENVIRONMENT, under=ONLY_LOOPBACK)
+
+
+def hvdrun(*arguments):
+    command = ["-np", 2, sys.executable, PROGRAM, *arguments]
+    with launch.Hvdrun(2, command, ENVIRONMENT) as job:
+        assert job.wait(300) == 0, job.output
+        return job.output
 
 
 def test_the_name_is_enough_and_loads_nothing_until_it_is_used():
@@ -32,20 +34,23 @@ def test_an_mpi_that_started_alone_is_named():
     assert "world_size=2, but an import of mpi4py.MPI has started MPI" in output
 
 
-@needs_transformers
 def test_hugging_face_trains_as_one_job(tmp_path):
-    assert run("hugging_face", tmp_path).count("matches Gloo") == 2
+    assert hvdrun("hugging_face", tmp_path).count("matches Gloo") == 2
 
 
-@needs_transformers
 def test_hugging_face_is_stopped_if_it_was_set_up_alone():
     assert run("accelerate_comes_first").count("each of the 2 ranks would train alone") == 2
 
 
+def test_accelerate_after_init_is_stopped_until_the_script_has_named_the_back_end():
+    output = hvdrun("accelerate_after_init")
+    assert output.count("does not know of hvd.init()") == output.count("2 on hvd_tf") == 2
+
+
 def test_lightning_under_mpirun(tmp_path):
-    assert run("lightning", tmp_path, "mpirun").count("matches Gloo") == 2
+    assert run("lightning", tmp_path).count("matches Gloo") == 2
 
 
 def test_lightning_starts_the_ranks(tmp_path):
-    output = test_rendezvous.run(1, [PROGRAM, "lightning", tmp_path, "python"])
+    output = test_rendezvous.run(1, [PROGRAM, "lightning", tmp_path])
     assert output.count("matches Gloo") == 2
