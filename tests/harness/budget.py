@@ -39,7 +39,8 @@ _IN_CI = [
         r"test_trainers.py::test_(hugging|lightning)|test_ray/test_train.py|test_compile.*inductor",
         [],
     ),
-    (r"test_trainers.py::test_(an_mpi|accelerate)|test_a_compiled_program(?!.*on:2-3\])|module_has_wrapped", []),
+    (r"test_trainers.py::test_(an_mpi|accelerate)|module_has_wrapped|test_pytorchs_tests", []),
+    (r"test_a_compiled_program(?!.*on:2-1\])|test_compiled_autograd.*ddp", []),
     (r"test_recipes.py::(test_fit_takes|.*\[(run_config|standalone_fit)\])", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.
     (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),
