@@ -44,7 +44,9 @@ def with_session(name, **options):
         optimizer = v1.train.MomentumOptimizer(tf.constant(RATE / passes, tf.float64), MOMENTUM)
         optimizer = hvd.DistributedOptimizer(optimizer, name, **options)
         train = optimizer.minimize(tf.reduce_mean((tf.matmul(x, weights) - y) ** 2))
+        broadcast = hvd.broadcast_global_variables(0)
         session = v1.train.MonitoredSession()  # finalizes the graph
+    session.run(broadcast)  # which a new worker must leave to the state
 
     def step():
         for _ in range(passes):
@@ -65,6 +67,7 @@ def with_function():
         velocity.assign(MOMENTUM * velocity + tape.gradient(loss, weights))
         weights.assign_sub(RATE * velocity)
 
+    hvd.broadcast_variables([weights, velocity], 0)
     state = hvd.elastic.TensorFlowState([weights, velocity])
     return state, lambda: step(*own_rows()), weights.numpy
 
@@ -73,6 +76,8 @@ def with_torch(name, **options):
     model = torch.nn.ParameterDict({name: torch.tensor(first_weights())})
     optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM)
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+    hvd.broadcast_parameters(model.state_dict(), 0)
+    hvd.broadcast_optimizer_state(optimizer, 0)
 
     def step():
         x, y = map(torch.tensor, own_rows())

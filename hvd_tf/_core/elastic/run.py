@@ -8,6 +8,7 @@ from typing import Any, Callable
 from hvd_tf._core import job
 from hvd_tf._core.binding import call_site, calls, library
 from hvd_tf._core.bootstrap import progress, startup
+from hvd_tf._core.elastic import skipped_broadcasts
 from hvd_tf._core.errors import HorovodInternalError, HostsUpdatedInterrupt
 
 
@@ -70,6 +71,7 @@ def _sync(state: Any) -> None:
         )
     if progress.stage() != "set up":
         state.sync()
+        skipped_broadcasts.require_none_left()
         progress.note_sync(state)
     if progress.stage() != "train":
         raise HostsUpdatedInterrupt

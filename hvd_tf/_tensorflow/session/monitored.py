@@ -4,7 +4,6 @@ import inspect
 from typing import Any, Dict, List, Tuple
 
 from hvd_tf._core import job
-from hvd_tf._core.bootstrap import progress
 from hvd_tf._tensorflow.compat import v1
 from hvd_tf._tensorflow.ops.reducer import placed_on
 from hvd_tf._tensorflow.session.config import session_config
@@ -41,8 +40,7 @@ class BroadcastGlobalVariablesHook(v1.train.SessionRunHook):  # type: ignore[nam
                 self.bcast_op = broadcast_global_variables(self.root_rank)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
-        if not progress.is_setting_up_alone():  # or its elastic state's sync will do it
-            session.run(self.bcast_op)
+        session.run(self.bcast_op)
 
 
 def MonitoredTrainingSession(*args: Any, root_rank: int = 0, **kwargs: Any) -> Any:

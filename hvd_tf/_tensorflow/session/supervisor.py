@@ -6,7 +6,6 @@ import sys
 from typing import Any, Dict, Sequence
 
 from hvd_tf._core import job, objects
-from hvd_tf._core.bootstrap import progress
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import dependencies
@@ -146,8 +145,7 @@ class _SessionManager:
 
     def prepare_session(self, master: str, config: Any = None, **options: Any) -> Any:
         session = self._inner.prepare_session(master, config=session_config(config), **options)
-        if not progress.is_setting_up_alone():  # or its elastic state's sync will do it
-            session.run(self._broadcast)
+        session.run(self._broadcast)
         if self._local:
             self._local.after_create_session(session)
         return session

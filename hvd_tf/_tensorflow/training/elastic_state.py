@@ -8,7 +8,13 @@ from hvd_tf._core.elastic.state import ObjectState
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.training import accumulation, replica_set, variable_names, variable_values
+from hvd_tf._tensorflow.training import (
+    accumulation,
+    replica_set,
+    skipped_broadcasts,
+    variable_names,
+    variable_values,
+)
 from hvd_tf._tensorflow.training.variables import flatten
 
 
@@ -66,6 +72,7 @@ class VariableState(ObjectState):
                     "must build the same model."
                 )
         self._write(values)
+        skipped_broadcasts.note_synced(x for key, x in self._tracked().items() if key in values)
         replica_set.restart_all()
         super().sync()
 

@@ -8,7 +8,12 @@ from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import broadcast, call_site, keys
-from hvd_tf._tensorflow.training import replica_set, variable_marks, variable_names
+from hvd_tf._tensorflow.training import (
+    replica_set,
+    skipped_broadcasts,
+    variable_marks,
+    variable_names,
+)
 
 _VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 
@@ -70,10 +75,15 @@ def broadcast_named(
     variables: Iterable[Any], root_rank: int, process_set: Any, name: Optional[str]
 ) -> Any:
     """``broadcast_variables``, with a name that keeps it apart from other models' broadcasts."""
-    agreed, _, assignments = _assign(flatten(variables), root_rank, process_set, name)
+    variables = flatten(variables)
+    if tf.executing_eagerly() and skipped_broadcasts.skips(variables):
+        return None
+    agreed, _, assignments = _assign(variables, root_rank, process_set, name)
     if tf.executing_eagerly():
         return None
-    return tf.group(agreed, assignments, name="broadcast_variables")
+    op = tf.group(agreed, assignments, name="broadcast_variables")
+    skipped_broadcasts.watch(op, variables)
+    return op
 
 
 @compat.entry_point

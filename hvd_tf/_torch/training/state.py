@@ -10,6 +10,7 @@ import torch
 
 from hvd_tf._core import job, objects
 from hvd_tf._core.binding import library
+from hvd_tf._core.elastic import skipped_broadcasts
 from hvd_tf._core.process_sets import ProcessSet, global_process_set
 from hvd_tf._torch import compat
 from hvd_tf._torch.ops import broadcast
@@ -49,6 +50,10 @@ def broadcast_parameters(params: Any, root_rank: int) -> None:
         >>> hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     """
     pairs = named_tensors(params)
+    # Each state_dict has new tensors, over the same memory.
+    places = ((x.data_ptr(), repr(name)) for name, x in pairs)
+    if skipped_broadcasts.is_wanted() and skipped_broadcasts.skips(dict(places)):
+        return
     require_same("broadcast_parameters", pairs)
     _overwrite([tensor for _, tensor in pairs], root_rank, "parameters", global_process_set)
 
@@ -76,6 +81,8 @@ def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None)
         >>> hvd.broadcast_optimizer_state(optimizer, root_rank=0)
     """
     job.check_root(root_rank)
+    if skipped_broadcasts.skips({id(optimizer): "an optimizer's state"}):
+        return
     groups = optimizer.param_groups
     pairs = [
         (f"group {g}, parameter {i}", p)
