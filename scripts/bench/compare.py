@@ -15,7 +15,7 @@ SUITES = {
     "function": ("latest", "against_others"),
     **dict.fromkeys(["torch", "zero", "ray"], ("torch", "against_others")),
     "recovery": ("torch", "elastic_jobs"),
-    "restarts": ("latest", "elastic_jobs"),
+    **dict.fromkeys(["restarts", "kills"], ("latest", "elastic_jobs")),
     "carriers": ("bench", "elastic_jobs"),
     **dict.fromkeys(["xla", "xla_overlap"], ("latest", "with_xla")),
 }

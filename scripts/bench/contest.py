@@ -36,6 +36,7 @@ class Contender(NamedTuple):
     env: Dict[str, str] = {}
     link: Optional[Link] = None
     is_elastic: bool = False
+    restarts: int = 0  # for --max-restarts
 
 
 def _job_of(contender: Contender, address: str) -> Launch:
@@ -43,10 +44,13 @@ def _job_of(contender: Contender, address: str) -> Launch:
     env = {"PYTHONPATH": SEARCH_PATH, SOCKET_VARIABLE: address, **contender.env}
     if contender.layout is None:
         return Hvdrun(1, arguments, env, command=[sys.executable])
-    if contender.is_elastic:
+    if contender.is_elastic or contender.restarts:
         counts = ranks_per_host(contender.layout)
         hosts = ",".join(map("{}:{}".format, NAMES if counts[1:] else ["localhost"], counts))
-        flags = ["-np", sum(counts), "--min-np", sum(counts), "-H", hosts, sys.executable]
+        kind = ["--max-restarts", contender.restarts] if contender.restarts else []
+        # A stopped worker sends no heartbeats, and a stopped launcher none to its workers.
+        flags = [*(kind or ["--min-np", sum(counts)]), "--gloo-timeout-seconds", TIMEOUT]
+        flags += ["-np", sum(counts), "-H", hosts, sys.executable]
         return Hvdrun(contender.layout, [*flags, *arguments], env, link=contender.link)
     return Launch(contender.layout, arguments, env, link=contender.link)
 

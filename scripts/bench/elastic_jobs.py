@@ -1,7 +1,5 @@
 """The suites on elastic jobs."""
 
-import json
-import re
 import signal
 import sys
 import tempfile
@@ -13,7 +11,6 @@ from typing import Any, Dict, List
 from cases import CHAIN, RESNET, TRAINING
 from contest import FOLDER, SEARCH_PATH, Contender, hold, print_table
 from harness.elastic import ElasticJob, send_signal
-from harness.launch import Hvdrun
 from on_links import LINKS, limit_ms, on_link, one_rank_each
 
 KILL_PERIOD = 60
@@ -63,14 +60,6 @@ def recovery(options: Any) -> None:
     print_table("From SIGKILL to the end of the next step", ["Three workers", "Seconds"], rows)
 
 
-def step_times(flags: List[Any]) -> Dict[str, float]:
-    arguments = ["-np", 2, *flags, sys.executable, FOLDER / "elastic_restarts.py", "steps"]
-    with Hvdrun(2, arguments, {"PYTHONPATH": SEARCH_PATH}) as job:
-        if job.wait(600) != 0:
-            sys.exit(job.output[-6000:])
-        return json.loads(re.findall(r"figures: (\{.*\})", job.output)[0])
-
-
 def under_kills(kills: int) -> List[Any]:
     """Counts from one kill to the next. The ranks take turns."""
     program, flags = [FOLDER / "elastic_restarts.py", "endless"], ["--max-restarts", kills]
@@ -99,15 +88,17 @@ def under_kills(kills: int) -> List[Any]:
 
 
 def restarts(options: Any) -> None:
-    runs = [(step_times([]), step_times(["--max-restarts", 1])) for _ in range(options.launches)]
-    rows = []
-    for case in runs[0][0]:
-        plain, ours = (median(run[side][case] for run in runs) for side in (0, 1))
-        rows.append([case, plain, ours, ours / plain])
+    plain = Contender("elastic_restarts.py", ["steps"])
+    contenders = {"plain": plain, "restarts": plain._replace(restarts=1)}
+    theirs, ours = hold(contenders, options.rounds).values()
+    rows = [[case, theirs[case], ours[case], ours[case] / theirs[case]] for case in theirs]
     print_table("With no faults", ["Case", "Plain", "`--max-restarts`", "Times as long"], rows)
+
+
+def kills(options: Any) -> None:
     header = ["Case", "Steps a second between kills", "Over all", "% kept", "Seconds for a restart"]
-    kills = max(2, options.launches // 2 * 2)
-    print_table(f"With a kill every {KILL_PERIOD} s", header, [under_kills(kills)])
+    count = max(2, options.launches // 2 * 2)
+    print_table(f"With a kill every {KILL_PERIOD} s", header, [under_kills(count)])
 
 
 def carriers(options: Any) -> None:

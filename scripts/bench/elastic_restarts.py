@@ -6,19 +6,20 @@ Usage: elastic_restarts.py steps|endless
 import functools
 import json
 import os
+import queue
 import sys
+import threading
 import time
-import timeit
 from typing import Any, Callable, List
 
 import cases
-import numpy as np
 import tensorflow as tf
+from elastic_steps import Comm
 
 import hvd_tf as hvd
 
 v1 = tf.compat.v1
-SMALL = [784, 256, 10]
+MODELS = {"10 million weights": cases.WIDTHS, "200,000 weights": [784, 256, 10]}
 
 
 def in_session(widths: List[int], work: Callable[[Callable[[], Any]], Any]) -> Any:
@@ -39,23 +40,48 @@ def in_session(widths: List[int], work: Callable[[Callable[[], Any]], Any]) -> A
             return work(lambda: session.run(train))
 
 
-def in_fit(widths: List[int], steps: int) -> float:
+def in_fit(widths: List[int], case: str) -> None:
+    """One long ``fit``, which a callback holds between two turns."""
     import hvd_tf.keras
 
-    keras, ends = tf.keras, []
+    keras, turns = tf.keras, Turns(case)
     layers = [keras.layers.Dense(width, "relu") for width in widths[1:-1]]
     model = keras.Sequential([keras.Input(widths[:1]), *layers, keras.layers.Dense(widths[-1])])
     optimizer = hvd_tf.keras.DistributedOptimizer(keras.optimizers.SGD(1e-5, 0.9))
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    callbacks = [
-        hvd_tf.keras.callbacks.BroadcastGlobalVariablesCallback(0),
-        keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_, **__: ends.append(time.time())
-        ),
-    ]
+
+    class TakeTurns(keras.callbacks.Callback):  # type: ignore[name-defined]
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            self.model.stop_training = not turns.wait()
+
+    callbacks = [hvd_tf.keras.callbacks.BroadcastGlobalVariablesCallback(0), TakeTurns()]
     data = tf.data.Dataset.from_tensors(cases.batch(hvd.rank())).repeat()
-    model.fit(data, steps_per_epoch=steps, verbose=0, callbacks=callbacks)
-    return 1000 * float(np.median(np.diff(ends)))
+    model.fit(data, steps_per_epoch=2**30, verbose=0, callbacks=callbacks)
+
+
+class Turns:
+    """Runs ``cases.take_turns`` in a thread, which lets a loop that is Keras' take single steps."""
+
+    def __init__(self, case: str) -> None:
+        self._asked: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._done: queue.SimpleQueue[None] = queue.SimpleQueue()
+        threading.Thread(target=self._take_turns, args=[case], daemon=True).start()
+
+    def wait(self) -> bool:
+        """Follows each step, and returns whether another is wanted."""
+        self._done.put(None)
+        return self._asked.get()
+
+    def _take_turns(self, case: str) -> None:
+        self._done.get()
+        try:
+            cases.take_turns(case, self._step, Comm())
+        finally:
+            self._asked.put(False)
+
+    def _step(self) -> None:
+        self._asked.put(True)
+        self._done.get()
 
 
 def say(event: str, step: int) -> None:
@@ -74,20 +100,12 @@ def endless(step: Callable[[], Any]) -> None:
             say("step", done)
 
 
-def timed(steps: int, step: Callable[[], Any]) -> float:
-    return 1000 * float(np.median(timeit.repeat(step, number=1, repeat=steps)))
-
-
 hvd.init()
 if sys.argv[1] == "endless":
     in_session(cases.WIDTHS, endless)
 threads = max(1, len(os.sched_getaffinity(0)) // hvd.local_size())
 tf.config.threading.set_intra_op_parallelism_threads(threads)
-figures = {
-    "session, 10 million weights": in_session(cases.WIDTHS, functools.partial(timed, 40)),
-    "session, 200,000 weights": in_session(SMALL, functools.partial(timed, 800)),
-    "Keras, 10 million weights": in_fit(cases.WIDTHS, 30),
-    "Keras, 200,000 weights": in_fit(SMALL, 400),
-}
-if hvd.rank() == 0:
-    print("figures:", json.dumps(figures), flush=True)
+for size, widths in MODELS.items():
+    in_session(widths, functools.partial(cases.take_turns, f"session, {size}", comm=Comm()))
+for size, widths in MODELS.items():
+    in_fit(widths, f"Keras, {size}")
