@@ -5,10 +5,9 @@ they do. The latter mark stands until a step of the next epoch is done: only tha
 has not been lost while it saved. A resumed ``fit`` then runs the epoch's end again.
 """
 
-import collections
 import functools
 import inspect
-import numbers
+import sys
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from hvd_tf._core import job
 from hvd_tf._core.restarts import handover, inputs, position
 from hvd_tf._core.restarts.handover import Obstacle
 from hvd_tf._keras import replica_check, replication
+from hvd_tf._keras.callback_state import Attributes, CallbackState, changes
 from hvd_tf._keras.compat import fitting, keras_of, optimizers
 from hvd_tf._keras.compat.callbacks import Callback
 from hvd_tf._keras.elastic_state import is_in_update
@@ -27,7 +27,6 @@ from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.training import variable_values, whole_steps
 
 _OWNER = "its first fit"
-Attributes = Dict[Tuple[str, int], Dict[str, Any]]  # by a callback's class, and its place in that
 
 
 class _Mark(NamedTuple):
@@ -38,11 +37,12 @@ class _Mark(NamedTuple):
     has_begun: bool = False  # whether the callbacks have prepared the next step
     metrics: Sequence[np.ndarray] = ()
     logs: Optional[Dict[str, Any]] = None
+    contents: Optional[Attributes] = None  # of the callbacks' lists and dicts
 
 
 class _Contents(NamedTuple):
     mark: _Mark
-    position: position.Position
+    wanted: position.Expectation
     plan: Tuple[Any, ...]  # the epochs, and the steps in each
 
 
@@ -59,12 +59,9 @@ def fit(inner: fitting.Fit, model: Any, arguments: fitting.Arguments, local: Seq
 class _Training:
     def __init__(self, model: Any, arguments: fitting.Arguments, local: Sequence[Any]) -> None:
         self._model, self._arguments, self._local = model, arguments, local
-        self._callbacks: Dict[Tuple[str, int], Any] = {}
-        counts: collections.Counter[str] = collections.Counter()
-        for callback in arguments["callbacks"]:
-            counts[type(callback).__name__] += 1
-            self._callbacks[type(callback).__name__, counts[type(callback).__name__]] = callback
-        self._position = position.current()
+        data = arguments["x" if "x" in arguments else "generator"]
+        self._callbacks = CallbackState(arguments["callbacks"], ignored=[model, data])
+        self._position = position.at(sys._getframe(), is_deep=False)
         self._received = handover.claim(_OWNER)  # until its values have been loaded
         self._pending: Optional[_Mark] = None  # to be loaded again before the first step
         self._obstacle = self._find_obstacle()
@@ -98,7 +95,7 @@ class _Training:
             if self._received:
                 handover.stop(refusal=self._obstacle)
             return inner(self._arguments)
-        callbacks = [_First(self), *self._callbacks.values(), _Last(self)]
+        callbacks = [_First(self), *self._arguments["callbacks"], _Last(self)]
         arguments = {**self._arguments, "callbacks": callbacks}
         try:
             if self._received is None:
@@ -128,7 +125,7 @@ class _Training:
 
     def begin(self, params: Dict[str, Any]) -> None:
         self._plan = params.get("epochs"), params.get("steps"), params.get("samples")
-        self._first_attributes = self._attributes()
+        self._callbacks.begin()
         if self._received:
             mark, wanted, plan = self._received.snapshot.contents
             problem = None
@@ -168,9 +165,6 @@ class _Training:
         places = range(len(self._variables)) if places is None else places
         return dict(zip(places, self._read([self._variables[i] for i in places])))
 
-    def _attributes(self) -> Attributes:
-        return {key: dict(vars(callback)) for key, callback in self._callbacks.items()}
-
     def _load(self, mark: _Mark) -> None:
         self._list_variables()
         values = [mark.values[i] for i in range(len(mark.values))]
@@ -181,9 +175,7 @@ class _Training:
         if _fit_together(metrics, mark.metrics):  # Keras 2 makes them in its first step
             pairs += zip(metrics, mark.metrics)
         variable_values.write(pairs, self._session())
-        for key, attributes in mark.attributes.items():
-            if key in self._callbacks:
-                vars(self._callbacks[key]).update(attributes)
+        self._callbacks.load(mark.attributes, mark.contents or {})
 
     def _may_mark(self) -> bool:
         """A lost rank's own steps go with it, so an update or a round is taken again whole."""
@@ -202,7 +194,8 @@ class _Training:
         if self._batches and self._may_mark():
             values, self._passes = self._values(self._early), self._replicas.schedule[0]
             self._previous = self._mark
-            self._mark = _Mark(self._epoch, self._batches, values, self._attributes(), True)
+            attributes = self._callbacks.attributes()
+            self._mark = _Mark(self._epoch, self._batches, values, attributes, True)
         self._is_in_step = True
 
     def after_step(self, batch: int, logs: Any) -> None:
@@ -221,8 +214,12 @@ class _Training:
         if is_due and self._may_mark():
             metrics = self._read(fitting.metric_variables(self._model))
             logs = {name: np.asarray(value)[()] for name, value in (self._logs or {}).items()}
-            state = self._epoch, self._batches, self._values(), self._attributes()
-            self._previous, self._mark = self._mark, _Mark(*state, False, metrics, logs)
+            state = self._epoch, self._batches, self._values(), self._callbacks.attributes()
+            try:
+                mark = _Mark(*state, False, metrics, logs, self._callbacks.contents())
+                self._previous, self._mark = self._mark, mark
+            except Obstacle as obstacle:
+                self._obstacle = str(obstacle)
 
     def _snapshot(self) -> Optional[handover.Snapshot]:
         if self._obstacle:
@@ -231,7 +228,10 @@ class _Training:
         if mark is None:
             return None
         rest = [i for i in range(len(self._variables)) if i not in mark.values]
-        attributes = _changes(self._first_attributes, mark.attributes)
+        attributes = self._callbacks.changed(mark.attributes)
+        if mark.contents is None:
+            is_current = self._is_in_step and mark[:2] == (self._epoch, self._batches)
+            mark = mark._replace(contents=self._callbacks.contents(may_copy=is_current))
         mark = mark._replace(values={**self._values(rest), **mark.values}, attributes=attributes)
         wanted = position.expected(self._position, self._position)
         label = f"batch {mark.batches} of epoch {mark.epoch + 1}"
@@ -246,30 +246,14 @@ class _Training:
         if self._replicas.schedule[0] == self._passes:
             return mark
         # That step is done, and a collective after it has failed, so some callbacks have not run.
-        moving = self._previous and _changes(self._previous.attributes, mark.attributes)
+        moving = self._previous and changes(self._previous.attributes, mark.attributes)
         if moving and self._previous and self._previous.epoch == mark.epoch:
             raise Obstacle(f"{min(moving)[0]} counts in Python, and was cut off between two steps")
-        return _Mark(mark.epoch, mark.batches + 1, {}, self._attributes())
+        return _Mark(mark.epoch, mark.batches + 1, {}, self._callbacks.attributes())
 
 
 def _fit_together(variables: Sequence[Any], values: Sequence[np.ndarray]) -> bool:
     return [tuple(x.shape) for x in variables] == [value.shape for value in values]
-
-
-def _changes(before: Attributes, after: Attributes) -> Attributes:
-    """The numbers and arrays that callbacks have set meanwhile, such as EarlyStopping's best."""
-    found: Attributes = collections.defaultdict(dict)
-    for key, attributes in after.items():
-        for name, value in attributes.items():
-            if value is not before[key].get(name) and _is_data(value):
-                found[key][name] = value
-    return dict(found)
-
-
-def _is_data(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_data, value))
-    return value is None or isinstance(value, (numbers.Number, np.ndarray, np.generic))
 
 
 class _Hooks(Callback):

@@ -41,6 +41,8 @@ _IN_CI = [
     ),
     (r"test_trainers.py::test_(an_mpi|accelerate)|module_has_wrapped|test_pytorchs_tests", []),
     (r"test_a_compiled_program(?!.*on:2-1\])|test_compiled_autograd.*ddp", []),
+    (r"test_recipes.py.*(our_supervisor|after_its_update|accumulating_helper|staged_fit)", []),
+    (r"test_recipes.py.*step-1-8|test_max_restarts_starts_a_script", []),
     (r"test_recipes.py::(test_fit_takes|.*\[(run_config|standalone_fit)\])", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.
     (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),

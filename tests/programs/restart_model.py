@@ -50,6 +50,22 @@ def in_rounds(steps, size, period):
     return flat([*weights, steps])
 
 
+def with_adasum(steps):
+    """Two ranks take plain steps on their own rows, and combine each variable's two changes."""
+    weights = FIRST
+    for step in range(steps):
+        (w, v), changes = weights, []
+        for rank in range(2):
+            x, y = batch(step, rank, 2)
+            error = 2 * (x @ w @ v - y) / len(x)
+            changes.append([RATE * x.T @ error @ v.T, RATE * (x @ w).T @ error])
+        weights = [
+            old - a - b + np.vdot(a, b) / 2 * (a / np.vdot(a, a) + b / np.vdot(b, b))
+            for old, a, b in zip(weights, *changes)
+        ]
+    return flat([*weights, steps])
+
+
 def flat(values):
     return np.concatenate([np.ravel(each) for each in values])
 

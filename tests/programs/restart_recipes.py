@@ -1,5 +1,6 @@
 """Horovod's usual scripts, with no elastic code. Usage: restart_recipes.py RECIPE STEPS [PAUSE]"""
 
+import itertools
 import sys
 import time
 
@@ -43,6 +44,7 @@ def graph(x, y, **options):
     w, v = (v1.Variable(each + hvd.rank(), name=name) for name, each in zip("wv", FIRST))
     passes = v1.Variable(np.float64(0), trainable=False, name="passes")
     loss = tf.reduce_mean((counted(x @ w, passes) @ v - y) ** 2)
+    v1.add_to_collection("loss", loss)
     optimizer = v1.train.MomentumOptimizer(tf.constant(RATE, tf.float64), MOMENTUM)
     optimizer = hvd.DistributedOptimizer(optimizer, **options)
     return optimizer.minimize(loss, v1.train.get_or_create_global_step()), loss, [w, v, passes]
@@ -84,10 +86,20 @@ class Results(v1.train.SessionRunHook):
         self.values = session.run(self.variables)
 
 
+class Log(v1.train.SessionRunHook):
+    """It counts in Python, but can only watch."""
+
+    count = 0
+
+    def after_run(self, run_context, run_values):
+        self.count += 1
+
+
 def monitored(**options):
     train, _, feed = fed_graph(**options)
     step, results = v1.train.get_global_step(), Results()
     hooks = [hvd.BroadcastGlobalVariablesHook(0), v1.train.StopAtStepHook(last_step=STEPS), results]
+    hooks.append(Log())
     if hvd.rank() == 0:
         hooks.append(v1.train.CheckpointSaverHook("out", save_steps=4, listeners=[Saving()]))
     with v1.train.MonitoredTrainingSession(hooks=hooks) as session:
@@ -106,9 +118,41 @@ def in_rounds():
     return monitored(sync_every=5)
 
 
-def helper():
+def sharded():
+    return monitored(sharded=True)
+
+
+def adasum():
+    global MOMENTUM
+    MOMENTUM = 0  # since each rank would have its own
+    return monitored(op=hvd.Adasum)
+
+
+def feeding_hook():
+    train, _, feed = fed_graph()
+
+    class Feed(v1.train.SessionRunHook):
+        count = -1
+
+        def before_run(self, run_context):
+            self.count += 1
+            return v1.train.SessionRunArgs([], feed(self.count))
+
+    results = Results()
+    hooks = [hvd.BroadcastGlobalVariablesHook(0), v1.train.StopAtStepHook(last_step=STEPS), results]
+    with v1.train.MonitoredTrainingSession(hooks=[*hooks, Feed()]) as session:
+        while not session.should_stop():
+            session.run(train)
+    return results.values
+
+
+def accumulating_helper():
+    return helper(backward_passes_per_step=3)
+
+
+def helper(**options):
     v1.disable_eager_execution()
-    train, _, _ = graph(*v1.data.make_one_shot_iterator(endless_dataset()).get_next())
+    train, _, _ = graph(*v1.data.make_one_shot_iterator(endless_dataset()).get_next(), **options)
     hooks = [v1.train.StopAtStepHook(num_steps=STEPS), Results()]
     with hvd_tf.MonitoredTrainingSession(
         "", True, "out", hooks=hooks, save_checkpoint_steps=4
@@ -134,10 +178,30 @@ def run_config():
     return estimator(hvd_tf.run_config("out", save_checkpoints_steps=4))
 
 
-def supervisor():
+def in_stages():
+    """Rank 0 alone has the checkpoints by which `train` skips a stage that is done."""
+
+    def model(features, labels, mode):
+        x, y = tf.numpy_function(own_batch, [v1.train.get_global_step()], [tf.float64] * 2)
+        train, loss, _ = graph(tf.reshape(x, [-1, WIDTH]), tf.reshape(y, [-1, 1]))
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)
+
+    hooks = [hvd.BroadcastGlobalVariablesHook(0), Results()]
+    trainer = tf.estimator.Estimator(model, on_rank_0("out"))
+    for end in range(STEPS // 2, STEPS + 1, STEPS // 2):
+        trainer.train(lambda: (tf.zeros(1), tf.zeros(1)), hooks, max_steps=end)
+        maybe_die("between", end)
+    return hooks[1].values
+
+
+def our_supervisor():
+    return supervisor(lambda: hvd_tf.Supervisor(logdir="out", summary_op=None))
+
+
+def supervisor(make=lambda: v1.train.Supervisor(logdir=on_rank_0("out"), summary_op=None)):
     train, results, feed = fed_graph()
     broadcast = hvd.broadcast_global_variables(0)
-    manager = v1.train.Supervisor(logdir=on_rank_0("out"), summary_op=None)
+    manager = make()
     with manager.managed_session() as session:
         session.run(broadcast)
         while not manager.should_stop():
@@ -153,8 +217,11 @@ def session(first=lambda start: start, **options):
         session.run(v1.global_variables_initializer())
         session.run(hvd.broadcast_global_variables(0))
         start = session.run(v1.train.get_global_step())
+        loss, since = None, time.time()
         for step in range(first(start), STEPS):
-            session.run(train, feed(step))
+            _, loss = session.run([train, v1.get_collection("loss")[0]], feed(step))
+            print(loss, time.time() - since)
+            since = time.time()
             maybe_die("between", step)
             hvd.allgather_object(step)
         return session.run(results)
@@ -177,7 +244,7 @@ def counting():
     return session(first=lambda start: 0)
 
 
-def fit(keras=tf.keras, **reducing):
+def fit(keras=tf.keras, halve=lambda _, rate: rate / 2, stages=1, **reducing):
     if keras is tf.keras:
         import horovod.tensorflow.keras as hvd
     else:
@@ -201,6 +268,16 @@ def fit(keras=tf.keras, **reducing):
         def on_batch_end(self, batch, logs=None):
             self.count += 1
 
+    class Rates(keras.callbacks.Callback):
+        """It could change the training by its list, which must so be handed over."""
+
+        def __init__(self):
+            super().__init__()
+            self.history = {"optimizers": []}
+
+        def on_batch_end(self, batch, logs=None):
+            self.history["optimizers"].append(type(self.model.optimizer).__name__)
+
     class Save(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
             assert logs["loss"] > 0
@@ -215,20 +292,34 @@ def fit(keras=tf.keras, **reducing):
     second.set_weights([FIRST[1]])
     optimizer = keras.optimizers.SGD(2 * RATE, MOMENTUM)
     model.compile(hvd.DistributedOptimizer(optimizer, **reducing), "mse")
-    batches, halve = Batches(), keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)
+    batches, rates, halve = Batches(), Rates(), keras.callbacks.LearningRateScheduler(halve)
     callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), halve, batches]
+    callbacks += [] if reducing else [rates]  # a list cannot go back to an update's start
     callbacks += [hvd.callbacks.MetricAverageCallback(), *[Save()] * (hvd.rank() == 0)]
     options = dict(epochs=STEPS // 4, verbose=0, callbacks=callbacks)
     if keras is tf.keras:
-        model.fit(endless_dataset(), steps_per_epoch=4, **options)
+        for stage in range(stages):
+            first_epoch, options["epochs"] = (STEPS // 4 * x // stages for x in (stage, stage + 1))
+            data = endless_dataset().skip(4 * first_epoch)
+            model.fit(data, steps_per_epoch=4, initial_epoch=first_epoch, **options)
     else:
         model.fit_generator((own_batch(i) for i in range(sys.maxsize)), 4, **options)
     assert batches.count == STEPS, batches.count
+    assert reducing or len(rates.history["optimizers"]) == STEPS, rates.history
     return [each for layer in (first, second, middle) for each in layer.get_weights()]
 
 
 def accumulating_fit():
     return fit(backward_passes_per_step=3)
+
+
+def staged_fit():
+    return fit(stages=3)
+
+
+def counting_fit():
+    rates = (RATE / 2**epoch for epoch in itertools.count())
+    return fit(halve=lambda *_: next(rates))
 
 
 def standalone_fit():

@@ -1,7 +1,6 @@
 """How `hvdrun --max-restarts` starts ranks again, whatever their framework."""
 
 import signal
-import threading
 import time
 
 import psutil
@@ -9,9 +8,6 @@ import pytest
 from harness.elastic import send_signal
 from harness.launch import Hvdrun
 from harness.restarts import PROGRAMS, job_of, resumed_from
-
-from hvd_tf._core.restarts import position
-from hvd_tf._core.restarts.handover import Obstacle
 
 pytestmark = pytest.mark.legs("latest")
 
@@ -77,84 +73,3 @@ def test_an_error_that_comes_back_ends_the_job(tmp_path, program, words):
 def test_bad_flags(flags, words):
     with Hvdrun(1, ["-np", 1, *flags, "true"]) as job:
         assert job.wait() == 1 and words in job.output, job.output
-
-
-class Trainer:
-    def __init__(self):
-        self.count = 0
-
-    def train(self, step, start):
-        while self.count < 9:
-            step()
-            self.count += 1
-
-
-def follows(step, start):
-    for number in range(start, 9):
-        epoch = number // 3  # noqa: F841
-        step()
-
-
-def counts_in_a_for(step, start):
-    for _ in range(9):
-        step()
-
-
-def counts_what_is_left(step, start):
-    for _ in range(9 - start):
-        step()
-
-
-def counts_in_a_dict(step, start):
-    state = {"step": 0}
-    while state["step"] < 9:
-        step()
-        state["step"] += 1
-
-
-def starts_its_epoch_again(step, start):
-    for _epoch in range(start // 3, 3):
-        for _batch in range(3):
-            step()
-
-
-def goes_through_batches(step, start):
-    for _ in "abcdefghi":
-        step()
-
-
-def positions(loop, start):
-    """In a thread, whose stack has none of pytest's loops."""
-    found = []
-    thread = threading.Thread(target=loop, args=(lambda: found.append(position.current()), start))
-    thread.start()
-    thread.join()
-    return found
-
-
-def verdict(loop, is_after_step):
-    """A loop is lost at step 5, and runs again with 5 as its global step."""
-    before, after = positions(loop(), 0), positions(loop(), 5)
-    lost = position.following(*before[3:5]) if is_after_step else before[5]
-    try:
-        return position.difference(position.expected(before[0], lost), after[0])
-    except Obstacle as obstacle:
-        return str(obstacle)
-
-
-@pytest.mark.parametrize("is_after_step", [False, True])
-@pytest.mark.parametrize(
-    "loop, words",
-    [
-        (lambda: counts_in_a_for, "`_` in counts_in_a_for of test_restarts.py would be 0, not 5"),
-        (lambda: counts_what_is_left, "would be 0, not 5"),
-        (lambda: counts_in_a_dict, "`state.step`"),
-        (lambda: Trainer().train, "`self.count`"),
-        (lambda: starts_its_epoch_again, "`_batch`"),
-        (lambda: goes_through_batches, "keeps its place in Python"),
-        (lambda: follows, None),
-    ],
-)
-def test_a_loop_that_counts_in_python_is_told_apart(loop, words, is_after_step):
-    found = verdict(loop, is_after_step)
-    assert words in found if words else found is None, found

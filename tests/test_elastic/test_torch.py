@@ -5,9 +5,10 @@ import re
 
 import psutil
 import torch
-from harness import elastic
+from harness import elastic, restarts
 from harness.launch import ROOT
 from harness.ranks import on
+from programs import restart_model
 
 import hvd_tf.torch as hvd
 
@@ -24,6 +25,37 @@ def test_the_example_learns_although_a_worker_is_killed(tmp_path):
         next(each for each in processes if each.cmdline()[1:] == [str(example[0])]).kill()
         assert job.wait() == 0 and "the job's size is 1" in job.output, job.output
         assert float(re.findall(r"epoch 20 .*accuracy: ([\d.]+)", job.output)[0]) >= 0.95
+
+
+def test_max_restarts_starts_a_script_from_its_first_line(tmp_path):
+    (tmp_path / "die-step-0-6").touch()
+    program = [restarts.PROGRAMS / "restart_torch.py"]
+    with restarts.job_of(tmp_path, {"localhost": 2}, program, 1) as job:
+        job.finish(restart_model.alone, 1e-9)
+        assert [event["step"] for event in job.events("starts")] == [0, 0, 4, 4]
+        assert "all ranks start again from the script's first line" in job.output, job.output
+
+
+def test_a_new_worker_refuses_a_broadcast_that_the_state_does_not_make_up(tmp_path):
+    program = """
+import time, torch, hvd_tf.torch as hvd
+hvd.init()
+model, teacher = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+hvd.broadcast_parameters(model.state_dict(), 0)
+hvd.broadcast_parameters({"teacher": teacher.weight}, 0)
+@hvd.elastic.run
+def train(state):
+    print("trains at", hvd.size(), flush=True)
+    while True:
+        state.commit()
+        time.sleep(0.01)
+train(hvd.elastic.TorchState(model))
+"""
+    with elastic.ElasticJob(tmp_path, {"localhost": 1}, ["-c", program]) as job:
+        job.wait_for("trains at 1")
+        job.set_hosts({"localhost": 2})
+        job.wait_for("broadcasts 'teacher' before hvd.elastic.run, but the state does not hold it")
+        assert "[1]<stdout>:trains" not in job.output, job.output
 
 
 def test_a_torch_distributed_group_is_made_again_after_a_reset(tmp_path):

@@ -12,6 +12,7 @@ from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 from tensorflow.python.training import monitored_session, session_run_hook
 from tensorflow.python.training.basic_session_run_hooks import CheckpointSaverHook, StopAtStepHook
 
+_HOOKED_RUN = monitored_session._HookedSession.run.__code__
 _ending_first: List[type] = []
 _last_actions: List[Callable[[Any], bool]] = []
 Wrapper = Callable[..., Any]  # takes the original method, then that method's arguments
@@ -76,6 +77,17 @@ def watch_stop_hooks(callback: Callable[[Any, Any, Any], None]) -> None:
     _wrap(StopAtStepHook, "after_create_session", after_create_session)
 
 
+def hooks_around(frame: Any) -> Tuple[List[Any], bool]:
+    """The hooks of the monitored run that a frame belongs to, and whether any of them feeds."""
+    while frame and frame.f_code is not _HOOKED_RUN:
+        frame = frame.f_back
+    if frame is None:
+        return [], False
+    names = frame.f_locals
+    given = names["run_context"].original_args.feed_dict
+    return list(names["self"]._hooks), names["feed_dict"] is not given
+
+
 def last_step_of(stop_hook: Any) -> int:
     return int(stop_hook._last_step)
 
@@ -129,6 +141,19 @@ def wrap_evaluation(wrapper: Wrapper) -> None:
 def wrap_export(wrapper: Wrapper) -> None:
     """The wrapper gets ``(export, estimator, export_dir_base, ...)``."""
     wrap_method("_export_all_saved_models", wrapper)
+
+
+def is_installed() -> bool:
+    try:
+        _module("estimator")
+    except (ImportError, AttributeError):  # one that is left over from an older TensorFlow
+        return False
+    return True
+
+
+def saved_step(estimator: Any) -> int:
+    """By which ``train`` decides whether ``max_steps`` has been reached."""
+    return int(_module("estimator")._load_global_step_from_checkpoint_dir(estimator.model_dir))
 
 
 def starts_warm(estimator: Any) -> bool:

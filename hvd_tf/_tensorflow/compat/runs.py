@@ -63,7 +63,7 @@ def watch_sessions(after_run: AfterRun) -> None:
 def intercept_sessions(
     run: Callable[..., Any], on_close: Callable[[Any], None], on_callable: Callable[[Any], None]
 ) -> None:
-    """Has ``run(session, inner, targets, fetches, is_fed)`` do each run, by calling ``inner()``.
+    """Has ``run(session, inner, targets, fetches, feeds)`` do each run, by calling ``inner()``.
 
     ``inner(ops)`` runs other ops with the same feeds. The callbacks come before a session closes,
     and before it makes any other way to run it.
@@ -78,7 +78,7 @@ def intercept_sessions(
                 return usual(self, None, ops, [], feeds, None, None)
             return usual(self, handle, targets, fetches, feeds, *args)
 
-        return run(self, inner, targets, fetches, bool(feeds))
+        return run(self, inner, targets, fetches, feeds)
 
     def announce(name: str, callback: Callable[[Any], None]) -> None:
         method = getattr(base, name)
@@ -94,6 +94,11 @@ def intercept_sessions(
     announce("close", on_close)
     for name in "make_callable", "_make_callable_from_options", "partial_run_setup":
         announce(name, on_callable)
+
+
+def fed_values(feeds: Any) -> Dict[str, Any]:
+    """The arrays of an intercepted run, by their tensors' names. TensorFlow 2 has references."""
+    return {(x if tf.is_tensor(x) else x.deref()).name: value for x, value in feeds.items()}
 
 
 def guard_runs(session: Any, guard: Callable[[Any, Any], Any]) -> None:

@@ -8,6 +8,7 @@ After a restart, the broadcast of the variables is followed by the survivor's va
 import collections
 import contextlib
 import functools
+import inspect
 import itertools
 import sys
 import threading
@@ -15,10 +16,10 @@ from typing import Any, Callable, Counter, Dict, Iterator, List, NamedTuple, Opt
 
 import numpy as np
 
-from hvd_tf._core import job
-from hvd_tf._core.restarts import handover, inputs, position
+from hvd_tf._core import job, objects
+from hvd_tf._core.restarts import handover, inputs, position, python_state
 from hvd_tf._core.restarts.handover import Obstacle
-from hvd_tf._core.restarts.position import Position
+from hvd_tf._core.restarts.position import Expectation, Position
 from hvd_tf._tensorflow.compat import estimator, runs, tf, v1
 from hvd_tf._tensorflow.session.effects import Effects, is_counter
 from hvd_tf._tensorflow.training import replica_set, variable_values, whole_steps
@@ -26,6 +27,8 @@ from hvd_tf._tensorflow.training import replica_set, variable_values, whole_step
 Run = Callable[..., Any]  # as ``runs.intercept_sessions`` gives it
 
 _numbers = itertools.count(1)  # of the sessions that broadcast, which all ranks count alike
+# Apart from its feeds, a hook has only these ways to change the training.
+_ACTIONS = {"request_stop", "session", "run", "load", "OutOfRangeError", "StopIteration"}
 
 
 class _Mark(NamedTuple):
@@ -33,12 +36,14 @@ class _Mark(NamedTuple):
 
     steps: int
     values: Dict[str, np.ndarray]
-    position: Position
+    feeds: Any  # of the step that follows, if it has begun
     batches: Dict[str, int]  # by the op that has read them
 
 
 class _Contents(NamedTuple):
     mark: _Mark
+    entry: Expectation  # at the broadcast
+    wanted: Expectation  # at the next step
     step: int  # the global one
     last_steps: List[int]  # of the StopAtStepHooks
 
@@ -61,7 +66,11 @@ class _Watch:
         self._mark: Optional[_Mark] = None
         self._accumulating: List[replica_set.Replicas] = []
         self._is_in_step = False
-        self._positions: List[Position] = []  # the first, and the latest two
+        self._positions: List[Position] = []  # at this attempt's first two steps
+        # Of the latest step. Reading the script's variables is slow, and so waits for a loss.
+        self._frame: Any = None
+        self._feeds: Any = None
+        self._results: Any = ()
         self._read_ahead: Set[str] = set()  # the counters that the script has fetched
         self._read: Set[str] = set()
         self._batches: Counter[str] = collections.Counter()
@@ -69,27 +78,44 @@ class _Watch:
         self._placed: Set[str] = set()  # the iterators whose start the script chooses
         self._final: Optional[Callable[[], Optional[handover.Snapshot]]] = None
 
-    def run(self, session: Any, run: Run, targets: Any, fetches: Any, is_fed: bool) -> Any:
+    def run(self, session: Any, run: Run, targets: Any, fetches: Any, feeds: Any) -> Any:
         if threading.get_ident() == self._own_thread:
             return run()
         key = (*targets, *fetches)
-        if key not in self._effects:
-            self._effects[key] = Effects(session.graph, targets, fetches)
-        effects = self._effects[key]
-        if any(x.is_finished_by(fetches) for each in self._accumulating for x in each.rounds()):
+        effects = self._effects.get(key)
+        if effects is None:
+            effects = self._effects[key] = Effects(session.graph, targets, fetches)
+        if self._accumulating and self._ends_round(fetches):
             return _or_stop(run, True)  # it is no step, and the round's mark stands until it ends
         if self._owner and effects.written and effects.communicates and not effects.is_broadcast:
-            with self._own_runs():
-                self._before_step(session, effects, run)
-                result = self._take_step(run)
+            with self._lock:  # as in _own_runs, which would add to the cost of each step
+                self._own_thread = threading.get_ident()
+                try:
+                    self._frame, self._feeds = sys._getframe(1), feeds
+                    self._before_step(session, effects, run)
+                    result = self._results = self._take_step(run)
+                finally:
+                    self._own_thread = 0
         else:
             result = _or_stop(run, effects.communicates)
             if effects.is_broadcast and self._step is None:
                 self._after_broadcast(session, effects)
             elif effects.written and self._owner:
                 self.rule_out(f"the script writes to {min(effects.written)!r} between its steps")
-        self._count(effects, is_fed)
+        self._count(effects, bool(feeds))
         return result
+
+    def _ends_round(self, fetches: Any) -> bool:
+        return any(x.is_finished_by(fetches) for each in self._accumulating for x in each.rounds())
+
+    def _position(self) -> Position:
+        """A fetched value cannot count steps, unless it is an integer, as the global step is."""
+        hooks, do_hooks_feed = estimator.hooks_around(self._frame)
+        acting = [x for x in hooks if do_hooks_feed or _ACTIONS & python_state.names_used_by(x)]
+        ignored = [x for x in hooks if not any(x is each for each in acting)]
+        ignored += [x for x in self._results if np.asarray(x).dtype.kind not in "biu"]
+        first = self._positions[0] if self._positions else None
+        return position.at(self._frame, runs.fed_values(self._feeds), acting, ignored, first)
 
     @contextlib.contextmanager
     def _own_runs(self) -> Iterator[None]:
@@ -121,8 +147,12 @@ class _Watch:
         if self._owner is None:
             self._owner, self._thread = f"its session {next(_numbers)}", threading.get_ident()
             self._received = handover.claim(self._owner)
+            self._entry = position.at(sys._getframe(), is_deep=False)
             if self._received:
                 handover.hold(functools.partial(self._offer, session))
+                # A script may skip a training that its checkpoint shows as done.
+                problem = position.difference(self._received.snapshot.contents.entry, self._entry)
+                handover.settle(problem if self._received.rank == job.rank() else None)
         if self._received:
             self._load(session, self._received.snapshot.contents)
 
@@ -151,15 +181,16 @@ class _Watch:
                     coordinator.request_stop()
 
     def _before_step(self, session: Any, effects: Effects, run: Any) -> None:
-        here = position.current()
+        if len(self._positions) < 2:
+            self._positions.append(self._position())
         if self._step is None:
-            self._begin(session, effects, here, run)
+            self._begin(session, effects, self._positions[0], run)
         elif effects is not self._step and effects.written.keys() != self._step.written.keys():
             self.rule_out("the script takes steps of more than one kind")
-        self._positions = [self._positions[0], self._positions[-1], here]
-        if not (self._obstacle or self._is_in_update(session)):
+        if not (self._obstacle or (self._accumulating and self._is_in_update(session))):
             copied = self._shared if self._accumulating else effects.early
-            self._mark = _Mark(self._steps, _read(copied, session), here, dict(self._batches))
+            values = _read(copied, session) if copied else {}
+            self._mark = _Mark(self._steps, values, self._feeds, dict(self._batches))
 
     def _begin(self, session: Any, effects: Effects, here: Position, run: Any) -> None:
         graph, received = session.graph, self._received
@@ -170,13 +201,13 @@ class _Watch:
         for each in optimizers:
             self.rule_out(whole_steps.obstacle(each.options))
         self.rule_out(_unshared_state(graph, effects.written, self._shared))
-        self._step, self._positions = effects, [here]
+        self._step = effects
         self._shared.update(effects.written)
         if received is None:
             return handover.hold(functools.partial(self._offer, session))
-        mark, step, _ = received.snapshot.contents
+        mark, _, wanted, step, _ = received.snapshot.contents
         is_its_own = received.rank == job.rank()  # a counter may depend on the rank
-        problem = position.difference(mark.position, here, step) if is_its_own else None
+        problem = position.difference(wanted, here, step) if is_its_own else None
         handover.settle(self._obstacle or problem)
         self._received, self._steps = None, mark.steps
         for op in sorted(effects.batch_reads, key=lambda op: op.name):
@@ -219,7 +250,7 @@ class _Watch:
             snapshot = self._offer(session)
         except (Obstacle, tf.errors.OpError) as error:
             self.rule_out(str(error))
-        self._final = lambda: snapshot
+        self._final, self._frame, self._feeds, self._results = lambda: snapshot, None, None, ()
 
     def _offer(self, session: Any) -> Optional[handover.Snapshot]:
         with self._own_runs():
@@ -233,25 +264,38 @@ class _Watch:
         mark, counter = self._mark, self._global_step(session.graph)
         if mark is None:
             return None
-        first, previous, latest = self._positions
         is_read = bool(self._stop_hooks) or counter in self._read_ahead
         if self._is_in_step or self._is_in_update(session):
             is_read |= counter in self._read
         elif self._own_steps < 2:  # nothing shows yet which of the script's variables count
             return None
         else:
-            mark = _Mark(self._steps, {}, position.following(previous, latest), self._batches)
+            mark = _Mark(self._steps, {}, {}, self._batches)
         if not mark.steps:
             return None
-        wanted = position.expected(first, mark.position)
+        wanted = self._expectation(mark)
         if not is_read:
             raise Obstacle("the script's loop does not read the global step")
         rest = {name: each for name, each in self._shared.items() if name not in mark.values}
         values = {**_read(rest, session), **mark.values}
-        step, mark = int(values[counter]), mark._replace(values=values, position=wanted)
+        step, mark = int(values[counter]), mark._replace(values=values, feeds=None)
         last_steps = [estimator.last_step_of(hook) for hook, _ in self._stop_hooks]
-        contents = _Contents(mark, step, last_steps)
+        contents = _Contents(
+            mark, position.expected(self._entry, self._entry), wanted, step, last_steps
+        )
         return handover.Snapshot(str(self._owner), mark.steps, f"step {step}", contents)
+
+    def _expectation(self, mark: _Mark) -> Expectation:
+        """For the step that follows the mark."""
+        first, distance = self._positions[0], mark.steps - self._steps
+        if -distance == self._own_steps:
+            return position.expected(first, first)
+        lost = self._position()._replace(numbers=position.numbers_in(runs.fed_values(mark.feeds)))
+        if self._is_in_step and not distance:
+            return position.expected(first, lost)
+        # Between two steps, a counter may or may not have counted the last one.
+        distances = [distance] if self._is_in_step else [distance, distance + 1]
+        return position.expected_nearby(first, self._positions[1], lost, distances)
 
     def _global_step(self, graph: Any) -> str:
         """TensorFlow's, or else an integer that the step writes to."""
@@ -302,6 +346,20 @@ def _watch_of(session: Any) -> _Watch:
     return attached[_Watch]
 
 
+def _train_unless_done(train: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """In Horovod's recipe only the root has checkpoints, so it alone would find ``max_steps``."""
+    from hvd_tf._tensorflow.session.monitored import BroadcastGlobalVariablesHook
+
+    given = inspect.signature(train).bind(trainer, *args, **kwargs).arguments
+    hooks = given.get("hooks") if isinstance(given.get("hooks"), (list, tuple)) else None
+    roots = [x.root_rank for x in hooks or () if isinstance(x, BroadcastGlobalVariablesHook)]
+    if roots and (given.get("max_steps") or 0) > 0 and given.get("steps") is None:
+        step = estimator.saved_step(trainer) if job.rank() == roots[0] else None
+        if objects.broadcast_object(step, roots[0], name="<saved step>") >= given["max_steps"]:
+            return trainer
+    return train(trainer, *args, **kwargs)
+
+
 def watch_sessions() -> None:
     """It must come before any other wrapper, whose collectives would seem part of the step."""
     runs.intercept_sessions(
@@ -312,3 +370,5 @@ def watch_sessions() -> None:
     estimator.watch_stop_hooks(
         lambda hook, session, coordinator: _watch_of(session).add_stop_hook(hook, coordinator)
     )
+    if estimator.is_installed():
+        estimator.wrap_method("train", _train_unless_done)
