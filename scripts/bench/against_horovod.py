@@ -4,6 +4,7 @@ import tempfile
 from typing import Any, Dict, List, Sequence
 
 import cases
+import earlier
 from cases import ONE_FLOAT, RESNET, SMALL_VARIABLES, STEPS, TABLE, TRAINING, unsharded
 from contest import Contender, Figures, hold, mean_row, print_table
 
@@ -63,6 +64,8 @@ def table(options: Any) -> None:
     contenders = both(names, options.ranks, ["defaults", *(options.setting or list(HOROVOD)[1:])])
     if floors:
         contenders["none"] = peer("none", floors, options.ranks)
+    if options.commit:
+        contenders["earlier"] = earlier.at(options.commit, contenders["hvd_tf"])
     times = hold(contenders, options.rounds)
     sums, others, steps = (
         rows_of(times, [name for name in names if name in group])
@@ -81,6 +84,8 @@ def table(options: Any) -> None:
             ["Case", "hvd_tf", "No communication", "Times as long"],
             [[name, mine, floor, mine / floor] for name, mine, floor in pairs],
         )
+    if options.commit:
+        earlier.compare(options.commit, times["hvd_tf"], times["earlier"])
     if options.plot:
         import plot
 

@@ -1,7 +1,8 @@
 """The suites on the latest TensorFlow, on PyTorch and on Ray."""
 
-from typing import Any
+from typing import Any, List
 
+import earlier
 from cases import MESSAGES, RESNET, TABLE, TORCH_SIZES, TRAINING
 from contest import Contender, geometric_mean, hold, mean_row, print_table
 
@@ -44,15 +45,49 @@ def function(options: Any) -> None:
 
 
 def torch(options: Any) -> None:
-    sizes = [*TORCH_SIZES, *MESSAGES]
-    contenders = {who: Contender("torch_steps.py", [who, *sizes]) for who in ("hvd_tf", "gloo")}
-    mine, gloo = hold(contenders, options.rounds).values()
-    rows = [[name, mine[name], gloo[name], gloo[name] / mine[name]] for name in sizes]
-    sums, header = rows[: len(TORCH_SIZES)], ["Size", "hvd_tf", "Gloo", "Ratio"]
-    mean = ["Geometric mean", "", "", geometric_mean(row[-1] for row in sums)]
-    print_table("PyTorch: allreduce in place", header, [*sums, mean])
-    print_table("PyTorch: a round trip of send and receive", header, rows[len(sums) :])
+    """The cases choose among the sizes and the training step."""
+    names = options.cases or [*TORCH_SIZES, *MESSAGES, TRAINING]
+    if names != [TRAINING]:
+        _torch_calls(options, [name for name in names if name != TRAINING])
+    if TRAINING in names:
+        _torch_training(options)
 
+
+def _torch_calls(options: Any, names: List[str]) -> None:
+    sums = [name for name in names if name in TORCH_SIZES]
+    contenders = {who: Contender("torch_steps.py", [who, *names]) for who in ("ddp", "gloo")}
+    contenders["hvd_tf"] = Contender("torch_steps.py", ["hvd_tf", *names])
+    if options.commit:
+        contenders["earlier"] = earlier.at(
+            options.commit, Contender("torch_steps.py", ["ddp", *sums])
+        )
+    times = hold(contenders, options.rounds)
+    header = [
+        "Size",
+        "Our back end",
+        "Horovod's interface",
+        "Gloo",
+        "Back end's ratio",
+        "Interface's ratio",
+    ]
+    for title, group in (
+        ("allreduce in place", TORCH_SIZES),
+        ("a round trip of send and receive", MESSAGES),
+    ):
+        rows: Any = []
+        for name in filter(group.__contains__, names):
+            *ours, gloo = (times[who][name] for who in ("ddp", "hvd_tf", "gloo"))
+            rows.append([name, *ours, gloo, *(gloo / each for each in ours)])
+        if rows:
+            means = [geometric_mean(row[column] for row in rows) for column in (-2, -1)]
+            print_table(
+                f"PyTorch: {title}", header, [*rows, ["Geometric mean", "", "", "", *means]]
+            )
+    if options.commit and sums:
+        earlier.compare(options.commit, times["ddp"], times["earlier"])
+
+
+def _torch_training(options: Any) -> None:
     trainers = {"`DistributedOptimizer`": ("hvd_tf", {})}
     for form, who in DDP_FORMS.items():
         trainers[f"DDP on hvd_tf, {form}"] = (
@@ -67,6 +102,9 @@ def torch(options: Any) -> None:
         name: Contender("torch_steps.py", [who, TRAINING], env=env)
         for name, (who, env) in trainers.items()
     }
+    ours = "DDP on hvd_tf, bucket view"
+    if options.commit:
+        contenders[f"{ours}, at {options.commit}"] = earlier.at(options.commit, contenders[ours])
     times = {name: each[TRAINING] for name, each in hold(contenders, options.rounds).items()}
     best = min(times[name] for name in stock)
     baselines = times["DDP on Gloo, defaults"], best, times[TUNED_GLOO]

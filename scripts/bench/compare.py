@@ -29,6 +29,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2, help="for the table")
     parser.add_argument("--hosts", type=int, choices=[2, 4, 8], action="append", help="for links")
     parser.add_argument("--plot", type=Path, help="an SVG file for the table, or for `race`")
+    parser.add_argument("--commit", help="an earlier one, to take turns in `table` and `torch`")
     parser.add_argument("--here", action="store_true", help="use this Python for every suite")
     parser.add_argument("names", nargs="*", help=f"{', '.join(SUITES)}, or rows of the table")
     options = parser.parse_intermixed_args()
@@ -47,6 +48,7 @@ def main() -> None:
             *(f"--setting={x}" for x in options.setting or []),
         ]
         command += [f"--hosts={hosts}" for hosts in options.hosts]
+        command += [f"--commit={options.commit}"] * bool(options.commit)
         subprocess.run(command + [f"--plot={options.plot}"] * bool(options.plot), check=True)
 
 

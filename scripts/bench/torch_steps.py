@@ -28,7 +28,7 @@ def allreduces(who: str, name: str, comm: Any) -> None:
     tensors = list(map(torch.zeros_like, starts))  # which summing in place keeps finite
 
     def step() -> None:
-        if who == "gloo":
+        if who != "hvd_tf":
             dist.all_reduce(tensors[0])
         elif len(tensors) == 1:
             hvd.allreduce_(tensors[0], op=hvd.Sum)
@@ -53,8 +53,8 @@ def messages(who: str, name: str, comm: Any) -> None:
         nonlocal tensor
         for sender in 0, 1:
             if comm.rank == sender:
-                (dist if who == "gloo" else hvd).send(tensor, peer)
-            elif who == "gloo":
+                (hvd if who == "hvd_tf" else dist).send(tensor, peer)
+            elif who != "hvd_tf":
                 dist.recv(tensor, peer)
             else:
                 tensor = hvd.recv(sent.shape, sent.dtype, peer)
