@@ -16,10 +16,18 @@ from hvd_tf._core.bootstrap import driver_link, registry, startup, torchrun
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._torch import compat
 from hvd_tf._torch.distributed import heap, monitored_barrier, short_forms, variables
-from hvd_tf._torch.distributed.work import CallOrder, Collective, Deliver, Receive, Work
-from hvd_tf._torch.ops import allgather, allreduce, broadcast, reducescatter, send_receive
+from hvd_tf._torch.distributed.work import (
+    CallOrder,
+    Collective,
+    Deliver,
+    Finished,
+    Receive,
+    Work,
+    timed_out,
+)
+from hvd_tf._torch.ops import allgather, allreduce, broadcast, memory, reducescatter, send_receive
 from hvd_tf._torch.ops.alltoall import Alltoall
-from hvd_tf._torch.ops.operation import Operation
+from hvd_tf._torch.ops.operation import Operation, reduce_at_once
 from hvd_tf._torch.ops.reduction import Reduction
 
 NAME = "hvd_tf"
@@ -88,14 +96,18 @@ def _copy(outputs: Tensors, flat: torch.Tensor) -> None:
         output.copy_(part.view_as(output))
 
 
+def _as_row(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if tensor.dim() == 1 else tensor.detach().reshape(-1)
+
+
 def _flat(tensors: Tensors) -> torch.Tensor:
     """Gloo lets the ranks' shapes differ, so only sizes are compared. It copies if it must."""
-    parts = [x.detach() if x.dim() == 1 else x.detach().reshape(-1) for x in tensors]
+    parts = list(map(_as_row, tensors))
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _copy_back(tensors: Tensors) -> Deliver:
-    """For a call in place on each tensor's ``_flat``."""
+    """For a call in place on each tensor's ``_as_row``."""
     if all(map(torch.Tensor.is_contiguous, tensors)):
         return None
 
@@ -182,12 +194,18 @@ class Group(dist.ProcessGroup):
         )
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
-        how = self._reduction(opts, tensors[0])
-        heap.notice_bucket(tensors[0])
-        if tensors[0].is_sparse:
-            operation = allreduce.start_sparse(tensors[0], how).then(torch.Tensor.coalesce)
-            return Collective(self._order, opts, operation, tensors, tensors[0].copy_)
-        flats = [_flat([x]) for x in tensors]
+        first = tensors[0]
+        heap.notice_bucket(first)
+        if len(tensors) == 1 and self._order.may_end_at_once(opts) and memory.is_plain(first):
+            op, key, seconds = _op(opts, first), self._key(), self._order.seconds_for(opts)
+            if not reduce_at_once(first, key, op, self.process_set, seconds):
+                raise timed_out(key, seconds)
+            return Finished(tensors)
+        how = self._reduction(opts, first)
+        if first.is_sparse:
+            operation = allreduce.start_sparse(first, how).then(torch.Tensor.coalesce)
+            return Collective(self._order, opts, operation, tensors, first.copy_)
+        flats = list(map(_as_row, tensors))
         operation = allreduce.start(flats, how, in_place=True, **_progress(opts))
         return Collective(self._order, opts, operation, tensors, _copy_back(tensors))
 
@@ -197,11 +215,11 @@ class Group(dist.ProcessGroup):
         if self.rank() == opts.rootRank:
             return self.allreduce(tensors, opts=opts)
         how = self._reduction(opts, tensors[0])
-        operation = allreduce.start([_flat([x]) for x in tensors], how, **_progress(opts))
+        operation = allreduce.start(list(map(_as_row, tensors)), how, **_progress(opts))
         return Collective(self._order, opts, operation, tensors)
 
     def broadcast(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
-        flats, root = [_flat([x]) for x in tensors], self._ranks[opts.rootRank]
+        flats, root = list(map(_as_row, tensors)), self._ranks[opts.rootRank]
         operation = broadcast.start(
             flats, root, self._key(), self.process_set, in_place=True, **_progress(opts)
         )
@@ -219,7 +237,7 @@ class Group(dist.ProcessGroup):
         return Collective(self._order, opts, operation, outputs, deliver)
 
     def _allgather(self, inputs: Tensors) -> Operation:
-        return allgather.start([_flat([x]) for x in inputs], self._key(), self.process_set)
+        return allgather.start(list(map(_as_row, inputs)), self._key(), self.process_set)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
         targets = [self._by_job_rank(parts) for parts in outputs]

@@ -34,6 +34,14 @@ class CallOrder:
         self.stream: Any = None  # on which calls are delivered, once one was on a GPU
         self.running_callbacks: Dict[threading.Event, None] = {}
 
+    def seconds_for(self, options: Any) -> float:
+        seconds = 0 if options is None else options.timeout.total_seconds()  # negative if unset
+        return seconds if seconds > 0 else self.seconds
+
+    def may_end_at_once(self, options: Any) -> bool:
+        """Whether the caller blocks, and its wait would have no earlier call to deliver."""
+        return not (compat.is_async(options) or self.undelivered) and self.stream is None
+
     def next_number(self) -> int:
         # A DDP hook may start further collectives from its callbacks. If the next bucket's hook
         # raced with those, the ranks would number the calls differently.
@@ -43,6 +51,10 @@ class CallOrder:
         if self._joins != join.completed:  # a rank that had joined has missed calls
             self._joins, self._numbers = join.completed, itertools.count(1)
         return next(self._numbers)
+
+
+def timed_out(name: Optional[str], seconds: float) -> Exception:
+    return dist.DistBackendError(f"{name} did not finish within the timeout of {seconds:g} s.")
 
 
 class Work(dist.Work):
@@ -82,7 +94,9 @@ class Work(dist.Work):
                     if self._stream is not None:
                         self._delivered = self._stream.record_event()
             except Exception as error:
-                self._error = self._timed_out(self._seconds) if self._is_late else error
+                self._error = (
+                    timed_out(self._operation.name, self._seconds) if self._is_late else error
+                )
             self._is_delivered = True
 
     def result(self) -> List[Any]:
@@ -96,12 +110,7 @@ class Work(dist.Work):
     def _wait_on_host(self, timeout: Any) -> None:
         """Zero stands for the group's timeout, which ``_finish`` applies."""
         if timeout and not self._operation.wait_on_host(timeout.total_seconds()):
-            raise self._timed_out(timeout.total_seconds())
-
-    def _timed_out(self, seconds: float) -> Exception:
-        return dist.DistBackendError(
-            f"{self._operation.name} did not finish within the timeout of {seconds:g} s."
-        )
+            raise timed_out(self._operation.name, timeout.total_seconds())
 
     def wait(self, timeout: Any = None) -> bool:
         """After this timeout the call is still pending, and can be waited for again."""
@@ -149,8 +158,7 @@ class Collective(Work):
         outputs: Sequence[Any],
         deliver: Deliver = None,
     ) -> None:
-        seconds = 0 if options is None else options.timeout.total_seconds()  # negative if unset
-        super().__init__(operation, outputs, deliver, seconds if seconds > 0 else order.seconds)
+        super().__init__(operation, outputs, deliver, order.seconds_for(options))
         self._order = order
         order.undelivered[self] = None
         if operation.stream is not None:
@@ -186,4 +194,26 @@ class Collective(Work):
         return futures.of(self.result, self._outputs, self._order.lane, after_callbacks)
 
 
-compat.eager_methods(Work, Receive, Collective)
+class Finished(dist.Work):
+    """For a blocking call that has ended already."""
+
+    def __init__(self, outputs: Sequence[Any]) -> None:
+        super().__init__()
+        self._outputs = outputs
+
+    def result(self) -> List[Any]:
+        return list(self._outputs)
+
+    def wait(self, timeout: Any = None) -> bool:
+        return True
+
+    is_completed = is_success = wait
+
+    def exception(self) -> None:
+        return None
+
+    def get_future(self) -> Any:
+        return futures.of(self.result, self._outputs)
+
+
+compat.eager_methods(Work, Receive, Collective, Finished)

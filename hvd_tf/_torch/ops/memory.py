@@ -30,6 +30,12 @@ def usable(tensor: Any) -> torch.Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is on the CPU, and ``usable`` as it is."""
+    is_dense = tensor.is_cpu and tensor.layout is torch.strided
+    return is_dense and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
 def by_device(tensors: Sequence[torch.Tensor]) -> List[List[torch.Tensor]]:
     """The engine takes a group that is all on the CPU, or all on the GPU."""
     parts = [[x for x in tensors if x.is_cuda == on_gpu] for on_gpu in (False, True)]

@@ -202,6 +202,37 @@ class Operation:
         return number
 
 
+def reduce_at_once(
+    tensor: torch.Tensor, name: str, op: int, process_set: Any, seconds: float
+) -> bool:
+    """A blocking allreduce in place, of a tensor that ``memory.is_plain``, seen as one row.
+
+    It pairs with an ``Operation`` on a peer, whose generality costs as much as a small call.
+    Returns False if it was withdrawn, because some rank had not started it in time.
+    """
+    address = tensor.data_ptr()
+    call = calls.Call(
+        library.ALLREDUCE,
+        name,
+        call_site.here(_NOT_THE_USERS),
+        [(_code(tensor.dtype), (tensor.numel(),), tensor.nbytes, address, address)],
+        tensor,
+        process_set=id_of(process_set),
+        reduction=op,
+        inline_progress=True,
+    )
+    try:
+        if not call.wait(seconds):
+            call.cancel()
+            call.wait()
+    except HorovodInternalError:
+        if call.status() == library.CANCELLED:
+            return False
+        raise
+    torch.autograd.graph.increment_version(tensor)
+    return True
+
+
 def keep_for(stream: Any, tensors: Sequence[torch.Tensor]) -> None:
     """Keeps the tensors' memory from being reused before the stream has finished with it."""
     for tensor in tensors:

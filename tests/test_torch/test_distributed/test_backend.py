@@ -302,3 +302,16 @@ def test_calls_pair_up_again_after_a_join():
     total = torch.ones(1)
     dist.all_reduce(total)
     assert total == 2
+
+
+@on(2)
+def test_a_blocking_allreduce_pairs_with_one_that_takes_the_general_path():
+    start()
+    x = torch.arange(6.0).view(2, 3)
+    plain, strided = x.clone(), x.t().contiguous().t()
+    given = strided if hvd.rank() else plain
+    version = given._version
+    dist.all_reduce(given)
+    assert torch.equal(given, 2 * x) and given._version > version
+    work = dist.all_reduce(given, async_op=bool(hvd.rank()))
+    assert (not work or work.wait()) and torch.equal(given, 4 * x)
