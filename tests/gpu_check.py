@@ -62,6 +62,7 @@ class Checks:
             "the speed of a DDP step": self.time_ddp,
             "how long the host is blocked": self.time_host,
             "the speed of a sharded step": self.time_sharding,
+            "torch.compile, two ranks over NCCL": lambda: self.check([*torch, "compiled"], **two),
             "our kernels under compute-sanitizer": self.sanitize,
             "every collective, one rank staged": lambda: self.check(self.values, 1, env=none),
             "every collective, two ranks staged": lambda: self.check(self.values, 2, stages=True),

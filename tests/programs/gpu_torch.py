@@ -132,6 +132,35 @@ def check_training(how):
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()), atol=1e-4, rtol=0)
 
 
+def check_compiling(how):
+    """A whole step. Dynamo and AOTAutograd run; Inductor would need Triton, and a minute."""
+    torch.manual_seed(0)
+    data = torch.randn(size, 8, 16, device=device)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 4), torch.nn.Tanh()).to(device)
+    twin, graphs = copy.deepcopy(model), []
+    ours, plain = (torch.optim.SGD(m.parameters(), 0.1) for m in (model, twin))
+    if how == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        ours = hvd.DistributedOptimizer(ours)
+
+    def step(model, optimizer, x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(step, backend=backend)
+    for _ in range(3):
+        compiled(model, ours, data[rank])
+        step(twin, plain, data.flatten(0, 1))
+    torch.testing.assert_close(list(model.parameters()), list(twin.parameters()), atol=1e-4, rtol=0)
+    assert graphs, "nothing was compiled"
+
+
 def check_the_repair_of_replicas():
     weight = torch.nn.Parameter(torch.full([5000], float(rank), device=device))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), [("weight", weight)])
@@ -179,6 +208,11 @@ if device.type == "cuda":
     device = torch.device("cuda", torch.cuda.current_device())
 dist.init_process_group("hvd_tf", device_id=device if device.type == "cuda" else None)
 rank, size = hvd.rank(), hvd.size()
+if sys.argv[2:] == ["compiled"]:
+    for how in ("optimizer", "ddp"):
+        check_compiling(how)
+    print("every value is right")
+    sys.exit()
 check_collectives()
 check_send_and_receive()
 check_a_pipeline()

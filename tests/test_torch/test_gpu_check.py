@@ -57,7 +57,7 @@ def test_a_rehearsal_from_only_what_would_be_carried(tmp_path):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"MPI: {tmp_path}" in result.stdout
-    assert result.stdout.endswith(f"15 of 15 steps passed.\n{gpu_check.REHEARSAL}\n")
+    assert result.stdout.endswith(f"16 of 16 steps passed.\n{gpu_check.REHEARSAL}\n")
 
 
 def test_it_goes_on_after_a_failure_until_time_runs_out(capsys):
