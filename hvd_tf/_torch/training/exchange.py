@@ -30,8 +30,8 @@ from hvd_tf._torch import compat, compression
 from hvd_tf._torch.ops import allreduce, memory, shares
 from hvd_tf._torch.ops.operation import Operation
 from hvd_tf._torch.ops.reduction import Reduction
-from hvd_tf._torch.training import flattening, layouts, parameters, scaler
-from hvd_tf._torch.training.low_rank import ErrorFeedback, allreduce_all
+from hvd_tf._torch.training import flattening, layouts, parameters
+from hvd_tf._torch.training.low_rank_gradients import LowRankGradients
 from hvd_tf._torch.training.replica import Replica
 
 Parameters = Sequence[torch.Tensor]
@@ -46,6 +46,16 @@ class _Early(NamedTuple):
     group: Parameters
     watches: List[parameters.GradientWatch]
     accumulations: List[int]
+
+
+class _Verdict(NamedTuple):
+    """What a vote found over all ranks. The dicts go by the id of a parameter."""
+
+    layout_of: Dict[int, int]
+    state_of: Dict[int, int]  # of the parameter's early allreduce
+    shares_suffice: bool
+    is_repeated: bool  # every rank has reduced these gradients before
+    absent: List[int]  # the ranks that have joined
 
 
 class GradientExchange:
@@ -71,9 +81,7 @@ class GradientExchange:
         self._early: Dict[int, _Early] = {}  # by the first of the group
         self._shares: Dict[int, torch.Tensor] = {}  # of the last vote's gradients
         self._reduces_shares = self._may_coalesce = False
-        self._feedback = options.low_rank and ErrorFeedback(options.low_rank)
-        if self._feedback:
-            scaler.note_scaling()
+        self._low_rank = options.low_rank and LowRankGradients(options.low_rank, replica)
         self._catch_up(param_groups)
         self._regroup()
         _exchanges.add(self)
@@ -91,8 +99,8 @@ class GradientExchange:
         if self._replica.follow_job():
             self._trainable = []
             self.abandon()
-            if self._feedback:  # the errors are of steps that an elastic job has undone
-                self._feedback.forget()
+            if self._low_rank:  # the errors are of steps that an elastic job has undone
+                self._low_rank.forget_errors()
 
     def name_of(self, parameter: torch.Tensor) -> str:
         return self._names[id(parameter)]
@@ -145,7 +153,7 @@ class GradientExchange:
         group = self._group_of.get(id(parameter))
         if (
             group
-            and not self._feedback  # it must see each gradient once
+            and not self._low_rank
             and self.identity.is_agreed
             and id(group[0]) not in self._early
             and all(map(self._seems_final, group))
@@ -166,7 +174,7 @@ class GradientExchange:
     def _start(self, group: Parameters, grads: Sequence[Any], in_place: bool) -> Operation:
         dense = [grad.to_dense() if in_place else grad.detach().to_dense() for grad in grads]
         sent, wire, restore = compression.prepare(
-            compression.Compression.none if self._feedback else self.options.compression, dense
+            compression.Compression.none if self._low_rank else self.options.compression, dense
         )
         how = Reduction.of(self.options, self._key(group[0]), wire)
         labels = [self._names[id(p)] for p in group[1:]]
@@ -214,13 +222,12 @@ class GradientExchange:
             if self._parameters:
                 with torch.no_grad():
                     verdict = self._vote(only_new, needs_whole, is_repeated)
-                    layout_of, state_of, shares_suffice, is_repeated, absent = verdict
-                    if self._feedback and not is_repeated:
-                        self._reduce_low_rank(self._feedback, layout_of)
+                    if self._low_rank and not verdict.is_repeated:
+                        self._reduce_with(self._low_rank, verdict.layout_of)
                     else:
-                        self._reduce(layout_of, state_of, shares_suffice)
+                        self._reduce(verdict)
                 self._replica.note_update(
-                    absent, (p for p in self._parameters if p.grad is not None)
+                    verdict.absent, (p for p in self._parameters if p.grad is not None)
                 )
         finally:
             self.abandon()
@@ -255,11 +262,7 @@ class GradientExchange:
                 parameter, self.options.process_set.ranks, self._sums
             )
 
-    def _vote(
-        self, only_new: bool, needs_whole: bool, is_repeated: bool
-    ) -> Tuple[Dict[int, int], Dict[int, int], bool, bool, List[int]]:
-        """Over all ranks: each parameter's layout, the state of its early allreduce, whether
-        shares are enough, whether all repeat a reduction, and who has joined."""
+    def _vote(self, only_new: bool, needs_whole: bool, is_repeated: bool) -> _Verdict:
         ids = list(map(id, self._parameters))
         my_states: Dict[int, int] = {}
         for early in self._early.values():
@@ -282,7 +285,7 @@ class GradientExchange:
         elif absent or (needs_whole and self._reduces_shares):
             states = [state and _STALE for state in states]
         layout_of, state_of = dict(zip(ids, agreed_layouts)), dict(zip(ids, states))
-        return layout_of, state_of, not needs_whole, not fresh, absent
+        return _Verdict(layout_of, state_of, not needs_whole, not fresh, absent)
 
     def _layout_to_send(self, parameter: torch.Tensor, only_new: bool) -> int:
         if id(parameter) not in self._new and (
@@ -314,9 +317,8 @@ class GradientExchange:
                 return _STALE
         return _CURRENT
 
-    def _reduce(
-        self, layout_of: Dict[int, int], state_of: Dict[int, int], shares_suffice: bool
-    ) -> None:
+    def _reduce(self, verdict: _Verdict) -> None:
+        layout_of, state_of = verdict.layout_of, verdict.state_of
         groups = {id(g[0]): g for g in (self._group_of.get(id(p), [p]) for p in self._parameters)}
         stale = [group for key, group in groups.items() if state_of.get(key) == _STALE]
         discarded = [
@@ -327,7 +329,7 @@ class GradientExchange:
         ]
         for operation in discarded:
             operation.wait()
-        self._reduces_shares &= shares_suffice
+        self._reduces_shares &= verdict.shares_suffice
         pending: List[Tuple[Parameters, Operation]] = []
         watch_of: Dict[int, parameters.GradientWatch] = {}
         with contextlib.ExitStack() as cleanup:  # after a failure too, nothing stays in flight
@@ -348,26 +350,14 @@ class GradientExchange:
                     reduced = self._restore_layout(parameter, reduced, layout_of[id(parameter)])
                     self._store(parameter, reduced, watch_of.get(id(parameter)))
                 self._mark_reduced(group)
-        self._reduces_shares = shares_suffice
+        self._reduces_shares = verdict.shares_suffice
 
-    def _reduce_low_rank(self, feedback: ErrorFeedback, layout_of: Dict[int, int]) -> None:
+    def _reduce_with(self, low_rank: LowRankGradients, layout_of: Dict[int, int]) -> None:
         used = [p for p in self._parameters if layout_of[id(p)]]
         sparse, dense = self._start_sparse(used, layout_of)
         reduced = {id(p): operation.result()[0] for (p,), operation in sparse}
-
-        def reduce(tensors: List[Any], what: str) -> List[Any]:
-            how = Reduction.of(self.options, self.identity.key(what))
-            return allreduce_all(tensors, how, [str(self.options.low_rank)])
-
-        if dense:
-            own_scaler = self._replica.scaler() or scaler.latest()
-            scale = own_scaler.get_scale() if own_scaler else 1
-            grads, others = (
-                [p.grad.to_dense() for p in dense],
-                [x._values() for x in reduced.values()],
-            )
-            results = feedback.reduce(grads, dense, reduce, scale, others)
-            reduced.update(zip(map(id, dense), results))
+        results = low_rank.reduce(dense, list(reduced.values()), self.options)
+        reduced.update(zip(map(id, dense), results))
         for p in used:
             self._store(p, self._restore_layout(p, reduced[id(p)], layout_of[id(p)]), None)
         self._mark_reduced(used)
