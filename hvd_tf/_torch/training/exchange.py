@@ -10,6 +10,9 @@ until ``finish``. There the ranks vote. For each group of parameters, one of the
 
 A group has at most one early allreduce between two votes, so they always pair up.
 
+Without ``groups``, each parameter is a group. Where many are small, their gradients wait for the
+vote and then share requests. Only the vote says which do, since ranks may freeze different ones.
+
 With ``sharded=True``, a step that needs no whole gradients reduces only this rank's shares, and
 ``grad`` stays this rank's own. Early reductions are of the kind that the last vote asked for.
 """
@@ -130,10 +133,18 @@ class GradientExchange:
         for indices in grouping.cut(list(range(len(trainable))), trainable, self.options.groups):
             for group in self._by_request([trainable[i] for i in indices]):
                 self._group_of.update((id(p), group) for p in group)
+        # One of them still starts early, so that a change before synchronize is warned of.
+        for parameter in [p for group in self._small_groups(trainable) for p in group][1:]:
+            self._group_of.pop(id(parameter), None)
         for parameter in trainable:
             self._states[id(parameter)].listen(parameter, self._on_gradient)
             if self._sums:
                 self._states[id(parameter)].expect_sums(parameter)
+
+    def _small_groups(self, candidates: Parameters) -> List[Parameters]:
+        if self.options.groups is not None:
+            return []
+        return grouping.of_small([p for p in candidates if p.numel() <= grouping.SMALL_ELEMENTS])
 
     def _is_split(self, parameter: torch.Tensor) -> bool:
         return self.options.sharded and flattening.is_split(parameter)
@@ -330,6 +341,13 @@ class GradientExchange:
         for operation in discarded:
             operation.wait()
         self._reduces_shares &= verdict.shares_suffice
+        late = [
+            g[0] for key, g in groups.items() if layout_of.get(key) and state_of[key] != _CURRENT
+        ]
+        for group in self._small_groups(late):
+            for parameter in group:
+                del groups[id(parameter)]
+            groups[id(group[0])] = group
         pending: List[Tuple[Parameters, Operation]] = []
         watch_of: Dict[int, parameters.GradientWatch] = {}
         with contextlib.ExitStack() as cleanup:  # after a failure too, nothing stays in flight

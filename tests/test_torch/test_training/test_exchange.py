@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from harness.ranks import on
 from torch.utils.checkpoint import checkpoint
 
 import hvd_tf.torch as hvd
+from hvd_tf._torch.ops import allreduce
 from test_torch.models import assert_same_weights, loss, sgd, train, twins, whole_loss, wrapped
 
 
@@ -100,6 +102,58 @@ def test_a_block_used_twice_under_reentrant_checkpointing():
         train(forward, wrap(sgd(model)), loss_of)
 
     compare(program)
+
+
+def many_small():
+    """One large parameter, and 43 small ones."""
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(64, 80), torch.nn.Linear(80, 10)]
+    return torch.nn.Sequential(*layers, *(torch.nn.LayerNorm(10) for _ in range(20)))
+
+
+@on(2)
+@pytest.mark.parametrize("groups, requests", [(None, 3), ([], 44)])
+def test_many_small_gradients_share_a_request(groups, requests):
+    model, twin = many_small(), many_small()
+    optimizer = wrapped(model, groups=groups)
+    train(model, optimizer, loss, [0])
+    with mock.patch.object(allreduce, "start", wraps=allreduce.start) as start:
+        train(model, optimizer, loss, [1])
+    assert start.call_count == 1 + requests  # and the vote
+    train(twin, sgd(twin), whole_loss, range(2))
+    assert_same_weights(model, twin)
+
+
+@on(2, "2+1")
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("frozen", [3, 30])  # 30 leaves that rank too few for a group
+def test_small_gradients_that_one_rank_freezes_or_none_makes(frozen, sharded):
+    model, twin = many_small(), many_small()
+    optimizer, plain = wrapped(model, sharded=sharded), sgd(twin)
+    for parameter in list(model.parameters())[1 : 1 + frozen]:
+        parameter.requires_grad_(hvd.rank() > 0)
+    for step in range(4):
+        depth = 20 if step == 2 else 22
+        train(model[:depth], optimizer, loss, [step])
+        plain.zero_grad()
+        for rank in range(hvd.size()):
+            used = list(twin[:depth].parameters())
+            used = used if rank else used[:1] + used[1 + frozen :]
+            (loss(twin[:depth], step, [rank]) / hvd.size()).backward(inputs=used)
+        plain.step()
+    assert_same_weights(model, twin)
+
+
+@on(2)
+def test_a_change_of_small_gradients_before_synchronize_is_warned_of():
+    model = many_small()
+    model[0].requires_grad_(False)
+    optimizer = wrapped(model)
+    train(model, optimizer, loss, [0])
+    loss(model, 1).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    with pytest.warns(UserWarning, match=r"call optimizer.synchronize\(\) first"):
+        optimizer.step()
 
 
 EDITS = {
