@@ -16,11 +16,13 @@ def _orthonormalize(factor: Any) -> Any:
     return tf.cast(tf.linalg.qr(tf.cast(factor, tf.float64))[0], factor.dtype)
 
 
+def _transposed_times(matrix: Any, factor: Any) -> Any:
+    """On a CPU, transposing the large operand instead takes five to nine times as long."""
+    return tf.transpose(tf.matmul(factor, matrix, transpose_a=True))
+
+
 _ALGEBRA = low_rank.Algebra(
-    tf.matmul,
-    functools.partial(tf.matmul, transpose_a=True),
-    functools.partial(tf.matmul, transpose_b=True),
-    _orthonormalize,
+    tf.matmul, _transposed_times, functools.partial(tf.matmul, transpose_b=True), _orthonormalize
 )
 
 
