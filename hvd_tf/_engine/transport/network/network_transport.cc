@@ -53,8 +53,9 @@ Window& NetworkTransport::window() {
   }
   segment_.barrier.wait();
   std::memcpy(&round_trip, shared, sizeof round_trip);
-  // A chunk takes a round trip at each level, in which a delegate serves its siblings in turn.
-  const size_t least_bytes = kLeastWindowBytes + 2 * grid_.levels() * router_.rotation_bytes();
+  // A chunk takes a round trip at each level, in which a delegate serves its siblings in turn,
+  // on the way up and on the way down. Twice that covers a sibling that is a turn behind.
+  const size_t least_bytes = kLeastWindowBytes + 4 * grid_.levels() * router_.rotation_bytes();
   return window_.emplace(least_bytes, grid_.levels() * round_trip);
 }
 
