@@ -12,6 +12,7 @@ class Checksum {
     Checksum local = *this;  // stays in registers, which `data` cannot alias
     uint64_t pair[2];
     for (; bytes >= sizeof pair; data += sizeof pair, bytes -= sizeof pair) {
+      __builtin_prefetch(data + 4096, 0, 2);  // the processor's own prefetcher stops at each page
       std::memcpy(pair, data, sizeof pair);
       local.add_pair(pair);
     }
