@@ -8,12 +8,13 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from harness import slow_links
 from harness.launch import ROOT
 
 import hvd_tf.keras
 from versions import data
 from versions.cases import REFUSED
-from versions.data import HALVES, assert_same, own_batches, whole_batches
+from versions.data import HALVES, STEPS, assert_same, own_batches, whole_batches
 
 _NAME = os.environ["VERSIONS_KERAS"]
 keras = tf.keras if _NAME == "tensorflow.keras" else importlib.import_module(_NAME)
@@ -94,6 +95,48 @@ def sharding(_):
     if IS_STANDALONE:
         return refusal_of("sharded", True)
     assert_same(train_together(distributed(sharded=True), own_batches()), one_process())
+
+
+class Sines(keras.layers.Layer):
+    """The loss of ``harness.slow_links``, for a batch that is one row."""
+
+    def build(self, _):
+        shapes = slow_links.SHAPES.items()
+        self.parts = [self.add_weight(name=k, shape=x, initializer="zeros") for k, x in shapes]
+
+    def call(self, row):
+        flat = tf.concat([tf.reshape(each, [-1]) for each in self.parts], 0)
+        return tf.reduce_sum(tf.sin(row * flat), 1, keepdims=True)
+
+    def compute_output_shape(self, shape):
+        return shape[0], 1
+
+
+def check_fewer_bytes(rank, period):
+    if IS_STANDALONE:
+        keras.backend.clear_session()
+    batches = [slow_links.batch(step, hvd.rank()) for step in range(STEPS)]
+    rows = np.array([np.concatenate(list(batch.values()), None) for batch in batches])
+    inputs = keras.Input(rows.shape[1:])
+    model = keras.Model(inputs, Sines()(inputs))
+    model.set_weights(list(slow_links.start().values()))
+    plain = keras.optimizers.SGD(slow_links.RATE, momentum=slow_links.MOMENTUM)
+    options = slow_links.options(hvd_tf.keras, rank, period)
+    model.compile(hvd_tf.keras.DistributedOptimizer(plain, **options), lambda _, loss: loss)
+    model.fit(rows, np.zeros((STEPS, 1), np.float32), 1, shuffle=False, verbose=0)
+    actual = dict(zip(slow_links.SHAPES, model.get_weights()))
+    slow_links.assert_right(actual, slow_links.expected(range(STEPS), rank, period))
+
+
+def low_rank(_):
+    check_fewer_bytes(slow_links.RANK, 1)
+
+
+def sync_every(_):
+    if IS_STANDALONE:
+        return refusal_of("sync_every", 3)
+    for rank in (None, slow_links.RANK):
+        check_fewer_bytes(rank, 3)
 
 
 def resuming(folder):

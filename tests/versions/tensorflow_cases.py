@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import pytest
 import tensorflow as tf
+from harness import slow_links
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hvd_tf as hvd
@@ -158,6 +159,30 @@ def sharding(_):
             distributed(sharded=True), own_batches(), use_resource=use_resource
         )
         assert_same(weights, one_process())
+
+
+def check_fewer_bytes(rank, period):
+    with tf.Graph().as_default(), v1.Session() as s:
+        weights = {name: v1.Variable(x, name=name) for name, x in slow_links.start().items()}
+        batch = {name: v1.placeholder(tf.float32, x.shape) for name, x in weights.items()}
+        loss = tf.add_n([tf.reduce_sum(tf.sin(x * batch[name])) for name, x in weights.items()])
+        plain = v1.train.MomentumOptimizer(slow_links.RATE, slow_links.MOMENTUM)
+        optimizer = hvd.DistributedOptimizer(plain, **slow_links.options(hvd, rank, period))
+        step, joining = optimizer.minimize(loss), hvd.join()
+        s.run(v1.global_variables_initializer())
+        for number in range(STEPS):
+            s.run(step, {batch[k]: x for k, x in slow_links.batch(number, hvd.rank()).items()})
+        s.run(joining)
+        slow_links.assert_right(s.run(weights), slow_links.expected(range(STEPS), rank, period))
+
+
+def low_rank(_):
+    check_fewer_bytes(slow_links.RANK, 1)
+
+
+def sync_every(_):
+    for rank in (None, slow_links.RANK):
+        check_fewer_bytes(rank, 3)
 
 
 def resuming(folder):

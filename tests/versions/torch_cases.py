@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+from harness import slow_links
 from numpy.testing import assert_array_equal
 from torch import nn
 
@@ -86,6 +87,30 @@ def accumulation(_):
 
 def sharding(_):
     assert_same(train(*distributed(sharded=True), own_batches()), one_process())
+
+
+def check_fewer_bytes(rank, period):
+    weights = {name: nn.Parameter(torch.tensor(x)) for name, x in slow_links.start().items()}
+    plain = torch.optim.SGD(weights.values(), slow_links.RATE, slow_links.MOMENTUM)
+    options = slow_links.options(hvd, rank, period)
+    optimizer = hvd.DistributedOptimizer(plain, weights.items(), **options)
+    for step in range(STEPS):
+        batch = slow_links.batch(step, hvd.rank())
+        optimizer.zero_grad()
+        sum((x * torch.tensor(batch[name])).sin().sum() for name, x in weights.items()).backward()
+        optimizer.step()
+    hvd.join()
+    actual = {name: weight.detach().numpy() for name, weight in weights.items()}
+    slow_links.assert_right(actual, slow_links.expected(range(STEPS), rank, period))
+
+
+def low_rank(_):
+    check_fewer_bytes(slow_links.RANK, 1)
+
+
+def sync_every(_):
+    for rank in (None, slow_links.RANK):
+        check_fewer_bytes(rank, 3)
 
 
 def resuming(folder):
