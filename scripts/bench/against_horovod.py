@@ -1,5 +1,6 @@
 """The suites on TensorFlow 1.15, where Horovod is the peer."""
 
+import math
 import tempfile
 from typing import Any, Dict, List, Sequence
 
@@ -52,8 +53,8 @@ def rows_of(times: Dict[str, Figures], names: Sequence[str]) -> List[List[Any]]:
     rows = []
     for name in names:
         theirs = {each: times[each][unsharded(name)] for each in HOROVOD if each in times}
-        mine, usual = our_time(times, name), theirs["defaults"]
         best, setting = min(zip(theirs.values(), theirs))
+        mine, usual = our_time(times, name), theirs.get("defaults", math.nan)
         rows.append([name, mine, usual, best, setting, usual / mine, best / mine])
     return rows
 
@@ -90,46 +91,6 @@ def table(options: Any) -> None:
         import plot
 
         plot.ratios([row for row in sums + others + steps if row[1]], options.plot)
-
-
-def crowded(options: Any) -> None:
-    names = [name for name in TABLE if name != "128 MiB"]
-    rows = []
-    for ranks in (4, 8):
-        contenders = both(
-            names, ranks, ["defaults", "cycle 0, one thread", "cycle 0.1, fusion 2 MB"]
-        )
-        each = rows_of(hold(contenders, options.rounds), names)
-        worst = min(each, key=lambda row: row[-1])
-        rows.append([ranks, *mean_row(each)[-2:], worst[-1], worst[0]])
-    header = ["Ranks", "Ratio to defaults", "Ratio to best", "Lowest ratio to best", "Its case"]
-    print_table("More ranks than cores", header, rows)
-
-
-def growth(options: Any) -> None:
-    few, small = "1,000 tensors of 1 KiB", "128 MiB"
-    many, large = cases.GROWTH
-    contenders = {name: ours([name]) for name in (few, many, small, large)}
-    contenders["none"] = peer("none", [few, many])
-    *own, floor = hold(contenders, options.rounds).values()
-    times = {name: figure for each in own for name, figure in each.items()}
-    times.update({f"{name}: alone": floor[name] for name in (few, many)})
-    pairs = {
-        "A step of 1,000 and 10,000 tensors": (few, many),
-        "The same with no communication": (f"{few}: alone", f"{many}: alone"),
-        "Building their graph": (f"{few}: building", f"{many}: building"),
-        "A step of 128 MiB and 1.25 GiB": (small, large),
-    }
-    print_table(
-        "Ten times the work",
-        ["Work", "Small", "Large", "Times as long"],
-        [[title, times[a], times[b], times[b] / times[a]] for title, (a, b) in pairs.items()],
-    )
-    print_table(
-        "Memory that stepping adds",
-        ["Case", "MiB", "Of which the output"],
-        [[name, times[f"{name}: memory"], mib] for name, mib in [(small, 128), (large, 1280)]],
-    )
 
 
 def timeline(options: Any) -> None:

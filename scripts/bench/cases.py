@@ -29,10 +29,6 @@ TABLE: Dict[str, Tuple[List[Shape], int]] = {
     "1,000 tensors of 1 KiB": ([(256,)] * 1000, 1),
     CHAIN: ([(256,)], 50),
 }
-GROWTH: Dict[str, Tuple[List[Shape], int]] = {
-    "10,000 tensors of 1 KiB": ([(256,)] * 10_000, 1),
-    "1.25 GiB": ([(1280 * MIB,)], 1),
-}
 TORCH_SIZES = {
     "4 B": 1,
     "64 KiB": MIB // 16,
@@ -46,9 +42,9 @@ OTHERS += ["sparse gradient, a million rows", "fp16 compression, 16 MiB"]
 OVERLAP = "a backward pass as long as its gradients take"
 # Its layers, each with one gradient.
 OVERLAP_SHAPES: List[Shape] = [(2 * MIB,)] * 50
-# The same for a backward pass that computes, on so many rows.
+# The same for a backward pass that computes. More rows take longer, and so get a slower link.
 BACKWARD_SHAPES: List[Shape] = [(512, 512)] * 24
-BACKWARD_ROWS = 1024
+BACKWARD_ROWS = [1024, 4096]
 WIDTHS = [784, 2048, 2048, 2048, 10]
 BATCH = 32
 SOCKET_VARIABLE = "BENCHMARK_SOCKET"
@@ -92,26 +88,32 @@ def take_turns(case: str, step: Callable[[], Any], comm: Any) -> None:
             times.append(time.perf_counter() - start)
         return times
 
-    def on_rank_0(value: float) -> float:
-        shared = np.array([value], np.float64)
-        comm.Bcast(shared)
-        return shared[0]
-
-    seconds = on_rank_0(min(timed(2)))
-    seconds = seconds if seconds > SLOW_STEP_SECONDS else on_rank_0(min(timed(3)))
+    seconds = _of_rank_0(min(timed(2)), comm)
+    seconds = seconds if seconds > SLOW_STEP_SECONDS else _of_rank_0(min(timed(3)), comm)
     count = 1 if seconds > SLOW_STEP_SECONDS else int(np.clip(TURN_SECONDS / seconds, 3, 1000))
     # With a delay, hosts can take turns at waiting, so that short and long steps alternate.
     average = statistics.mean if os.environ.get("LINK_HAS_DELAY") else statistics.median
+    serve_turns(case, lambda: average(timed(count)), comm)
+
+
+def serve_turns(case: str, turn: Callable[[], float], comm: Any) -> None:
+    """``turn`` returns the seconds to report."""
     if comm.rank != 0:
-        while on_rank_0(0):
-            timed(count)
+        while _of_rank_0(0, comm):
+            turn()
         return
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(os.environ[SOCKET_VARIABLE])
         with connection.makefile("rw") as stream:
             print(case, file=stream, flush=True)
-            while on_rank_0(bool(stream.readline())):
-                print(average(timed(count)) * 1000, file=stream, flush=True)
+            while _of_rank_0(bool(stream.readline()), comm):
+                print(turn() * 1000, file=stream, flush=True)
+
+
+def _of_rank_0(value: float, comm: Any) -> float:
+    shared = np.array([value], np.float64)
+    comm.Bcast(shared)
+    return shared[0]
 
 
 def publish(figures: Dict[str, Any], rank: int) -> None:

@@ -7,9 +7,7 @@ from pathlib import Path
 
 # Each suite's environment, and its module.
 SUITES = {
-    **dict.fromkeys(
-        ["table", "growth", "crowded", "timeline", "scale"], ("bench", "against_horovod")
-    ),
+    **dict.fromkeys(["table", "timeline", "scale"], ("bench", "against_horovod")),
     **dict.fromkeys(["links", "network", "projection"], ("bench", "on_links")),
     **dict.fromkeys(["accuracy", "race"], ("bench", "fewer_bytes")),
     "function": ("latest", "against_others"),

@@ -4,6 +4,7 @@ import json
 from statistics import mean
 from typing import Any, Dict, List, Optional
 
+import numpy as np
 from against_horovod import HOROVOD
 from contest import Contender, hold, print_table
 from harness.hosts import Link
@@ -17,9 +18,10 @@ TRIALS = {
     "convolutional": ([PLAIN, RANK_4, EVERY_32], 3),
     "transformer": ([PLAIN, dict(fp16=True, sync_every=13)], 1),
 }
-RACERS = [RANK_4, EVERY_32, dict(low_rank=12, sync_every=8)]
+RACERS = [RANK_4, EVERY_32, dict(low_rank=16, sync_every=16)]
+YIELDING = {"OMPI_MCA_mpi_yield_when_idle": "1"}
 ONE_THREAD = {"SESSION_THREADS": "1"}
-HOSTS, RACE_STEPS, TARGET = 4, 640, 0.85
+HOSTS, RACE_STEPS, STEPS_IN_TURN, TARGET = 4, 640, 32, 0.85
 DENSE_BYTES = 4 * (785 * 768 + 769 * 768 + 769 * 10)
 
 
@@ -38,46 +40,48 @@ def accuracy(options: Any) -> None:
     for task in options.cases or TRIALS:
         settings, seeds = TRIALS[task]
         runs = [dict(task=task, seed=seed, **x) for x in settings for seed in range(seeds)]
-        contender = learner("hvd_tf", runs, 2, OMPI_MCA_mpi_yield_when_idle="1")
+        contender = learner("hvd_tf", runs, 2, **YIELDING)
         results: List[Any] = list(hold({task: contender}, 0)[task].values())
         for i, setting in enumerate(settings):
             own = results[i * seeds : (i + 1) * seeds]
-            scores = [100 * each["curve"][-1][1] for each in own]
+            scores = [100 * each["accuracy"][0] for each in own]
             spread = f"{mean(scores):.2f}" + f" ({min(scores):.1f}–{max(scores):.1f})" * (seeds > 1)
-            loss, sent = mean(x["curve"][-1][2] for x in own), mean(x["bytes"] for x in own)
-            gain = mean(each["bytes"] for each in results[:seeds]) / sent
+            loss, sent = (mean(x[key][0] for x in own) for key in ("loss", "bytes"))
+            gain = mean(each["bytes"][0] for each in results[:seeds]) / sent
             rows.append([task, title(setting), spread, f"{loss:.4f}", sent / 1e6, gain])
     header = ["Model", "Exchange", "Test accuracy in %", "Test loss", "MB sent", "Times fewer"]
     print_table("What fewer bytes cost", header, rows)
 
 
+def step_times(contenders: Dict[str, Contender], rounds: int, steps: int) -> Dict[str, float]:
+    return {name: each["turn"] / steps for name, each in hold(contenders, rounds).items()}
+
+
+def timed(module: str, steps: int, env: Any = (), **setting: Any) -> Contender:
+    run = dict(task="dense", steps_in_turn=steps, is_tested=False, **setting)
+    return learner(module, [run], HOSTS, **{**YIELDING, **dict(env)})
+
+
+def racer(module: str, env: Any = (), **setting: Any) -> Contender:
+    run = dict(task="dense", steps=RACE_STEPS, steps_in_turn=STEPS_IN_TURN, target=TARGET)
+    return learner(module, [{**run, **setting}], HOSTS, **dict(env))
+
+
 def race(options: Any) -> None:
-    timed = [dict(task="dense", is_timed=True)]
-    computing = hold({"": learner("none", timed, HOSTS)}, 5)[""]["step"] / 1000
+    computing = step_times({"": timed("none", STEPS_IN_TURN)}, 9, STEPS_IN_TURN)[""] / 1000
     # The link then adds nine times the computation to a step.
     link = Link(8 * DENSE_BYTES * 2 * (HOSTS - 1) / HOSTS / (9 * computing), 0.00025)
-    tried = {
-        name: learner("horovod.tensorflow", [dict(timed[0], fp16=True)], HOSTS, **env)
-        for name, env in HOROVOD.items()
-        if name in (options.setting or HOROVOD)
-    }
-    tried["plain"] = learner("hvd_tf", timed, HOSTS)
-    steps = {k: x["step"] for k, x in hold(on_link(tried, link), options.rounds // 3).items()}
-    plain = steps.pop("plain")
-    best = min(steps, key=steps.__getitem__)
-
-    def racer(module: str, env: Any = (), **setting: Any) -> Contender:
-        run = dict(task="dense", steps=RACE_STEPS, steps_between_tests=32, **setting)
-        return learner(module, [run], HOSTS, **dict(env))
+    settings = options.setting or list(HOROVOD)
+    tried = {x: timed("horovod.tensorflow", 3, HOROVOD[x], fp16=True) for x in settings}
+    tried = {**(tried if len(tried) > 1 else {}), "plain": timed("hvd_tf", 3)}
+    steps = step_times(on_link(tried, link), 5, 3)
+    plain, best = steps["plain"], min(settings, key=lambda name: steps.get(name, 0))
 
     racers = {f"Horovod, fp16, {best}": racer("horovod.tensorflow", HOROVOD[best], fp16=True)}
     racers.update({f"hvd_tf, {title(x)}": racer("hvd_tf", **x) for x in RACERS})
     racers = on_link(racers, link)
     racers["hvd_tf, plain averaging, no link"] = racer("hvd_tf")._replace(layout=HOSTS)
-    results: Any = hold(racers, 0)
-    curves = {
-        k: [x[:2] for x in run["curve"]] for k, each in results.items() for run in each.values()
-    }
+    curves = {k: _curve(x) for k, x in hold(racers, RACE_STEPS // STEPS_IN_TURN).items()}
     times = {name: _time_to_target(curve) for name, curve in curves.items()}
     horovod, *_, unlinked = times.values()
     rows = [
@@ -85,20 +89,26 @@ def race(options: Any) -> None:
             name,
             own or "never",
             *(x / own if x and own else "" for x in (horovod, unlinked)),
-            100 * curves[name][-1][1],
+            len(curves[name]) * STEPS_IN_TURN,
         ]
         for name, own in times.items()
     ]
     print_table(
         f"{HOSTS} hosts, {link.bits_per_second / 1e9:.2g} Gbit/s, on which a plain step takes "
         f"{plain:.3g} ms, and its computation {computing * 1000:.3g}",
-        ["Job", f"Seconds to {TARGET:.0%}", "Ratio to Horovod", "To no link", "Last accuracy in %"],
+        ["Job", f"Seconds to {TARGET:.0%}", "Ratio to Horovod", "To no link", "Steps"],
         rows,
     )
     if options.plot:
         import plot
 
         plot.curves({k.replace("`", ""): x for k, x in curves.items()}, TARGET, options.plot)
+
+
+def _curve(figures: Dict[str, Any]) -> List[Any]:
+    """The seconds of training and the accuracy, after each turn."""
+    turns, run = figures.values()
+    return list(zip(np.cumsum(turns.rounds) / 1000, run["accuracy"]))
 
 
 def _time_to_target(curve: List[List[float]]) -> Optional[float]:

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import resource
 import sys
 import time
 from typing import Any, Callable, Dict, List, Tuple
@@ -43,7 +42,7 @@ class Case:
         return variable
 
     def allreduces(self) -> Work:
-        shapes, depth = {**cases.TABLE, **cases.GROWTH}[self.name]
+        shapes, depth = cases.TABLE[self.name]
         outputs = []
         for index, shape in enumerate(shapes):
             start = tf.placeholder(tf.float32, shape)
@@ -183,17 +182,6 @@ class Case:
         return self.other_collective() if self.name in cases.OTHERS else self.allreduces()
 
 
-def bytes_on_link() -> int:
-    comm.Barrier()
-    with open("/proc/self/net/dev") as table:
-        return sum(int(line.split()[9]) for line in table if line.split()[0] == "eth0:")
-
-
-def resident_mib() -> float:
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * resource.getpagesize() / 2**20
-
-
 def config() -> Any:
     threads = int(os.environ.get("SESSION_THREADS", 0))
     result = tf.ConfigProto(intra_op_parallelism_threads=threads)
@@ -203,25 +191,18 @@ def config() -> Any:
     return result
 
 
-def measure(hvd: Any, name: str) -> Dict[str, float]:
-    start = time.perf_counter()
+def measure(hvd: Any, name: str) -> None:
     case = Case(hvd, name)
     with tf.name_scope(f"case{sys.argv.index(name)}"):  # Horovod's names must be new
         outputs, check = case.build()
     step = tf.group(outputs)
-    figures = {f"{name}: building": (time.perf_counter() - start) * 1000}
     with tf.Session(config=config()) as session:
         session.run(case.initializers, case.feeds)
         # TensorFlow runs an op in line only once it has found it cheap, in about a hundred steps.
         for _ in range(200 if name == cases.SMALL_VARIABLES else 0):
             session.run(step)
-        before = resident_mib()
         cases.take_turns(cases.unsharded(name), lambda: session.run(step), comm)
-        figures[f"{name}: memory"] = resident_mib() - before
-        before = bytes_on_link()
         cases.require(check(session), name)
-        figures[f"{name}: link"] = bytes_on_link() - before
-    return figures
 
 
 def main(module: str, *names: str) -> None:
@@ -229,12 +210,9 @@ def main(module: str, *names: str) -> None:
     if module != "none":
         hvd = importlib.import_module(module)
         hvd.init()
-        hvd.Compression  # noqa: B018  (loads the ops, outside the time for building)
-    figures = {}
     for name in names:
         with tf.Graph().as_default():
-            figures.update(measure(hvd, name))
-    cases.publish(figures, rank)
+            measure(hvd, name)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ import importlib
 import json
 import sys
 import time
-from typing import Any, Dict, NamedTuple
+from typing import Any, Dict, List, NamedTuple
 
 import cases
 import graph_steps
 import numpy as np
 import tensorflow.compat.v1 as tf
-from graph_steps import rank, size
+from graph_steps import comm, rank, size
 from learning_tasks import TASKS
 
 
@@ -24,8 +24,16 @@ class Run(NamedTuple):
     sync_every: int = 1
     fp16: bool = False
     steps: int = 0  # by default, the task's
-    steps_between_tests: int = 0  # by default, there is one test, at the end
-    is_timed: bool = False  # then it only takes turns at steps
+    steps_in_turn: int = 0  # by default it takes no turns, and is tested only at the end
+    is_tested: bool = True  # after each turn
+    target: float = 1.0  # an accuracy, after which it passes its turns
+
+
+def bytes_on_link() -> int:
+    """Those that this host has sent, once all ranks have come here."""
+    comm.Barrier()
+    with open("/proc/self/net/dev") as table:
+        return sum(int(line.split()[9]) for line in table if line.split()[0] == "eth0:")
 
 
 def distributed(hvd: Any, optimizer: Any, run: Run) -> Any:
@@ -51,42 +59,39 @@ def train(hvd: Any, run: Run) -> Dict[str, Any]:
     warmup = tf.minimum(tf.cast(counter + 1, tf.float32) / task.warmup_steps, 1)
     optimizer = task.optimizer(warmup * tf.train.cosine_decay(task.rate, counter, steps))
     update = distributed(hvd, optimizer, run).minimize(loss, counter)
-    join = hvd.join() if run.sync_every > 1 else tf.no_op()
+    join = hvd.join() if run.sync_every > 1 else None
     numbers = np.random.RandomState([run.seed, rank])
     own = np.arange(rank, len(all_labels), size)
 
-    def step() -> None:
-        chosen = numbers.choice(own, task.batch)
-        session.run(update, {inputs: all_inputs[chosen], labels: all_labels[chosen]})
+    result: Dict[str, List[float]] = {"accuracy": [], "loss": [], "bytes": []}
+    starts = iter(range(0, steps, run.steps_in_turn or steps))
+
+    def turn() -> float:
+        if comm.bcast(max(result["accuracy"], default=0)) >= run.target:
+            return 0
+        left = steps - next(starts)
+        count = min(run.steps_in_turn or steps, left)
+        before, start = bytes_on_link(), time.perf_counter()
+        for _ in range(count):
+            chosen = numbers.choice(own, task.batch)
+            session.run(update, {inputs: all_inputs[chosen], labels: all_labels[chosen]})
+        if count == left and run.sync_every > 1:
+            session.run(join)
+        result["bytes"].append(bytes_on_link() - before)
+        seconds = time.perf_counter() - start
+        if rank == 0 and run.is_tested:
+            scores = session.run([accuracy, loss], dict(zip([inputs, labels], test)))
+            for name, score in zip(["accuracy", "loss"], scores):
+                result[name].append(float(score))
+        return seconds
 
     with tf.Session(config=graph_steps.config()) as session:
         session.run(tf.global_variables_initializer())
-        if run.is_timed:
-            cases.take_turns("step", step, graph_steps.comm)
-            return {}
-        curve, seconds, sent = [], 0.0, 0
-        period = run.steps_between_tests or steps
-        for done in range(0, steps, period):
-            before, start = graph_steps.bytes_on_link(), time.perf_counter()
-            for _ in range(min(period, steps - done)):
-                step()
-            if done + period >= steps:
-                session.run(join)
-            seconds += time.perf_counter() - start
-            sent += graph_steps.bytes_on_link() - before
-            if rank == 0:
-                curve.append(
-                    [
-                        seconds,
-                        *map(
-                            float, session.run([accuracy, loss], dict(zip([inputs, labels], test)))
-                        ),
-                    ]
-                )
+        cases.serve_turns("turn", turn, comm) if run.steps_in_turn else turn()
         weights = np.concatenate(session.run(tf.trainable_variables()), None)
-    everyones = graph_steps.comm.allgather(weights.tobytes())
+    everyones = comm.allgather(weights.tobytes())
     cases.require(not hvd or everyones[rank] == everyones[0], "the ranks' weights")
-    return {"curve": curve, "bytes": sent}
+    return result
 
 
 def main(module: str, *runs: str) -> None:

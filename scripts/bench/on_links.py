@@ -4,7 +4,7 @@ from typing import Any, Dict, List
 
 import cases
 import network_model
-from against_horovod import HEADER, HOROVOD, both, ours, rows_of
+from against_horovod import HOROVOD, both, ours, rows_of
 from cases import CHAIN, OVERLAP, RESNET, TABLE
 from contest import Contender, Figures, hold, print_table
 from harness.hosts import Link
@@ -55,14 +55,16 @@ def links(options: Any) -> None:
     small = [name for name in names if name in SMALL]
     for hosts in options.hosts:
         link, layout = LINKS[hosts], one_rank_each(hosts)
-        settings = SETTINGS_FOR_MANY if hosts > 2 else list(HOROVOD)
+        settings = options.setting or (SETTINGS_FOR_MANY if hosts > 2 else list(HOROVOD))
         contenders = on_link(both(names, layout, settings), link)
-        times = hold({**contenders, "no link": ours(small, layout)}, options.rounds)
+        if small:
+            contenders["no link"] = ours(small, layout)
+        times = hold(contenders, options.rounds)
         rows = []
         for name, mine, _, best, setting, _, ratio in rows_of(times, names):
             shares: List[Any] = [100 * limit_ms(name, hosts, link) / ms for ms in (mine, best)]
             shares = shares if name in LARGE else ["", ""]
-            model = predicted_ms(name, hosts, link, times["no link"])
+            model = predicted_ms(name, hosts, link, times.get("no link", {}))
             rows.append([name, mine, shares[0], best, shares[1], setting, ratio, model])
         header = ["Case", "hvd_tf", "% of limit", "Horovod, best", "% of limit", "Its setting"]
         title = f"{hosts} hosts, {link.bits_per_second / 1e9:g} Gbit/s, {link.delay * 1000:g} ms"
@@ -70,24 +72,8 @@ def links(options: Any) -> None:
 
 
 def network(options: Any) -> None:
-    uneven_hosts(options.rounds)
     each_collective(options.rounds)
     overlap(options.rounds)
-    names = [CHAIN, RESNET]
-    times = hold(
-        both(names, "1+1", ["defaults", "cycle 0, one thread", "cycle 0.1, fusion 2 MB"]),
-        options.rounds,
-    )
-    print_table("Two hosts, with no limit and no delay", HEADER, rows_of(times, names))
-
-
-def uneven_hosts(rounds: int) -> None:
-    times = hold(on_link({"hvd_tf": ours(LARGE, "1+2+3")}, FAST), rounds)["hvd_tf"]
-    print_table(
-        "3 hosts with 1, 2 and 3 ranks, 1 Gbit/s, 2.5 ms",
-        ["Case", "hvd_tf", "% of limit"],
-        [[name, times[name], 100 * limit_ms(name, 3, FAST) / times[name]] for name in LARGE],
-    )
 
 
 def each_collective(rounds: int) -> None:

@@ -1,6 +1,6 @@
 """The suites for collectives inside XLA."""
 
-from typing import Any
+from typing import Any, List
 
 import cases
 import numpy as np
@@ -11,9 +11,9 @@ from on_links import on_link
 from series import Series
 
 
-def contender(case: str, is_compiled: bool, layout: Any = 2) -> Contender:
+def contender(case: str, is_compiled: bool, layout: Any = 2, **env: str) -> Contender:
     # Compiling a collective changes malloc's thresholds, so all get them.
-    return Contender("xla_steps.py", [case, str(int(is_compiled))], layout, KEPT_HEAP)
+    return Contender("xla_steps.py", [case, str(int(is_compiled))], layout, {**KEPT_HEAP, **env})
 
 
 def xla(options: Any) -> None:
@@ -30,16 +30,19 @@ def xla(options: Any) -> None:
 
 
 def xla_overlap(options: Any) -> None:
-    alone = {"no communication": contender("alone", True)}
-    trial: Any = hold(alone, 7)["no communication"]["step"]
-    seconds = min(trial.rounds) / 1000
-    link = Link(8 * cases.total_bytes(cases.BACKWARD_SHAPES) / seconds, 0.0025)
-    linked = {"compiled": contender("backward", True, "1+1")}
-    linked["uncompiled"] = contender("backward", False, "1+1")
-    times = hold({**alone, **on_link(linked, link)}, options.rounds)
-    computing: Any = times["no communication"]["step"]
-    longer = Series(np.maximum(computing.rounds, seconds * 1000))
-    rows = [["the gradients at the link's rate", seconds * 1000, seconds * 1000 / longer]]
-    rows += [[name, each["step"], each["step"] / longer] for name, each in times.items()]
-    title = f"A compiled backward pass on 2 hosts, {link.bits_per_second / 1e9:.2g} Gbit/s, 2.5 ms"
-    print_table(title, ["Step", "ms", "Times the longer part"], rows)
+    header = ["Gbit/s", "Computing", "On the link", "The step", "Times the longer of the two"]
+    rows = [overlap(str(count), options.rounds) for count in cases.BACKWARD_ROWS]
+    print_table("A compiled backward pass on 2 hosts, 2.5 ms", header, rows)
+
+
+def overlap(rows: str, rounds: int) -> List[float]:
+    """On the link whose rate makes the gradients take as long as the backward pass does."""
+    alone = {"alone": contender("alone", True, BACKWARD_ROWS=rows)}
+    trial: Any = hold(alone, 5)["alone"]["step"]
+    on_the_link = min(trial.rounds)
+    link = Link(8000 * cases.total_bytes(cases.BACKWARD_SHAPES) / on_the_link, 0.0025)
+    linked = on_link({"linked": contender("backward", True, "1+1", BACKWARD_ROWS=rows)}, link)
+    times: Any = hold({**alone, **linked}, rounds)
+    computing, step = times["alone"]["step"], times["linked"]["step"]
+    longer = Series(np.maximum(computing.rounds, on_the_link))
+    return [link.bits_per_second / 1e9, computing, on_the_link, step, step / longer]

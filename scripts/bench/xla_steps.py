@@ -1,6 +1,7 @@
 """Times a step outside XLA or inside. Usage: xla_steps.py gradients|training|backward|alone 0|1"""
 
 import functools
+import os
 import sys
 from typing import Any, Callable, Dict
 
@@ -46,7 +47,7 @@ def training(jit_compile: bool) -> Callable[[], Any]:
 
 def backward(jit_compile: bool, is_alone: bool = False) -> Callable[[], Any]:
     """Only the backward pass of each layer computes, since nothing could hide a forward one."""
-    rows, width = cases.BACKWARD_ROWS, cases.BACKWARD_SHAPES[0][0]
+    rows, width = int(os.environ["BACKWARD_ROWS"]), cases.BACKWARD_SHAPES[0][0]
     inputs = tf.Variable(tf.fill([rows, width], (comm.rank + 1) / rows))
     weights = [tf.Variable(tf.eye(width)) for _ in cases.BACKWARD_SHAPES]
 
