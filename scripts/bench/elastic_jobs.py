@@ -77,7 +77,7 @@ def under_kills(kills: int) -> List[Any]:
                 time.sleep(max(0, starts[-1] + KILL_PERIOD - time.time()))
             steps = [(event["time"], event["step"]) for event in job.events("step")]
             if job.output.count("hands over its state") < kills or "first line" in job.output:
-                sys.exit(job.output[-6000:])
+                sys.exit("\n".join(x for x in job.output.splitlines() if x.startswith("hvdrun")))
     times = sorted(
         {step: when for when, step in reversed(steps)}.values()
     )  # when each was first done

@@ -22,8 +22,8 @@ v1 = tf.compat.v1
 MODELS = {"10 million weights": cases.WIDTHS, "200,000 weights": [784, 256, 10]}
 
 
-def in_session(widths: List[int], work: Callable[[Callable[[], Any]], Any]) -> Any:
-    """``work`` gets a function that takes a step, and returns the global step after it."""
+def in_session(widths: List[int], work: Callable[[Callable[[], Any], int], Any]) -> Any:
+    """``work`` gets a function that takes a step and returns the global step, and its start."""
     with tf.Graph().as_default():
         x, labels = cases.batch(hvd.rank())
         for rows, columns in zip(widths, widths[1:]):
@@ -37,7 +37,7 @@ def in_session(widths: List[int], work: Callable[[Callable[[], Any]], Any]) -> A
             train = step.read_value()
         hooks = [v1.train.StopAtStepHook(last_step=2**62)]
         with hvd.MonitoredTrainingSession(hooks=hooks) as session:
-            return work(lambda: session.run(train))
+            return work(lambda: session.run(train), session.run(step))
 
 
 def in_fit(widths: List[int], case: str) -> None:
@@ -89,15 +89,18 @@ def say(event: str, step: int) -> None:
     print("@" + json.dumps(dict(place, event=event, step=int(step), time=time.time())))
 
 
-def endless(step: Callable[[], Any]) -> None:
-    is_first = True
+def endless(step: Callable[[], Any], start: int) -> None:
+    """A flag for the first step would be a state in Python, which no restart hands over."""
     while True:
         done = step()
-        if is_first:
+        if done == start + 1:
             say("trains", done)
-        is_first = False
         if hvd.rank() == 0:
             say("step", done)
+
+
+def in_turns(case: str, step: Callable[[], Any], start: int) -> None:
+    cases.take_turns(case, step, Comm())
 
 
 hvd.init()
@@ -106,6 +109,6 @@ if sys.argv[1] == "endless":
 threads = max(1, len(os.sched_getaffinity(0)) // hvd.local_size())
 tf.config.threading.set_intra_op_parallelism_threads(threads)
 for size, widths in MODELS.items():
-    in_session(widths, functools.partial(cases.take_turns, f"session, {size}", comm=Comm()))
+    in_session(widths, functools.partial(in_turns, f"session, {size}"))
 for size, widths in MODELS.items():
     in_fit(widths, f"Keras, {size}")
