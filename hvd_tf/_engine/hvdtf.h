@@ -92,7 +92,7 @@ typedef struct {
   size_t tensor_count;
   const char* const* labels; /* texts on which the ranks must agree, such as variable names */
   size_t label_count;
-  const int32_t* splits; /* alltoall: the rows for each member, or null for equal blocks */
+  const int32_t* splits; /* alltoall: each tensor's rows for each member. Null if they are equal */
   size_t split_count;
   int32_t* answer; /* host memory. alltoall: the rows from each member. join: the last rank */
   /* Send and receive. If set, `receipt` gets the peer and then the message's number, which is the

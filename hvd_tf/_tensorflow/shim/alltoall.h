@@ -1,4 +1,5 @@
 // Sends each member its own block of rows. With `equal`, the input `splits` is ignored.
+// With several tensors, both kinds of splits list those of one tensor after another's.
 #pragma once
 
 #include "collective.h"
@@ -6,8 +7,9 @@
 namespace hvdtf_shim {
 
 inline Status alltoall_shapes(InferenceContext* c) {
-  c->set_output(1, c->Vector(c->UnknownDim()));
-  return with_other_rows(c, 1);
+  const int count = c->num_outputs() - 1;
+  c->set_output(count, c->Vector(c->UnknownDim()));
+  return with_other_rows(c, count);
 }
 
 REGISTER_COLLECTIVE("HvdTfAlltoall")
@@ -38,7 +40,8 @@ class AlltoallKernel : public CollectiveKernel {
     // The size is negative for an unknown set, which the engine then reports.
     const int size = std::max(0, hvdtf_query("size", request.process_set));
     tf::Tensor* received;
-    TF_RETURN_IF_ERROR(context->allocate_output(context->num_outputs() - 1, {size}, &received));
+    const int count = context->num_outputs() - 1;
+    TF_RETURN_IF_ERROR(context->allocate_output(count, {count * size}, &received));
     request.answer = received->flat<int32_t>().data();
     outputs.have_other_rows = true;
     return Status();
