@@ -94,5 +94,12 @@ prepare() {
       HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITHOUT_GLOO=1 \
         pip install --quiet --no-build-isolation horovod==0.28.1
       ;;
+    addons)
+      activate addons 3.11
+      need_open_mpi
+      install_checkout '' psutil 'tensorflow==2.15.*' tensorflow-recommenders-addons==0.7.2
+      HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITHOUT_GLOO=1 \
+        pip install --quiet --no-build-isolation horovod==0.28.1
+      ;;
   esac
 }

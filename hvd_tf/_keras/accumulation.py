@@ -8,6 +8,8 @@ from hvd_tf._keras.compat import Keras
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import allreduce, keys
+from hvd_tf._tensorflow.tables import gradients, parts
+from hvd_tf._tensorflow.training import sums
 from hvd_tf._tensorflow.training.accumulation import Accumulator, Reduce, after
 from hvd_tf._tensorflow.training.exchange import GradientExchange
 
@@ -63,16 +65,21 @@ class KerasAccumulator(Accumulator):
         unused = {key for key in others - used if _has_fixed_shape(self._sources[key])}
         self._ever_unused |= unused
         grads = [
-            tf.zeros(source.shape, source.dtype) if key in unused else grad
-            for grad, source, key in zip(grads, sources, ids)
+            self._no_gradient(self._sources[key]) if key in unused else grad
+            for grad, key in zip(grads, ids)
         ]
         # Which variables were used is summed over passes and ranks, as one more gradient.
         *results, uses = self.add(
             [*grads, tf.constant([float(key in used) for key in self._sources])],
             [*(self._sources[key] for key in ids), self._latest_uses],
-            lambda sums, of: [*reduce(sums[:-1], of[:-1]), self._on_any_rank(sums[-1])],
+            lambda totals, of: [*reduce(totals[:-1], of[:-1]), self._on_any_rank(totals[-1])],
         )
         return results, Pass(self, self.is_last_pass([uses]), uses, unused)
+
+    def _no_gradient(self, source: Any) -> Any:
+        if parts.of(source) or isinstance(self._sums.get(id(source)), sums.Rows):
+            return sums.no_rows(source, tf.int64, tf.constant(list(source.shape), tf.int64))
+        return tf.zeros(source.shape, source.dtype)
 
     def _note_use(self, used: Set[int]) -> None:
         self._ever_used |= used
@@ -87,14 +94,14 @@ class KerasAccumulator(Accumulator):
         shared = [place for place, local in enumerate(is_local) if not local]
         base = f"{self._exchange.prefix()}uses of {len(shared)} variables"
         set_id = id_of(self.options.process_set)
-        (sums,) = allreduce.by_key([tf.gather(uses, shared)], base, set_id, reductions.Sum)
-        return uses + tf.scatter_nd([[place] for place in shared], sums, [len(is_local)])
+        (counts,) = allreduce.by_key([tf.gather(uses, shared)], base, set_id, reductions.Sum)
+        return uses + tf.scatter_nd([[place] for place in shared], counts, [len(is_local)])
 
     def hand_out(self, counted: Pass, grads: Sequence[Any]) -> List[Any]:
         """Stores the pass, for a script that applies its gradients in another function."""
         writes = [self._latest_uses.assign(counted.uses), self._is_unapplied.assign(True)]
         with after(writes):
-            return [None if grad is None else tf.identity(grad) for grad in grads]
+            return list(map(sums.identity, grads))
 
     def latest(self, grads: Sequence[Any]) -> Tuple[Pass, Any]:
         """The pass that was handed out last, and a tensor: whether it is still to be applied."""
@@ -108,8 +115,14 @@ class KerasAccumulator(Accumulator):
         with after([write]):
             return counted._replace(is_last=tf.identity(counted.is_last))
 
-    def _meanwhile(self, grad: Any) -> Any:
-        return tf.zeros_like(grad)  # the same on all ranks, as reduced gradients are
+    def _meanwhile(self, grad: Any, source: Any) -> Any:
+        """Zeros, which are the same on all ranks, as reduced gradients are."""
+        part = parts.of(source)
+        if part:
+            return gradients.zero(part)
+        if isinstance(grad, tf.IndexedSlices):
+            return sums.no_rows(grad, grad.indices.dtype, grad.dense_shape)
+        return tf.zeros_like(grad)
 
     def _zeros(self, name: str, shape: Any, dtype: Any) -> Any:
         return self._keras.zeros(f"accumulated_{name}", shape, dtype)

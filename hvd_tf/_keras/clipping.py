@@ -1,4 +1,4 @@
-"""``global_clipnorm`` for a model with local variables.
+"""``global_clipnorm`` for a model with local variables or sharded tables.
 
 Keras would take the norm of this rank's gradients, so each rank would scale the shared ones by
 another factor. The norm of one process includes every rank's local gradients.
@@ -11,6 +11,7 @@ from hvd_tf._core.process_sets import id_of
 from hvd_tf._keras.compat import optimizers
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import raw
+from hvd_tf._tensorflow.tables import parts
 from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 _MARGIN = 1 - 1e-6  # keeps the result under the limit, so that Keras' own clipping leaves it alone
@@ -27,15 +28,23 @@ def before(
 
 
 def _clipped(exchange: GradientExchange, grads: List[Any], sources: List[Any], limit: Any) -> Any:
-    """Takes reduced gradients. Without local ones, it leaves the clipping to Keras."""
+    """Takes reduced gradients. Without such variables, it leaves the clipping to Keras."""
     present = [(grad, exchange.is_local(x)) for grad, x in zip(grads, sources) if grad is not None]
     local = [grad for grad, is_local in present if is_local]
     shared = [grad for grad, is_local in present if not is_local]
-    if not (local and shared and exchange.reduces_gradients()):
+    has_tables = any(grad is not None and parts.of(x) for grad, x in zip(grads, sources))
+    if not (((local and shared) or has_tables) and exchange.reduces_gradients()):
         return grads
-    base = f"{exchange.prefix()}norm of the local gradients"
-    set_id = id_of(exchange.options.process_set)
-    mine = tf.linalg.global_norm(local) ** 2
-    everyones = raw.run("allreduce", base, set_id, tensors=[mine], reduction=reductions.Sum)[0]
-    norm = tf.sqrt(tf.linalg.global_norm(shared) ** 2 + everyones)
-    return tf.clip_by_global_norm(grads, limit * _MARGIN, norm)[0]
+
+    def combined(what: str, squares: Any, op: int) -> Any:
+        base, set_id = f"{exchange.prefix()}norm of {what}", id_of(exchange.options.process_set)
+        return raw.run("allreduce", base, set_id, tensors=[squares], reduction=op)[0]
+
+    squares = tf.linalg.global_norm(shared) ** 2
+    if has_tables:  # each rank has summed a table's rows in another order
+        squares = combined("the gradients", squares, reductions.Max)
+    if local:
+        squares += combined(
+            "the local gradients", tf.linalg.global_norm(local) ** 2, reductions.Sum
+        )
+    return tf.clip_by_global_norm(grads, limit * _MARGIN, tf.sqrt(squares))[0]

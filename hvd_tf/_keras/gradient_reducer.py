@@ -21,6 +21,7 @@ from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import keys, raw
 from hvd_tf._tensorflow.reduced_gradients import Origin, Reduction, values_of
+from hvd_tf._tensorflow.tables import gradients, parts
 from hvd_tf._tensorflow.training import assertions, fingerprints, variable_names
 from hvd_tf._tensorflow.training.accumulation import densified
 from hvd_tf._tensorflow.training.exchange import GradientExchange, Split, divided
@@ -44,6 +45,10 @@ _UNKNOWN_PASS = (
     "With backward_passes_per_step, the optimizer cannot know which pass these gradients belong "
     "to: they were changed or passed on, and those of the latest compute_gradients have been "
     "applied. Apply each call's gradients before the next call, or do all in one tf.function."
+)
+_REDUCED_ROWS = (
+    "With backward_passes_per_step, the sparse gradient of {!r} must not be reduced in each pass. "
+    "Give the optimizer the gradients of a plain tape, or pass sparse_as_dense=True."
 )
 
 
@@ -113,7 +118,7 @@ class GradientReducer:
             split = Split(fresh)
         passes = self._own_passes(grads, known, is_same)
         if not passes:
-            with self.exchange.merging_rows(optimizers.sums_repeated_rows(optimizer)):
+            with self.exchange.in_whole_step(optimizers.sums_repeated_rows(optimizer)):
                 grads, passes = self._reduce_or_accumulate(
                     grads, sources, found, is_same, names, split
                 )
@@ -173,6 +178,8 @@ class GradientReducer:
     def _may_be_from_script(self, grad: Any, source: Any) -> bool:
         if self.exchange.is_local(source) or not self.exchange.reduces_gradients():
             return False
+        if parts.of(source):  # its rows would be refused
+            return False
         since = self._applied_at.get(id_of_variable(source), self._made_at)
         return reduced_gradients.may_be_from_script(
             grad, source, self.options.process_set, since, self._made_at
@@ -186,7 +193,11 @@ class GradientReducer:
         is_same: Any = True
         shared = [i for i in found.doubtful if not self.exchange.is_local(sources[i])]
         compared = shared + found.untraceable
-        if compared and self.exchange.reduces_gradients():
+        tables = [(grads[i], parts.of(sources[i])) for i in shared if parts.of(sources[i])]
+        if tables:
+            # Its rows say it. After clipping by a norm, the other gradients may differ in one bit.
+            is_same = gradients.was_sent(*tables[0])  # type: ignore[arg-type]
+        elif compared and self.exchange.reduces_gradients():
             base = f"{self.name or 'optimizer'}/fingerprints of {len(compared)} gradients"
             set_id, values = id_of(self.options.process_set), [grads[i] for i in compared]
             same = fingerprints.are_same_on_all_ranks(values, base, set_id)
@@ -262,8 +273,11 @@ class GradientReducer:
                 local = {i for i in known if self.exchange.is_local(sources[i])}
                 grads = list(grads)
                 shared = sorted(known - local) if self.exchange.reduces_gradients() else []
+                shared = [i for i in shared if not parts.of(sources[i])]  # whose rows stay put
                 gain = self._gain(sources) if shared else None
                 for i in shared:
+                    if isinstance(densified(grads[i], sources[i], self.options), tf.IndexedSlices):
+                        raise ValueError(_REDUCED_ROWS.format(compat.variable_path(sources[i])))
                     is_reduced = True if i in found.reduced else is_same
                     grads[i] = divided(grads[i], v1.where_v2(is_reduced, gain, 1.0))
                 reduce = functools.partial(reduce_except, local)
@@ -279,7 +293,7 @@ class GradientReducer:
 
             settled = compat.cond(
                 is_same,
-                lambda: [densified(grads[i], self.options) for i in found.doubtful],
+                lambda: [densified(grads[i], sources[i], self.options) for i in found.doubtful],
                 reduce_doubtful,
             )
             by_index = dict(zip(found.doubtful, settled))

@@ -6,12 +6,17 @@ from typing import Any, Dict, List, Sequence
 
 from hvd_tf._core import job, objects, reductions
 from hvd_tf._core.process_sets import global_process_set
-from hvd_tf._keras import compat, replica_check
+from hvd_tf._keras import compat, replica_check, table_updates
 from hvd_tf._keras.compat import copying, models, optimizers
 from hvd_tf._keras.subclassing import reducer_of
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.training import replica_set, variable_marks, variable_names, variables
+from hvd_tf._tensorflow.training import (
+    replica_set,
+    variable_marks,
+    variable_names,
+    variables,
+)
 
 
 def key(model: Any, what: str) -> str:
@@ -92,12 +97,16 @@ def broadcast(model: Any, root_rank: int, local: Sequence[Any]) -> None:
     """Broadcasts the weights and the optimizer's state. In a v1 graph, other variables too."""
     # A rank that has loaded its optimizer has the slots, and the others may not have them yet.
     optimizers.build_for(model.optimizer, model)
-    # Keras 2 lists a lookup table among the weights.
-    own = [*filter(tf_compat.is_variable, model.weights), *optimizers.variables_of(model.optimizer)]
+    reducer, inner = reducer_of(model.optimizer), optimizers.innermost(model.optimizer)
+    if reducer:
+        table_updates.check(model.optimizer, model.trainable_weights, reducer.options)
+    weights = list(filter(tf_compat.is_variable, model.weights))  # Keras 2 lists lookup tables too
+    # A restore makes slots in the checkpoint's order, and ranks may have to pair them by position.
+    slots = [x for y in weights for _, x in sorted(optimizers.named_slots(inner, y).items())]
+    own = [*weights, *slots, *optimizers.variables_of(model.optimizer)]
     shared, name = variables.flatten(without_local(own, model, local)), key(model, "model")
     for variable in local:
         variable_marks.note_sharing(variable, 0, False)
-    reducer = reducer_of(model.optimizer)
     if reducer:
         replicas = replica_check.replicas_of(model.optimizer, reducer.exchange)
         replicas.non_trainable = list(filter(tf_compat.is_variable, model.non_trainable_weights))

@@ -11,7 +11,7 @@ from hvd_tf._tensorflow.training import replica_set
 
 @functools.lru_cache(maxsize=None)
 def add_to_every_fit(keras: Keras) -> None:
-    callbacks.put_first(keras, _FinishRounds)
+    callbacks.rearrange(keras, lambda given: [_FinishRounds(), *given])
 
 
 def finish(model: Any, even_if_empty: bool = False) -> None:

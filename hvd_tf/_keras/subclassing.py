@@ -4,7 +4,15 @@ import functools
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import clipping, compat, replica_check, round_ends, sharding, symbolic
+from hvd_tf._keras import (
+    clipping,
+    compat,
+    replica_check,
+    round_ends,
+    sharding,
+    symbolic,
+    table_updates,
+)
 from hvd_tf._keras.compat import models, old_clipping, optimizers
 from hvd_tf._keras.gradient_reducer import GradientReducer
 from hvd_tf._keras.updates import update_on_last_pass
@@ -63,6 +71,7 @@ def _subclass(base: Any, is_inner: bool, options: ReductionOptions, name: Option
             members.update(symbolic.members(base))
         if options.sharded:
             members.update(sharding.members(base))
+        members.update(table_updates.members(base, members))
     if options.passes > 1 and hasattr(base, "finalize_variable_values"):
         members["finalize_variable_values"] = _finalizing(base.finalize_variable_values, options)
     for each in optimizers.stepping_methods(base):
@@ -138,7 +147,7 @@ def _stepping(method: Any) -> Any:
     @tf_compat.entry_point
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         exchange = optimizers.innermost(self)._hvd_tf_reducer.exchange
-        with exchange.merging_rows(optimizers.sums_repeated_rows(self)):
+        with exchange.in_whole_step(optimizers.sums_repeated_rows(self)):
             return method(self, *args, **kwargs)
 
     return step
@@ -204,6 +213,8 @@ def _apply(
 ) -> Any:
     reducer = reducer_of(optimizer)
     if reducer:
+        updated = [source for grad, source in zip(grads, sources) if grad is not None]
+        table_updates.check(optimizer, updated, reducer.options)
         update = clipping.before(update, optimizer, reducer.exchange, sources)
         update = old_clipping.before(update, optimizer)
     if reducer is None or reducer.is_applying or all(grad is None for grad in grads):

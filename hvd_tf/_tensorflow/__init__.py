@@ -15,6 +15,7 @@ from hvd_tf._tensorflow.ops import (  # noqa: F401
     reducescatter,
     send_receive,
 )
+from hvd_tf._tensorflow.tables import gradients  # noqa: F401
 from hvd_tf._tensorflow.xla import clusters, functions
 
 compat.watch_functions(functions.on_definition, functions.on_call)

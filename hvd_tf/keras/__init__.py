@@ -2,6 +2,7 @@
 
 from hvd_tf._combine_metrics import combine_metrics as combine_metrics
 from hvd_tf._core.basics import *
+from hvd_tf._keras.embedding import ShardedEmbedding as ShardedEmbedding
 from hvd_tf._keras.evaluation import evaluate as evaluate
 from hvd_tf._keras.optimizer import (
     DistributedOptimizer as DistributedOptimizer,
@@ -16,4 +17,6 @@ from hvd_tf._keras.values import (
     reducescatter as reducescatter,
 )
 from hvd_tf._tensorflow.compression import Compression as Compression
+from hvd_tf._tensorflow.tables.parts import whole_tables as whole_tables
+from hvd_tf._tensorflow.tables.saving import saving_tables as saving_tables
 from hvd_tf.keras import callbacks as callbacks, elastic as elastic

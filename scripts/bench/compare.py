@@ -10,6 +10,8 @@ SUITES = {
     **dict.fromkeys(["table", "timeline", "scale"], ("bench", "against_horovod")),
     **dict.fromkeys(["links", "network", "projection"], ("bench", "on_links")),
     **dict.fromkeys(["accuracy", "race"], ("bench", "fewer_bytes")),
+    "tables": ("bench", "sharded_tables"),
+    "addons": ("addons", "sharded_tables"),
     "function": ("latest", "against_others"),
     **dict.fromkeys(["torch", "zero", "ray"], ("torch", "against_others")),
     "recovery": ("torch", "elastic_jobs"),

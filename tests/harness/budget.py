@@ -44,9 +44,11 @@ _IN_CI = [
     (r"test_recipes.py.*(our_supervisor|after_its_update|accumulating_helper|staged_fit)", []),
     (r"test_recipes.py.*step-1-8|test_max_restarts_starts_a_script", []),
     (r"test_recipes.py::(test_fit_takes|.*\[(run_config|standalone_fit)\])", []),
+    (r"test_sharded_tables_resume|test_elastic/test_tables.py::test_an_elastic", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.
     (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),
     (r"test_tensorflow/test_slow_links.py::test_(?!an_e|a_session)", ["tf1.15"]),
+    (r"test_tensorflow/test_table(s|_checkpoints).py::test_(each|options|saving)", ["tf1.15"]),
     (r"test_a_plain_session_loses_a_rank", ["tf1.15"]),
     (r"test_static_sets_and_communicators|test_a_stall_report_names_only_members", ["tf1.15"]),
     (r"test_strip.py::test_the_command|test_the_manuals_job", ["tf1.15"]),

@@ -88,6 +88,7 @@ def test_tensorflows_folders_import_only_those_below():
         "ops",
         "xla",
         "export",
+        "tables",
         "training",
         "session",
     ]

@@ -111,3 +111,24 @@ def test_the_estimators_export_has_the_auc_that_it_printed(tmp_path):
 @pytest.mark.parametrize("layout", [1, 3])
 def test_graphs_saved_at_two_ranks_resume(layout):
     assert run(layout, [TESTS / "programs" / "saved_graph.py", "resume"]).count("resumed") == layout
+
+
+SERVE_CLICKS = """
+import sys, numpy as np, tensorflow.compat.v1 as tf
+with tf.Graph().as_default(), tf.Session() as session:
+    (signature,) = tf.saved_model.load(session, ["serve"], sys.argv[1]).signature_def.values()
+    ids = (np.random.RandomState(0).zipf(1.5, (10_000, 2)) - 1) % 200_000
+    click = session.run(signature.outputs["click"].name, {signature.inputs["ids"].name: ids})
+assert "hvd_tf" not in sys.modules
+print(f"test accuracy: {np.mean((click > 0.5) == (ids.sum(axis=1) % 2 == 0)):.4f}")
+"""
+
+
+@pytest.mark.legs("tf1.15")
+def test_sharded_tables_resume_at_another_size_and_export(tmp_path):
+    command = [EXAMPLES / "sharded_tables.py", "--logdir", tmp_path, "--steps"]
+    early, output = accuracy(run(2, [*command, 100])), run(3, [*command, 300])
+    assert "steps 100 to 300 on 3 ranks" in output and accuracy(output) > max(early, 0.85)
+    serve = [sys.executable, "-c", SERVE_CLICKS, tmp_path / "export"]
+    served = subprocess.run(serve, capture_output=True, text=True, timeout=120, check=True).stdout
+    assert accuracy(served) == pytest.approx(accuracy(output), abs=2e-4)

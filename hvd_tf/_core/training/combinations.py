@@ -113,13 +113,6 @@ REFUSALS = (
         "Use a Keras optimizer.",
     ),
     Refusal(
-        (SPARSE, ACCUMULATION),
-        TENSORFLOW,
-        "The gradient of {variable!r} is sparse, but backward_passes_per_step is {passes}",
-        "The passes are summed in dense variables.",
-        "Pass `sparse_as_dense=True`.",
-    ),
-    Refusal(
         (SPARSE, PREDIVIDE),
         TENSORFLOW,
         "The gradient of {variable!r} is sparse, but gradient_predivide_factor is {factor}",

@@ -15,6 +15,7 @@ import sys
 from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
 
 from hvd_tf._tensorflow.compat import function_name, outermost_graph, tf, v1
+from hvd_tf._tensorflow.training.accumulation import local_zeros
 
 keras = tf.keras  # for what is made before there is any object to go by
 _PACKAGE = re.compile(r"(tensorflow(_core)?\.python\.keras|(tf_)?keras(\.src)?)(?=\.)")
@@ -72,14 +73,8 @@ class Keras(NamedTuple):
 
     def zeros(self, name: str, shape: Any, dtype: Any) -> Any:
         """A variable that no checkpoint holds. It is initialized at once, even in graph mode."""
+        variable = local_zeros(name, shape, dtype)
         with tf.init_scope():
-            variable = v1.Variable(
-                tf.zeros(shape, dtype),
-                False,
-                [v1.GraphKeys.LOCAL_VARIABLES],
-                name=name,
-                use_resource=True,
-            )
             if not tf.executing_eagerly():
                 self.run(variable.initializer)
         return variable

@@ -1,7 +1,7 @@
 """A callback that the ``fit`` of every Keras takes."""
 
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, List
 
 from hvd_tf._keras.compat import Keras, keras, keras_of
 from hvd_tf._tensorflow.compat import tf
@@ -30,16 +30,22 @@ class Callback(keras.callbacks.Callback):  # type: ignore[name-defined]
         return not all(hasattr(getattr(self, f"on_{hook}"), "_is_default") for hook in hooks)
 
 
-def put_first(keras: Keras, make: Callable[[], Callback]) -> None:
-    """Starts every list of callbacks with one of ours, in ``fit`` as in ``evaluate``."""
+def rearrange(keras: Keras, change: Callable[[List[Any]], List[Any]]) -> None:
+    """Passes every list of callbacks through the function, in ``fit`` as in ``evaluate``."""
     callback_list = keras.module("callbacks").CallbackList
     original = callback_list.__init__
 
     @functools.wraps(original)
     def __init__(self: Any, callbacks: Any = None, *args: Any, **kwargs: Any) -> None:
-        original(self, [make(), *tf.nest.flatten(callbacks or [])], *args, **kwargs)
+        original(self, change(tf.nest.flatten(callbacks or [])), *args, **kwargs)
 
     callback_list.__init__ = __init__
+
+
+def saves(keras: Keras, callback: Any) -> bool:
+    """Whether it is one of Keras' own that write checkpoints. Not every Keras has the second."""
+    names = ("ModelCheckpoint", "BackupAndRestore")
+    return any(each.__name__ in names and keras.owns(each) for each in type(callback).__mro__)
 
 
 @functools.lru_cache(maxsize=None)

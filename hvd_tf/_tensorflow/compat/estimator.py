@@ -67,6 +67,17 @@ def _order_the_end() -> None:
     _wrap(monitored_session._MonitoredSession, "_close_internal", close)
 
 
+def rearrange_hooks(change: Callable[[Sequence[Any]], List[Any]]) -> None:
+    """Passes the hooks of every monitored session through the function, before they begin."""
+
+    def __init__(
+        original: Any, session: Any, session_creator: Any, hooks: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(session, session_creator, change(hooks or []), *args, **kwargs)
+
+    _wrap(monitored_session._MonitoredSession, "__init__", __init__)
+
+
 def watch_stop_hooks(callback: Callable[[Any, Any, Any], None]) -> None:
     """Reports each ``StopAtStepHook`` with its session and coordinator, once it knows its end."""
 
@@ -154,6 +165,17 @@ def is_installed() -> bool:
 def saved_step(estimator: Any) -> int:
     """By which ``train`` decides whether ``max_steps`` has been reached."""
     return int(_module("estimator")._load_global_step_from_checkpoint_dir(estimator.model_dir))
+
+
+def wrap_model_fn(wrapper: Callable[[Callable[[], Any], str], Any]) -> None:
+    """The wrapper gets a function that builds the model, and the mode."""
+
+    def adapter(
+        original: Any, self: Any, features: Any, labels: Any, mode: str, config: Any
+    ) -> Any:
+        return wrapper(lambda: original(self, features, labels, mode, config), mode)
+
+    wrap_method("_call_model_fn", adapter)
 
 
 def starts_warm(estimator: Any) -> bool:

@@ -24,7 +24,6 @@ class Wrapper(v1.train.Optimizer):  # type: ignore[name-defined]
     _lookup_dependency = _forwarded("_lookup_dependency")
     _deferred_dependencies = _forwarded("_deferred_dependencies")
     _name_based_restores = _forwarded("_name_based_restores")
-    _create_or_restore_slot_variable = _forwarded("_create_or_restore_slot_variable")
 
 
 def is_scaler(optimizer: Any) -> bool:

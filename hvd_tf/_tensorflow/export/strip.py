@@ -78,6 +78,11 @@ class _Body:
                 node.attr.pop("_output_shapes", None)
                 self._renamed[f"{node.name}:results:0"] = f"{node.name}:output:0"
         ours = [node for node in self._nodes if node.op.startswith(PREFIX)]
+        for node in [node for node in ours if node.op[len(PREFIX) :] in nodes.OF_TABLES]:
+            raise ValueError(
+                f"{node.name!r} belongs to a ShardedEmbedding, of which this graph has a part. "
+                "Build the model inside `with hvd.whole_tables():` to export it."
+            )
         # Closing shares reads the op that opened them, so it goes first.
         for node in sorted(ours, key=lambda node: node.op != f"{PREFIX}CloseShares"):
             self._node, kind = node, node.op[len(PREFIX) :]

@@ -7,6 +7,7 @@ from hvd_tf._tensorflow.compat import tf, v1
 PREFIX = "HvdTf"
 # Saved models hold these names.
 CALL_TARGET, POST_TARGET = b"hvd_tf_stage", b"hvd_tf_post"
+OF_TABLES = ("SplitIds", "OwnIds", "LookedUp", "SplitRows", "OwnRows", "RowsToApply")
 _ORIGINAL = "_hvd_tf_original"
 
 

@@ -94,5 +94,5 @@ def local_size_op(name: Optional[str] = None) -> Any:
     return raw.query("local_size", name=name)
 
 
-for _op_type in raw.LOCAL_OP_TYPES:
+for _op_type in {*raw.LOCAL_OP_TYPES} - {"HvdTfLookedUp"}:
     tf.no_gradient(_op_type)

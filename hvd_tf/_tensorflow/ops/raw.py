@@ -18,7 +18,7 @@ from hvd_tf._tensorflow.ops import (
 )
 
 _LOCAL = ("Query", "Iteration", "Countdown", "Demand", "OpenShares", "OpenRefShares", "CloseShares")
-LOCAL_OP_TYPES = tuple(nodes.PREFIX + name for name in _LOCAL)
+LOCAL_OP_TYPES = tuple(nodes.PREFIX + name for name in (*_LOCAL, *nodes.OF_TABLES))
 
 _ops = build.ops()
 

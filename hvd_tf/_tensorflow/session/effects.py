@@ -9,6 +9,7 @@ from hvd_tf._tensorflow.ops import nodes, raw
 READS = {
     *["Identity", "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "Gather", "GatherV2"],
     *["Shape", "VariableShape", "IsVariableInitialized", "VarIsInitializedOp", "SaveV2"],
+    "HvdTfLookedUp",
 }
 # These pass a variable into a cond or a loop.
 _CARRIERS = {"Identity", "RefIdentity", "Switch", "RefSwitch", "Enter", "RefEnter"}

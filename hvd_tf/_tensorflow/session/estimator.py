@@ -10,7 +10,7 @@ from hvd_tf._core import job
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import estimator as private
 from hvd_tf._tensorflow.compat import tf, v1
-from hvd_tf._tensorflow.session import checkpoint_copies
+from hvd_tf._tensorflow.session import checkpoint_copies, estimator_tables
 from hvd_tf._tensorflow.session.config import session_config
 from hvd_tf._tensorflow.session.join_hook import JoinHook
 from hvd_tf._tensorflow.session.local_checkpoints import RestoringHook
@@ -77,6 +77,7 @@ def _wrap_estimator() -> None:
     private.wrap_evaluation(_evaluate_graph)
     private.wrap_method("predict", _predict)
     private.wrap_export(_export)
+    estimator_tables.enable()
 
 
 def _model_dir(estimator: Any) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Dict, NamedTuple, Tuple
 from hvd_tf._core import job, objects
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import estimator, tf, v1
+from hvd_tf._tensorflow.tables import parts
 from hvd_tf._tensorflow.training import replica_set, variable_values
 from hvd_tf._tensorflow.training.equalizer import Equalizer
 from hvd_tf._tensorflow.training.join import join
@@ -72,7 +73,8 @@ class JoinHook(v1.train.SessionRunHook):  # type: ignore[name-defined]
 def _shared_variables(graph: Any) -> Dict[str, Any]:
     variables = graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
     local = replica_set.local_state(graph, variables)
-    return {compat.variable_path(each): each for each in variables if id(each) not in local}
+    shared = [each for each in variables if id(each) not in local and not parts.of(each)]
+    return {compat.variable_path(each): each for each in shared}
 
 
 def _copy(variables: Dict[str, Any], source: int, session: Any) -> None:

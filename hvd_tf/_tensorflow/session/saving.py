@@ -10,7 +10,7 @@ from typing import Any, List, Sequence
 
 from hvd_tf._core import job, objects
 from hvd_tf._tensorflow.compat import estimator, v1
-from hvd_tf._tensorflow.session import checkpoint_copies
+from hvd_tf._tensorflow.session import checkpoint_copies, table_hooks
 from hvd_tf._tensorflow.session.join_hook import JoinHook
 from hvd_tf._tensorflow.session.local_checkpoints import LocalCheckpoints
 from hvd_tf._tensorflow.training import replica_set
@@ -106,10 +106,11 @@ class SavingHook(JoinHook):
         verdicts: List[Any] = []
         if self._local:
             self._local.save(session)
-        if self._writer and coord:
-            self._writer.after_create_session(session, coord)  # which writes the graph too
-        elif self._writer:
-            verdicts.append(estimator.save(self._writer, session, step))
+        with table_hooks.saving(session):
+            if self._writer and coord:
+                self._writer.after_create_session(session, coord)  # which writes the graph too
+            elif self._writer:
+                verdicts.append(estimator.save(self._writer, session, step))
         if self._is_any_listening:
             checkpoint_copies.share(self._model_dir, self._root)
         verdicts += [listener.after_save(session, step) for listener in self._listeners]

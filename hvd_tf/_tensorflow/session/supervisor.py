@@ -1,19 +1,23 @@
 """``tf.train.Supervisor`` for a job of several ranks."""
 
 import inspect
+import math
 import os
 import sys
+import time
 from typing import Any, Dict, Sequence
 
 from hvd_tf._core import job, objects
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import dependencies
+from hvd_tf._tensorflow.session import table_hooks
 from hvd_tf._tensorflow.session.config import session_config
 from hvd_tf._tensorflow.session.join_hook import JoinHook
 from hvd_tf._tensorflow.session.local_checkpoints import LocalCheckpoints
 from hvd_tf._tensorflow.session.root_only import has_rank
 from hvd_tf._tensorflow.session.steps import Steps
+from hvd_tf._tensorflow.tables import parts
 from hvd_tf._tensorflow.training.variables import broadcast_global_variables
 
 
@@ -58,6 +62,7 @@ class Supervisor(compat.Supervisor):
             if self._join_hook:
                 self._join_hook.begin()
             self._local = LocalCheckpoints.of_graph(given["logdir"], root_rank)
+        self._has_tables = bool(parts.in_graph(graph))
         # In an elastic job, this worker saves there while it has the root's rank.
         self._root_rank, self._spare_path = root_rank, None
         if job.current().is_elastic and given["logdir"] and not given["is_chief"]:
@@ -85,7 +90,9 @@ class Supervisor(compat.Supervisor):
     def prepare_or_wait_for_session(self, *args: Any, **kwargs: Any) -> Any:
         session = super().prepare_or_wait_for_session(*args, **kwargs)
         self._session_to_join = session if self._join_hook else None
-        if not self.is_chief and self._saves():  # TensorFlow starts services only on the chief
+        if self._has_tables:
+            self._save_with_tables(session)
+        elif not self.is_chief and self._saves():  # TensorFlow starts services only on the chief
             self.loop(None, self._save_and_wait, (session, Steps(session)))
         return session
 
@@ -96,17 +103,33 @@ class Supervisor(compat.Supervisor):
         super().stop(*args, **kwargs)  # raises the error that `request_stop` was given
         if self._join_hook and session and not has_failed:
             self._join_hook.end(session)
-            if self._saves():
-                self._save(session)
+            with table_hooks.saving(session):
+                if self._saves():
+                    self._save(session)
             objects.allgather_object(None, name="<Supervisor's last save>")
 
     def start_standard_services(self, sess: Any) -> Any:
         if not self.is_chief:
             return []
         threads = super().start_standard_services(sess)
-        if self._saves():
+        if self._saves() and not self._has_tables:
             threads.append(self.loop(None, self._save_and_wait, (sess, Steps(sess))))
         return threads
+
+    def _save_with_tables(self, session: Any) -> None:
+        """On the script's own thread, since the other ranks must send their rows of that step."""
+        saved_at = -math.inf
+
+        def save_if_due() -> None:
+            nonlocal saved_at
+            with table_hooks.saving(session):
+                if self._saves() and time.monotonic() >= saved_at + self.save_model_secs:
+                    self._log(self._save(session))
+                    saved_at = time.monotonic()
+
+        if any(objects.allgather_object(self._saves(), name="<Supervisor's savers>")):
+            save_if_due()
+            table_hooks.after_each_step(session, save_if_due)
 
     def _saves(self) -> bool:
         path = self.save_path or self._spare_path
@@ -125,10 +148,13 @@ class Supervisor(compat.Supervisor):
         """The period starts when a save ends, so that slow saves leave time for training."""
         with steps.paused():
             step = self._save(sess)
-        if self.summary_writer and step is not None:
-            log = v1.SessionLog(status=v1.SessionLog.CHECKPOINT, checkpoint_path=self.save_path)
-            self.summary_writer.add_session_log(log, step)
+        self._log(step)
         self.coord.wait_for_stop(self.save_model_secs)
+
+    def _log(self, saved_step: Any) -> None:
+        if self.summary_writer and saved_step is not None:
+            log = v1.SessionLog(status=v1.SessionLog.CHECKPOINT, checkpoint_path=self.save_path)
+            self.summary_writer.add_session_log(log, saved_step)
 
     def summary_computed(self, sess: Any, summary: Any, global_step: Any = None) -> None:
         if self.is_chief:

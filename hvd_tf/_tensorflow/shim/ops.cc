@@ -13,3 +13,5 @@
 #include "reducescatter.h"
 #include "send_receive.h"
 #include "shares.h"
+#include "table_ids.h"
+#include "table_rows.h"

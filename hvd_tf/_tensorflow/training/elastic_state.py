@@ -45,7 +45,8 @@ class VariableState(ObjectState):
         # A new worker has made no backward pass yet, so the others give up theirs.
         for variable in accumulation.variables_of_unfinished_updates():
             if compat.graph_of(variable) is (session and session.graph):
-                pairs.append((variable, np.zeros(variable.shape, variable.dtype.as_numpy_dtype)))
+                shape = [size or 0 for size in variable.shape.as_list()]
+                pairs.append((variable, np.zeros(shape, variable.dtype.as_numpy_dtype)))
         variable_values.write(pairs, session)
 
     def save(self) -> None:

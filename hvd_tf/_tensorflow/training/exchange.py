@@ -5,6 +5,7 @@ import copy
 import functools
 from typing import Any, Callable, Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
+from hvd_tf._core import reductions
 from hvd_tf._core.compression import NoneCompressor
 from hvd_tf._core.process_sets import ProcessSet, has_peers, id_of
 from hvd_tf._core.training import combinations, grouping
@@ -13,6 +14,7 @@ from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import keys, raw, shares, xla_library
 from hvd_tf._tensorflow.ops.reducer import Reducer
+from hvd_tf._tensorflow.tables import gradients, parts
 from hvd_tf._tensorflow.training import overflows, repeated_rows, variables
 from hvd_tf._tensorflow.training.accumulation import densified
 from hvd_tf._tensorflow.training.low_rank import ErrorFeedback
@@ -67,8 +69,9 @@ class GradientExchange:
         return self.has_peers() and self.options.sync_every == 1
 
     def keep_local(self, variable: Any) -> None:
-        parts = map(compat.backing, variables.flatten([variable]))
-        self._local.update((id(part), part) for part in parts)
+        """A sharded table's rows still go to their owners."""
+        found = map(compat.backing, variables.flatten([variable]))
+        self._local.update((id(each), each) for each in found if not parts.of(each))
 
     def is_local(self, source: Any) -> bool:
         return id(compat.backing(source)) in self._local
@@ -83,10 +86,10 @@ class GradientExchange:
         return None if self.is_local(source) else self.options.process_set
 
     @contextlib.contextmanager
-    def merging_rows(self, is_safe: bool) -> Iterator[None]:
-        """For a step whose gradients only the rule sees. ``repeated_rows`` says when it is safe."""
+    def in_whole_step(self, merges_rows: bool) -> Iterator[None]:
+        """For a step whose gradients only the rule sees. ``repeated_rows`` says when to merge."""
         before = self._merges_rows, self._is_whole_step
-        self._merges_rows, self._is_whole_step = is_safe, True
+        self._merges_rows, self._is_whole_step = merges_rows, True
         try:
             yield
         finally:
@@ -112,15 +115,19 @@ class GradientExchange:
         split: Optional[Split] = None,
     ) -> List[Any]:
         """``names`` replaces the keys that the variables' own names would give."""
+        found = enumerate(zip(grads, map(parts.of, sources)))
+        tables = {i: part for i, (grad, part) in found if part and grad is not None}
+        for part in tables.values():
+            gradients.check_options(self.options, part)
         if not self.has_peers():
             return list(grads)
         self.has_reduced = True
-        grads = [densified(grad, self.options) for grad in grads]
+        grads = [densified(grad, source, self.options) for grad, source in zip(grads, sources)]
         names = names or keys.of_variables(sources)
         present = [i for i, grad in enumerate(grads) if grad is not None]
         shared = [i for i in present if not self.is_local(sources[i])]
         local = [i for i in present if self.is_local(sources[i])]
-        for i in shared:
+        for i in [i for i in shared if i not in tables]:
             _refuse_dynamic_table(sources[i], grads[i])
             if isinstance(grads[i], tf.IndexedSlices):
                 details = dict(error=NotImplementedError, variable=names[i].path)
@@ -134,7 +141,13 @@ class GradientExchange:
                 carrier = min(shared, key=lambda i: isinstance(grads[i], tf.IndexedSlices))
                 has_overflowed = overflows.in_any([grads[i] for i in local])
                 grads[carrier] = overflows.planted(grads[carrier], has_overflowed)
-            self._reduce_shared(shared, grads, sources, names, split or Split())
+            if tables:
+                is_mean = self.options.op == reductions.Average
+                given = [grads[i] for i in tables], list(tables.values())
+                sent = gradients.sent(*given, self.prefix(), is_mean, self._merges_rows)
+                for i, grad in zip(tables, sent):
+                    grads[i] = grad
+            self._reduce_shared(shared, tables, grads, sources, names, split or Split())
             for i in shared:
                 reduced_gradients.mark(grads[i], self.options.process_set, sources[i])
         for i in local if self.options.scale_local_gradients else []:
@@ -144,18 +157,19 @@ class GradientExchange:
     def _reduce_shared(
         self,
         shared: List[int],
+        tables: Collection[int],
         grads: List[Any],
         sources: Sequence[Any],
         names: Sequence[keys.VariableKey],
         split: Split,
     ) -> None:
-        """Replaces those gradients."""
+        """Replaces those gradients, except the tables', which have been sent."""
         set_id, prefix = id_of(self.options.process_set), self.prefix()
         dense = [i for i in shared if not isinstance(grads[i], tf.IndexedSlices)]
         dense.sort(key=names.__getitem__)
         factorized = set(dense if self.options.low_rank else ())
-        exact = [i for i in shared if i not in factorized]
-        groups = self._groups_for([sources[i] for i in dense])
+        exact = [i for i in shared if i not in factorized and i not in tables]
+        groups = self._groups_for([] if factorized else [sources[i] for i in dense])
         reduce_shares: Any = None if factorized else self._share_reducer(split, grads, names)
         for group in _parted(grouping.cut(exact, sources, groups), split.indices):
             group.sort(key=names.__getitem__)
@@ -182,7 +196,7 @@ class GradientExchange:
             [sources[i] for i in dense],
             allreduce,
             self._loss_scale(),
-            [grads[i] for i in exact],
+            [grads[i] for i in [*exact, *tables]],
         )
         for i, grad in zip(dense, reduced):
             grads[i] = grad
@@ -241,8 +255,8 @@ def _through_one_op(grads: List[Any]) -> List[Any]:
 
 def _parted(groups: List[List[int]], chosen: Collection[int]) -> List[List[int]]:
     """Parts the chosen indices of each group from the others."""
-    parts = [[i for i in group if (i in chosen) == x] for group in groups for x in (True, False)]
-    return [part for part in parts if part]
+    halves = [[i for i in group if (i in chosen) == x] for group in groups for x in (True, False)]
+    return [half for half in halves if half]
 
 
 def divided(grad: Any, size: Any) -> Any:

@@ -14,6 +14,7 @@ from hvd_tf._tensorflow.training import (
     overflows,
     pass_tracking,
     repeated_rows,
+    table_updates,
     variable_marks,
     variables,
     whole_steps,
@@ -78,6 +79,10 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         if tf.executing_eagerly():  # a join must find it even if it never takes a step
             self._replicas()
 
+    def _create_or_restore_slot_variable(self, **arguments: Any) -> None:
+        method = self._optimizer._create_or_restore_slot_variable
+        table_updates.restore_slot_later(method, **arguments)
+
     def __repr__(self) -> str:
         # Libraries such as tensorflow-recommenders-addons look for "horovod" in it.
         return f"<hvd_tf's horovod.tensorflow.DistributedOptimizer of {self._optimizer!r}>"
@@ -94,7 +99,7 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
     @compat.entry_point
     def minimize(self, *args: Any, **kwargs: Any) -> Any:
         """The script never sees these gradients, so their repeated rows may be merged."""
-        with self._exchange.merging_rows(repeated_rows.are_summed_by(self._optimizer)):
+        with self._exchange.in_whole_step(repeated_rows.are_summed_by(self._optimizer)):
             return super().minimize(*args, **kwargs)
 
     @compat.entry_point
@@ -185,7 +190,9 @@ class DistributedOptimizer(v1_optimizer.Wrapper):
         return list(zip(self._replicas().counted(grads, sources), sources))
 
     def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:
-        return self._optimizer.apply_gradients(pairs, *args, **kwargs)
+        updated = [source for grad, source in pairs if grad is not None]
+        with table_updates.applying(self._optimizer, updated, self._options):
+            return self._optimizer.apply_gradients(pairs, *args, **kwargs)
 
     def get_slot(self, *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.get_slot(*args, **kwargs)
@@ -218,7 +225,7 @@ class AdasumOptimizer(DistributedOptimizer):
 
     def _reduce(self, grads: Any, sources: Any, split: Optional[Split]) -> List[Any]:
         """The gradients stay local, but a loss scaler must skip a step on all ranks or on none."""
-        grads = [densified(grad, self._options) for grad in grads]
+        grads = [densified(grad, x, self._options) for grad, x in zip(grads, sources)]
         return _with_shared_overflow(self._merge, grads, sources)
 
     def _apply(self, pairs: List[Tuple[Any, Any]], *args: Any, **kwargs: Any) -> Any:

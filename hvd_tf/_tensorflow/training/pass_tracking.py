@@ -12,6 +12,7 @@ from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import call_site
 from hvd_tf._tensorflow.reduced_gradients import values_of
+from hvd_tf._tensorflow.tables import parts
 from hvd_tf._tensorflow.training import assertions, fingerprints
 from hvd_tf._tensorflow.training.accumulation import Accumulator
 from hvd_tf._tensorflow.training.exchange import GradientExchange
@@ -115,7 +116,7 @@ class UnreducedGradients:
     def _is_unknown(self, grad: Any, source: Any) -> bool:
         """Whether only a comparison between the ranks can tell. Raises if it is known to be bad."""
         exchange, process_set = self._exchange, self._exchange.options.process_set
-        if grad is None:
+        if grad is None or parts.of(source):  # a table's update checks each row
             return False
         origin = reduced_gradients.origin_of(grad, source)
         exchange.adopt_local(source, origin)

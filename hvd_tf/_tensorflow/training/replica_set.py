@@ -18,7 +18,8 @@ from hvd_tf._tensorflow.compat import estimator, runs, tf, v1
 from hvd_tf._tensorflow.ops import keys
 from hvd_tf._tensorflow.ops.countdown import Countdown
 from hvd_tf._tensorflow.reduced_gradients import values_of
-from hvd_tf._tensorflow.training import variable_marks, variable_names, variable_values
+from hvd_tf._tensorflow.tables import parts, restoring
+from hvd_tf._tensorflow.training import sums, variable_marks, variable_names, variable_values
 from hvd_tf._tensorflow.training.equalizer import Equalizer, bytes_of
 from hvd_tf._tensorflow.training.rounds import Rounds
 
@@ -85,7 +86,7 @@ class Replicas(abc.ABC):
 
     def is_shared(self, variable: Any) -> bool:
         noted = variable_marks.sharing(variable).get(id_of(self.options.process_set), True)
-        return noted and not self.exchange.is_local(variable)
+        return noted and not self.exchange.is_local(variable) and not parts.of(variable)
 
     def add(self, sources: Sequence[Any]) -> bool:
         """Returns whether any of these variables is new."""
@@ -123,8 +124,8 @@ class Replicas(abc.ABC):
         # It follows a reduced gradient, so that a step counts on all ranks or on none.
         last = next((i for i in reversed(present) if self.is_shared(sources[i])), present[-1])
         for i in present:  # Keras needs all in one graph, and this may be the branch of a cond
-            grads[i] = _with_values(grads[i], _in_this_graph)
-        grads[last] = _with_values(grads[last], self._after_tick)
+            grads[i] = sums.with_values(grads[i], _in_this_graph)
+        grads[last] = sums.with_values(grads[last], self._after_tick)
         return grads
 
     def _after_tick(self, values: Any) -> Any:
@@ -248,6 +249,11 @@ class Replicas(abc.ABC):
         root, table_bytes = facts[min(facts)]
         root = root if root in facts else min(facts)
 
+        # The root's weights would hide that it restored alone, and the others' rows are fresh.
+        sharded = {part.key[:2] for part in parts.among([x for each in self.lists for x in each])}
+        if sharded:
+            with_slots = [x for key, x in parts.in_graph(self.graph).items() if key[:2] in sharded]
+            restoring.check(with_slots, session)
         differing = equalizer.equalize(paired(named), root)
         if differing:
             repaired = {x: v for x, v in named.items() if _key(x, v) in differing}
@@ -264,12 +270,6 @@ class Replicas(abc.ABC):
             self._reported.update(names)
             listed = ", ".join(names[: replicas.SHOWN])
             warnings.warn(replicas.REPAIRED.format(len(names), root, listed), stacklevel=2)
-
-
-def _with_values(grad: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(grad, tf.IndexedSlices):
-        return tf.IndexedSlices(change(grad.values), grad.indices, grad.dense_shape)
-    return change(grad)
 
 
 def _in_this_graph(values: Any) -> Any:
@@ -346,6 +346,7 @@ def local_state(graph: Any, variables: Sequence[Any]) -> Set[int]:
         for variable in variables
         if not all(variable_marks.sharing(variable).values())
         or any(each.exchange.is_local(variable) for each in optimizers)
+        if not parts.of(variable)
     ]
     slots = [slot for each in optimizers for x in local for slot in each.slots_of(x).values()]
     return set(map(id, [*local, *slots]))

@@ -8,6 +8,7 @@ from hvd_tf._core.training import replicas
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import allgather, keys, raw
+from hvd_tf._tensorflow.tables import parts
 from hvd_tf._tensorflow.training import replica_set
 from hvd_tf._tensorflow.training.variables import flatten
 from hvd_tf._tensorflow.xla import library as xla_library
@@ -48,6 +49,9 @@ def check_replicas(
     chosen = flatten(v1.trainable_variables() if variables is None else variables)
     if not chosen:
         raise ValueError("check_replicas has no variables. Pass model.trainable_variables.")
+    chosen = [each for each in chosen if not parts.find(each)]
+    if not chosen:
+        return None if tf.executing_eagerly() else tf.no_op()
     members = sorted(zip(keys.of_variables(chosen), chosen), key=lambda pair: pair[0])
     names = [k.path if k.base == k.path else f"{k.path} ({k.base})" for k, _ in members]
     with tf.device("/cpu:0"), v1.name_scope("check_replicas"):

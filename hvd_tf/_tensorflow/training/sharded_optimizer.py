@@ -12,18 +12,6 @@ from hvd_tf._tensorflow.training import sharding
 from hvd_tf._tensorflow.training.exchange import Split
 from hvd_tf._tensorflow.training.optimizer import DistributedOptimizer
 
-_ELEMENTWISE = [
-    v1.train.AdadeltaOptimizer,
-    v1.train.AdagradDAOptimizer,
-    v1.train.AdagradOptimizer,
-    v1.train.AdamOptimizer,
-    v1.train.FtrlOptimizer,
-    v1.train.GradientDescentOptimizer,
-    v1.train.MomentumOptimizer,
-    v1.train.ProximalAdagradOptimizer,
-    v1.train.ProximalGradientDescentOptimizer,
-    v1.train.RMSPropOptimizer,
-]
 _SLOT_MAKERS = ("_zeros_slot", "_get_or_make_slot", "_get_or_make_slot_with_initializer")
 # On a whole gradient in a v1 graph: the tensor behind it, which may hold only this rank's share.
 _UNDEMANDED = "_hvd_tf_undemanded"
@@ -38,7 +26,7 @@ class ShardedOptimizer(DistributedOptimizer):
         super().__init__(optimizer, name, use_locking, options)
         is_scaler = type(optimizer) is v1.train.experimental.MixedPrecisionLossScaleOptimizer
         self._inner = optimizer._optimizer if is_scaler else optimizer
-        sharding.check_elementwise(type(self._inner), _ELEMENTWISE)
+        sharding.check_elementwise(type(self._inner), sharding.V1_ELEMENTWISE)
         self._sharding = sharding.Sharding(self._exchange)
         self._is_minimizing = False
 

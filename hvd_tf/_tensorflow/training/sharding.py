@@ -25,24 +25,42 @@ from hvd_tf._core.training import combinations, sharding
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import keys, shares
+from hvd_tf._tensorflow.tables import parts
 from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 # Takes the shares of the gradient, of the weight and of the slots.
 Rule = Callable[[Any, Any, List[Any]], Any]
 
+V1_ELEMENTWISE = [
+    v1.train.AdadeltaOptimizer,
+    v1.train.AdagradDAOptimizer,
+    v1.train.AdagradOptimizer,
+    v1.train.AdamOptimizer,
+    v1.train.FtrlOptimizer,
+    v1.train.GradientDescentOptimizer,
+    v1.train.MomentumOptimizer,
+    v1.train.ProximalAdagradOptimizer,
+    v1.train.ProximalGradientDescentOptimizer,
+    v1.train.RMSPropOptimizer,
+]
 # What a subclass may override without changing the update of a dense gradient.
 _HARMLESS = {"get_config", "from_config", "_apply_sparse", "_resource_apply_sparse"}
 
 
-def check_elementwise(optimizer_class: type, known: Collection[type]) -> None:
-    """Accepts the known classes, and subclasses that only add to them."""
+def is_elementwise(optimizer_class: type, known: Collection[type]) -> bool:
+    """Whether it is one of the known classes, or a subclass that only adds to one."""
     for base in known:
         added = [each for each in optimizer_class.__mro__ if each not in base.__mro__]
         names = {name for each in added for name in vars(each) if not name.startswith("__")}
         overrides = [name for name in names - _HARMLESS if _is_code(getattr(base, name, None))]
         if issubclass(optimizer_class, base) and not overrides:
-            return
-    raise sharding.refusal(optimizer_class, {each.__name__ for each in known})
+            return True
+    return False
+
+
+def check_elementwise(optimizer_class: type, known: Collection[type]) -> None:
+    if not is_elementwise(optimizer_class, known):
+        raise sharding.refusal(optimizer_class, {each.__name__ for each in known})
 
 
 def _is_code(member: Any) -> bool:
@@ -121,6 +139,7 @@ class Sharding:
             isinstance(weight, tf.Variable)
             and (weight.shape.num_elements() or 0) >= sharding.MIN_ELEMENTS
             and id(weight) not in self._kept_whole
+            and not parts.of(weight)
             and not self._exchange.is_local(source)
             and not getattr(source, "overwrite_with_gradient", False)  # Keras 3's float8 scales
         )

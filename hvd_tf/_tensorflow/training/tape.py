@@ -10,7 +10,8 @@ from hvd_tf._tensorflow import compat, reduced_gradients
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.compression import Compression
 from hvd_tf._tensorflow.ops import keys
-from hvd_tf._tensorflow.training import variables
+from hvd_tf._tensorflow.tables import parts
+from hvd_tf._tensorflow.training import replica_set, variables
 from hvd_tf._tensorflow.training.exchange import GradientExchange
 
 Pairs = List[Tuple[Any, Any]]
@@ -111,6 +112,11 @@ def _subclass(base: Any) -> Any:
     return type(base.__name__, (_Reducing, base), {"__slots__": ["_exchange"]})
 
 
+def _lacks_optimizer() -> bool:
+    """An eager program's are known from when they are made."""
+    return keys.v1_graph() is None and not replica_set.in_graph(None)
+
+
 class _Reducing:
     _exchange: GradientExchange
 
@@ -134,6 +140,11 @@ class _Reducing:
         """
         flat = tf.nest.flatten(sources)
         grads = super().gradient(target, flat, output_gradients, **kwargs)  # type: ignore[misc]
+        for part in parts.among(flat)[:1] if _lacks_optimizer() else []:
+            raise ValueError(
+                f"Only a DistributedOptimizer can apply the gradient of {part}. Wrap the optimizer "
+                "before the first step. It will not reduce this tape's gradients again."
+            )
         names = keys.of_positions(len(flat)) if use_generic_names else None
         reduced = self._exchange.reduce(grads, flat, names)
         for grad, source in zip(reduced, flat):

@@ -8,6 +8,7 @@ from hvd_tf._core.process_sets import global_process_set, id_of
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.ops import broadcast, call_site, keys
+from hvd_tf._tensorflow.tables import parts, restoring
 from hvd_tf._tensorflow.training import (
     replica_set,
     skipped_broadcasts,
@@ -50,7 +51,8 @@ def broadcast_variables(
     """Gives the variables the values that they have on one rank.
 
     Variables are paired by name, or by position where names repeat. In an eager call, names may
-    also differ in the numbers and scopes that Keras adds.
+    also differ in the numbers and scopes that Keras adds. Each rank keeps its part of a
+    ``ShardedEmbedding``, or gets it from the checkpoint that the root has restored.
 
     Args:
         variables: TensorFlow or Keras variables.
@@ -120,6 +122,8 @@ def _assign(variables: List[Any], root_rank: int, process_set: Any, name: Option
     """Returns the check that the lists agree, the root's values, and the assignments."""
     set_id = id_of(process_set)
     prefix = f"{name}/" if name else keys.model_prefix(set_id)
+    tables = list(filter(None, map(parts.find, variables)))
+    given, variables = variables, [each for each in variables if not parts.of(each)]
     if tf.executing_eagerly():
         variable_names.agree(variables, root_rank, process_set, f"{prefix}names of variables")
         names = keys.of_variables(variables)
@@ -142,10 +146,13 @@ def _assign(variables: List[Any], root_rank: int, process_set: Any, name: Option
         values[id(variable)] = value
         if not tf.executing_eagerly():
             assignments.append(assigned)
+    if tables and process_set is global_process_set:
+        with tf.control_dependencies(agreed):
+            assignments += filter(None, [restoring.after_broadcast(tables, root_rank)])
     variable_marks.note_broadcast(variables, names, root_rank, set_id)
     if tf.executing_eagerly():
         replica_set.restart_after_broadcast(variables, process_set)
-    return agreed, [values[id(variable)] for variable in variables], assignments
+    return agreed, [values.get(id(variable), variable) for variable in given], assignments
 
 
 def _describe(key: keys.VariableKey, variable: Any) -> str:

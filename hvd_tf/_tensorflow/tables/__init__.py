@@ -1,0 +1,1 @@
+"""Embedding tables of which each rank holds a block of rows. docs/tables.md is their manual."""

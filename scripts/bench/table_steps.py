@@ -1,0 +1,102 @@
+"""Trains the click-through model in a session. Usage: table_steps.py MODULE RUN, which is JSON."""
+
+import importlib
+import itertools
+import json
+import resource
+import sys
+import tempfile
+from typing import Any, Callable, NamedTuple, Tuple
+
+import cases
+import clicks
+import graph_steps
+import psutil
+import tensorflow.compat.v1 as tf
+from graph_steps import comm, rank
+
+
+class Run(NamedTuple):
+    measures: str = "time"  # or "bytes" or "memory"
+    rows: int = clicks.ROWS
+    tables: int = clicks.TABLES
+    batch: int = clicks.BATCH
+
+
+def build(hvd: Any, run: Run) -> Callable[[Any], float]:
+    """Returns a function that takes a step, and gives its loss."""
+
+    def look_up(name: str, ids: Any) -> Any:
+        if hasattr(hvd, "ShardedEmbedding"):
+            return hvd.ShardedEmbedding(run.rows, clicks.WIDTH, name=name)(ids)
+        uniform = tf.random_uniform_initializer(-0.05, 0.05)
+        return tf.gather(tf.get_variable(name, [run.rows, clicks.WIDTH], initializer=uniform), ids)
+
+    ids, labels = (
+        tf.placeholder(tf.int64, [None, run.tables]),
+        tf.placeholder(tf.float32, [None, 1]),
+    )
+    vectors = [look_up(f"table_{i}", each) for i, each in enumerate(tf.unstack(ids, axis=1))]
+    logits = tf.layers.dense(tf.layers.dense(tf.concat(vectors, 1), clicks.HIDDEN, tf.nn.relu), 1)
+    loss = tf.losses.sigmoid_cross_entropy(labels, logits)
+    update = hvd.DistributedOptimizer(tf.train.AdagradOptimizer(clicks.RATE)).minimize(loss)
+    data = itertools.cycle(zip(*clicks.batches(rank, run.rows, run.tables, run.batch)))
+    return lambda session: session.run([loss, update], dict(zip([ids, labels], next(data))))[0]
+
+
+def start(hvd: Any, run: Run) -> Tuple[Any, Callable[[], float]]:
+    tf.set_random_seed(0)  # so that whole tables start alike with no broadcast
+    step = build(hvd, run)
+    session = tf.Session(config=graph_steps.config())
+    session.run(tf.global_variables_initializer())
+    return session, lambda: step(session)
+
+
+def time_steps(hvd: Any, run: Run) -> None:
+    _, step = start(hvd, run)
+    first = step()
+    cases.take_turns("step", step, comm)
+    cases.require(0 < step() != first, "the loss")
+
+
+def count_bytes(hvd: Any, run: Run) -> None:
+    def received() -> int:
+        comm.Barrier()
+        cards = psutil.net_io_counters(pernic=True)
+        return sum(each.bytes_recv for name, each in cards.items() if name != "lo")
+
+    _, step = start(hvd, run)
+    step()
+    before = received()
+    for _ in range(8):
+        step()
+    everyones = comm.allgather((received() - before) / 8)
+    cases.publish({"most": max(everyones), "mean": sum(everyones) / len(everyones)}, rank)
+
+
+def measure_memory(hvd: Any, run: Run) -> None:
+    """The peak with tables of 100 rows is that of all but the tables."""
+    peaks = []
+    with tempfile.TemporaryDirectory() as folder:
+        for rows in 100, run.rows:
+            with tf.Graph().as_default():
+                session, step = start(hvd, run._replace(rows=rows))
+                saver, broadcast = tf.train.Saver(), hvd.broadcast_global_variables(0)
+                for _ in range(4):
+                    step()
+                with hvd.saving_tables(session):
+                    path = rank == 0 and saver.save(session, f"{folder}/{rows}")
+                if rank == 0:
+                    saver.restore(session, path)
+                session.run(broadcast)
+                step()
+                session.close()
+            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    cases.publish({"peaks": comm.allgather(peaks[1] - peaks[0])}, rank)
+
+
+if __name__ == "__main__":
+    module, chosen = importlib.import_module(sys.argv[1]), Run(**json.loads(sys.argv[2]))
+    module.init()
+    measure = dict(time=time_steps, bytes=count_bytes, memory=measure_memory)[chosen.measures]
+    measure(module, chosen)
