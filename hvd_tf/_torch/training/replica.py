@@ -91,9 +91,13 @@ class Replica:
             self.identity.key("gradients"),
             self.process_set,
         )
-        is_renumbered = self.identity.accept(ballot)
+        is_renumbered = self.identity.accept(ballot, self._on_any_rank)
         self.check.accept(check, all_are_present=not absent)
         return Outcome(results, absent, is_renumbered)
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        ((highest,),), _ = vote.highest([[flag]], self.identity.key("order"), self.process_set)
+        return bool(highest)
 
     def note_update(self, absent: List[int], updated: Iterable[torch.Tensor]) -> None:
         """These parameters are about to be updated without those ranks."""

@@ -105,3 +105,36 @@ def test_namesakes_that_step_in_opposite_orders_are_refused():
     optimizers = [named(model, "namesake") for model in twins()]
     with pytest.raises(hvd.HorovodInternalError, match="'namesake.0.weight'.*different orders"):
         optimizers[hvd.rank()].step()
+
+
+@on(2)
+@pytest.mark.parametrize("is_at_once", [False, True])
+def test_ranks_build_different_namesakes_again(is_at_once):
+    models, plain = map(list, zip(twins(0), twins(1)))
+    optimizers = [named(model, f"rebuilt {is_at_once}") for model in models]
+    # By rank, the steps before which it builds a model again, and which model.
+    plan = [{1: 0, 4: 1}, {1: 1, 4: 0} if is_at_once else {2: 1, 5: 0}][hvd.rank()]
+    for step in range(7):
+        if step in plan:
+            index = plan[step]
+            models[index], state = copy.deepcopy(models[index]), optimizers[index].state_dict()
+            optimizers[index] = named(models[index], f"rebuilt {is_at_once}")
+            optimizers[index].load_state_dict(state)
+        for index in range(2):
+            train(models[index], optimizers[index], loss, [step])
+    for model, twin in zip(models, plain):
+        train(twin, sgd(twin), whole_loss, range(7))
+        assert_same_weights(model, twin)
+
+
+@on(2)
+@pytest.mark.parametrize("other", ["paired", "new"])
+def test_a_namesake_cannot_take_the_turn_of_a_model_that_exists(other):
+    models = twins()
+    optimizers = [named(model, other) for model in models]
+    for index in range(2 if other == "paired" else 1):
+        train(models[index], optimizers[index], loss, [0])
+    optimizers[0].zero_grad()
+    optimizers[1].zero_grad()
+    with pytest.raises(hvd.HorovodInternalError, match="different orders"):
+        optimizers[hvd.rank()].step()
