@@ -143,9 +143,3 @@ def call_after_backward(function: Any) -> None:
 def is_async(options: Any) -> bool:
     """Whether ``torch.distributed`` hands the work to its caller. Old versions do not say."""
     return getattr(options, "asyncOp", True)
-
-
-def has_accelerate_started_alone() -> bool:
-    """Whether Hugging Face's accelerate has settled on one process. It looks only once."""
-    module = sys.modules.get("accelerate.state")
-    return module is not None and module.PartialState._shared_state.get("num_processes") == 1

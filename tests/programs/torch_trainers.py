@@ -1,5 +1,6 @@
 """Scripts that only name the back end. Each trainer resumes on it, and must match a run on Gloo."""
 
+import importlib
 import os
 import sys
 
@@ -65,7 +66,6 @@ def hugging_face(folder):
 
 
 def accelerate_after_init():
-    """Under hvdrun."""
     from accelerate import Accelerator, PartialState
 
     import hvd_tf.torch as hvd
@@ -89,6 +89,45 @@ def accelerate_comes_first():
         dist.init_process_group("hvd_tf")
     except RuntimeError as error:
         print(f"{error}\n", end="")
+
+
+def accelerate_and_then_hvd_tf():
+    """Under mpirun. Until the script imports something of ours, accelerate is left as it is."""
+    from accelerate import Accelerator, PartialState
+
+    assert not hasattr(PartialState.__init__, "__wrapped__")
+    assert "mpi4py" not in sys.modules and "hvd_tf._core" not in sys.modules
+    assert PartialState().num_processes == 1
+    PartialState._reset_state()
+    importlib.import_module("hvd_tf.torch")
+    assert "mpi4py.MPI" not in sys.modules
+    print(f"{Accelerator().reduce(torch.tensor(1), 'sum')} on {dist.get_backend()}\n", end="")
+
+
+def accelerate_with_its_variables():
+    """Under mpirun, the script has told accelerate about the job, as torchrun would."""
+    from accelerate import PartialState
+
+    import hvd_tf.torch as hvd
+
+    hvd.init()
+    os.environ.update(RANK=str(hvd.rank()), LOCAL_RANK=str(hvd.rank()), WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="29500")  # in a network of its own
+    print(f"{PartialState(cpu=True).num_processes} on {dist.get_backend()}\n", end="")
+    PartialState._reset_state()
+    try:
+        PartialState()
+    except RuntimeError as error:
+        print(f"{error}\n", end="")
+
+
+def accelerate_alone_on_purpose():
+    import hvd_tf.torch as hvd
+
+    hvd.init()
+    from accelerate import PartialState
+
+    print(f"{PartialState().num_processes} of {hvd.size()}\n", end="")
 
 
 def lightning(folder):

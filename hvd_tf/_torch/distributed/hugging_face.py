@@ -1,34 +1,46 @@
-"""Has accelerate, and so Hugging Face's Trainer, take the ranks of ``hvdrun`` for one job.
+"""Has accelerate, and so Hugging Face's Trainer, take the ranks for one job, or else stop.
 
 It goes by torchrun's variables. Without them, every rank would train alone.
 """
 
 import functools
 import multiprocessing
+import os
+import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from hvd_tf._core import job
-from hvd_tf._core.bootstrap import driver_link, launchers
-from hvd_tf._torch.distributed import backend, rendezvous, variables
+from hvd_tf._core.bootstrap import compat, driver_link, launchers
+from hvd_tf._torch.distributed import trainers, variables
 
-_ON_PURPOSE = "To keep it on one rank on purpose, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+_NAME = "hvd_tf"
+_NAME_IT = 'To train as one job, call torch.distributed.init_process_group("hvd_tf") first.'
+_ON_PURPOSE = f"To keep it on one rank on purpose, set {trainers.SWITCH}=0."
+# The innermost launcher comes first: mpirun and hvdrun may run inside srun.
+_SIZES = (
+    compat.OPEN_MPI_SIZE,
+    compat.PMI_SIZE,
+    "HOROVOD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+    "WORLD_SIZE",
+)
 
 
-class Loader:
-    """Loads ``accelerate.state`` as its own loader would, and wraps what sets up its state."""
-
-    def __init__(self, usual: Any) -> None:
-        self._usual = usual
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._usual, name)
-
-    def exec_module(self, module: Any) -> None:
-        self._usual.exec_module(module)
-        module.PartialState.__init__ = _in_one_job(module.PartialState.__init__)
+def wrap_set_up() -> None:
+    """Call it once, when ``accelerate.state`` has been imported."""
+    if not _has_peers():
+        return
+    if trainers.has_accelerate_started_alone():
+        raise RuntimeError(
+            f"accelerate was set up before hvd_tf was loaded, so each of the {_size()} ranks would "
+            "train alone. Import hvd_tf.torch before making TrainingArguments or an Accelerator. "
+            f"{_ON_PURPOSE}"
+        )
+    state_class = sys.modules["accelerate.state"].PartialState
+    state_class.__init__ = _in_one_job(state_class.__init__)
 
 
 def _in_one_job(usual: Any) -> Any:
@@ -36,24 +48,41 @@ def _in_one_job(usual: Any) -> Any:
     def set_up(state: Any, cpu: bool = False, **options: Any) -> None:
         if state._shared_state or not _has_peers():
             return usual(state, cpu, **options)
-        if options.get("backend") in (None, backend.NAME):
+        backend = options.get("backend")
+        if backend == _NAME or (backend is None and not _knows_of_the_job()):
             options.pop("backend", None)  # accelerate refuses names that it does not know
             _form_group(options.get("timeout"))
-        usual(state, cpu or not torch.accelerator.is_available(), **options)
+        # accelerate joins CPU processes only on request.
+        cpu = cpu or not (torch.accelerator.is_available() or _knows_of_the_job())
+        usual(state, cpu, **options)
         if state.num_processes == 1 and not driver_link.exists():
             state._reset_state()
             raise RuntimeError(
-                "accelerate sees only this process, so each rank of hvdrun would train alone. "
-                f'Leave the group to it, or use the "hvd_tf" back end. {_ON_PURPOSE}'
+                f"accelerate sees only this process, so each of the {_size()} ranks would train "
+                f"alone. {_NAME_IT} {_ON_PURPOSE}"
             )
 
     return set_up
 
 
+def _size() -> int:
+    """That of the job, without starting it."""
+    if job.is_initialized():
+        return job.size()
+    names = ("WORLD_SIZE",) if "TORCHELASTIC_RUN_ID" in os.environ else _SIZES
+    return next(filter(None, map(launchers.stated, names)), 1)
+
+
 def _has_peers() -> bool:
     if multiprocessing.current_process().name != "MainProcess":  # such as a DataLoader's worker
         return False
-    return driver_link.exists() or launchers.stated("HOROVOD_SIZE") > 1
+    return driver_link.exists() or _size() > 1
+
+
+def _knows_of_the_job() -> bool:
+    """Whether torchrun or the script has set accelerate's variables, so that it forms the group."""
+    are_set = "LOCAL_RANK" in os.environ and launchers.stated("WORLD_SIZE") == _size()
+    return are_set and not (variables.are_exported() or trainers.is_rank_of_hvdrun())
 
 
 def _form_group(timeout: Any) -> None:
@@ -62,8 +91,10 @@ def _form_group(timeout: Any) -> None:
     if job.is_initialized() and job.size() > 1 and not variables.are_exported():
         # Such a script may have divided the data already, and accelerate would do so again.
         raise RuntimeError(
-            "accelerate does not know of hvd.init(), so each rank would train alone. To train as "
-            f'one job, call torch.distributed.init_process_group("hvd_tf") first. {_ON_PURPOSE}'
+            "accelerate does not know of hvd.init(), so each rank would train alone. "
+            f"{_NAME_IT} {_ON_PURPOSE}"
         )
+    from hvd_tf._torch.distributed import rendezvous  # whose import may be what loads this file
+
     rendezvous.register()
-    dist.init_process_group(backend.NAME, timeout=timeout)
+    dist.init_process_group(_NAME, timeout=timeout)

@@ -10,7 +10,7 @@ import torch
 
 from hvd_tf._core import job
 from hvd_tf._core.bootstrap import torchrun
-from hvd_tf._torch import compat
+from hvd_tf._torch.distributed import trainers
 
 _are_exported = False
 
@@ -25,7 +25,7 @@ def export() -> None:
     topology = job.current()
     if job.size() == 1 and not topology.is_elastic:
         return
-    if not topology.is_elastic and compat.has_accelerate_started_alone():
+    if not topology.is_elastic and trainers.has_accelerate_started_alone():
         raise RuntimeError(
             f"accelerate was set up before init_process_group, so each of the {job.size()} ranks "
             "would train alone. Call init_process_group before making TrainingArguments or an "

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from harness import launch
 
 from test_torch.test_distributed import test_rendezvous
@@ -17,9 +18,9 @@ def run(*arguments):
     return launch.run(2, [PROGRAM, *arguments], 300, env=ENVIRONMENT, under=ONLY_LOOPBACK)
 
 
-def hvdrun(*arguments):
+def hvdrun(*arguments, **variables):
     command = ["-np", 2, sys.executable, PROGRAM, *arguments]
-    with launch.Hvdrun(2, command, ENVIRONMENT) as job:
+    with launch.Hvdrun(2, command, {**ENVIRONMENT, **variables}) as job:
         assert job.wait(300) == 0, job.output
         return job.output
 
@@ -42,9 +43,31 @@ def test_hugging_face_is_stopped_if_it_was_set_up_alone():
     assert run("accelerate_comes_first").count("each of the 2 ranks would train alone") == 2
 
 
-def test_accelerate_after_init_is_stopped_until_the_script_has_named_the_back_end():
-    output = hvdrun("accelerate_after_init")
+@pytest.mark.parametrize("start", [hvdrun, run])
+def test_accelerate_after_init_is_stopped_until_the_script_has_named_the_back_end(start):
+    output = start("accelerate_after_init")
     assert output.count("does not know of hvd.init()") == output.count("2 on hvd_tf") == 2
+
+
+def test_accelerate_under_mpirun_is_left_alone_until_hvd_tf_is_imported():
+    assert run("accelerate_and_then_hvd_tf").count("2 on hvd_tf") == 2
+
+
+def test_accelerate_under_mpirun_after_an_import_of_the_package_alone():
+    script = "import hvd_tf, accelerate; print(f'{accelerate.PartialState().num_processes} ranks')"
+    assert launch.run(2, ["-c", script], env=ENVIRONMENT).count("2 ranks") == 2
+
+
+def test_accelerate_forms_its_own_group_if_it_has_the_variables():
+    output = run("accelerate_with_its_variables")
+    assert output.count("sees only this process") == output.count("2 on gloo") == 2
+
+
+def test_accelerate_stays_alone_on_purpose():
+    assert (
+        hvdrun("accelerate_alone_on_purpose", TORCH_DEVICE_BACKEND_AUTOLOAD="0").count("1 of 2")
+        == 2
+    )
 
 
 def test_lightning_under_mpirun(tmp_path):
