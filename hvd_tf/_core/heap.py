@@ -1,4 +1,4 @@
-"""Keeps glibc from returning freed memory, whose pages the next step would fault in again."""
+"""Tells glibc when to return freed memory, whose pages the next step would fault in again."""
 
 import ctypes
 import functools
@@ -18,3 +18,8 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK)
         mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+
+
+def return_freed_memory() -> None:
+    """After rare work with large buffers, of which each thread's arena would keep some."""
+    ctypes.CDLL(None).malloc_trim(0)

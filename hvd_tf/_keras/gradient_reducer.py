@@ -46,10 +46,6 @@ _UNKNOWN_PASS = (
     "to: they were changed or passed on, and those of the latest compute_gradients have been "
     "applied. Apply each call's gradients before the next call, or do all in one tf.function."
 )
-_REDUCED_ROWS = (
-    "With backward_passes_per_step, the sparse gradient of {!r} must not be reduced in each pass. "
-    "Give the optimizer the gradients of a plain tape, or pass sparse_as_dense=True."
-)
 
 
 class _Findings(NamedTuple):
@@ -276,10 +272,12 @@ class GradientReducer:
                 shared = [i for i in shared if not parts.of(sources[i])]  # whose rows stay put
                 gain = self._gain(sources) if shared else None
                 for i in shared:
-                    if isinstance(densified(grads[i], sources[i], self.options), tf.IndexedSlices):
-                        raise ValueError(_REDUCED_ROWS.format(compat.variable_path(sources[i])))
                     is_reduced = True if i in found.reduced else is_same
-                    grads[i] = divided(grads[i], v1.where_v2(is_reduced, gain, 1.0))
+                    grad = densified(grads[i], sources[i], self.options)
+                    if isinstance(grad, tf.IndexedSlices):
+                        grads[i] = self._own_rows(grad, is_reduced, sources, i)
+                    else:
+                        grads[i] = divided(grad, v1.where_v2(is_reduced, gain, 1.0))
                 reduce = functools.partial(reduce_except, local)
                 results, counted = self._accumulator(sources).add_pass(grads, sources, reduce)
                 return results, [counted]
@@ -308,6 +306,24 @@ class GradientReducer:
         if self.options.op == reductions.Sum:
             return count
         return count / tf.cast(raw.query("size", set_id), count.dtype)
+
+    def _own_rows(self, grad: Any, is_reduced: Any, sources: Sequence[Any], index: int) -> Any:
+        """The share of a reduced gradient's rows from which a further reduction makes it again.
+
+        With a share of each row's values, the rows would be repeated, which changes their norm.
+        """
+        set_id, rank = id_of(self.options.process_set), tf.cast(raw.query("rank"), tf.int64)
+        key = (_names(sources) or keys.of_variables(sources))[index]
+        base = f"{self.exchange.prefix()}ranks that reduce the rows of {key.base}"
+        (ranks,) = raw.run("allgather", base, set_id, tensors=[[rank]]).outputs
+        first = v1.where_v2(is_reduced, tf.reduce_sum(tf.cast(ranks < rank, tf.int32)), 0)
+        chosen = tf.range(tf.size(grad.indices))[
+            first :: v1.where_v2(is_reduced, tf.size(ranks), 1)
+        ]
+        size = 1 if self.options.op == reductions.Sum else raw.query("size", set_id)
+        factor = tf.cast(v1.where_v2(is_reduced, size, 1), grad.dtype)
+        values, indices = (tf.gather(each, chosen) for each in (grad.values, grad.indices))
+        return tf.IndexedSlices(values * factor, indices, grad.dense_shape)
 
     def _accumulator(self, sources: Sequence[Any]) -> KerasAccumulator:
         """Each list of variables counts its own passes, as when one optimizer serves two models."""

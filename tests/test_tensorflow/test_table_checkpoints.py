@@ -24,7 +24,7 @@ from test_tensorflow.tables import (
 
 def small_chunks():
     return mock.patch.object(blocks, "CHUNK_BYTES", 48), mock.patch.object(
-        bundles, "CHUNK_BYTES", 48
+        bundles, "CHUNK_BYTES", 3
     )
 
 

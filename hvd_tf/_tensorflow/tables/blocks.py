@@ -4,7 +4,7 @@ from typing import Any, Dict, List, NamedTuple, Tuple
 
 from hvd_tf._core import job
 
-CHUNK_BYTES = 16 << 20  # read, sent or written at once
+CHUNK_BYTES = 2 << 20  # read or sent at once. malloc keeps several of those for each thread
 _MOST_CHUNKS = 16  # of one block, since each becomes a file of a checkpoint
 
 

@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterator, List, Sequence, Tuple
 
 import numpy as np
 
+from hvd_tf._core import heap
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.tables.blocks import CHUNK_BYTES, Blocks
 from hvd_tf._tensorflow.tables.parts import Source
@@ -68,7 +69,7 @@ class Draft:
 
     def add(self, name: str, blocks: Blocks, rows: range, values: np.ndarray) -> None:
         self._waiting.append((name, blocks.slice_spec(rows), values))
-        if sum(each.nbytes for _, _, each in self._waiting) >= CHUNK_BYTES // 2:
+        if sum(each.nbytes for _, _, each in self._waiting) >= 8 * CHUNK_BYTES:
             self._flush()
 
     def _flush(self) -> None:
@@ -78,6 +79,7 @@ class Draft:
             where = dict(prefix=self._written[-1], tensor_names=names, shape_and_slices=specs)
             _run(lambda *tensors: tf.raw_ops.SaveV2(tensors=tensors, **where), *arrays)
             self._waiting = []
+            heap.return_freed_memory()
 
     def __exit__(self, error: Any, *_: Any) -> None:
         try:
