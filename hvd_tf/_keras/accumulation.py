@@ -78,7 +78,7 @@ class KerasAccumulator(Accumulator):
 
     def _no_gradient(self, source: Any) -> Any:
         if parts.of(source) or isinstance(self._sums.get(id(source)), sums.Rows):
-            return sums.no_rows(source, tf.int64, tf.constant(list(source.shape), tf.int64))
+            return sums.no_rows(source)
         return tf.zeros(source.shape, source.dtype)
 
     def _note_use(self, used: Set[int]) -> None:
@@ -121,7 +121,7 @@ class KerasAccumulator(Accumulator):
         if part:
             return gradients.zero(part)
         if isinstance(grad, tf.IndexedSlices):
-            return sums.no_rows(grad, grad.indices.dtype, grad.dense_shape)
+            return sums.no_rows(source, grad)
         return tf.zeros_like(grad)
 
     def _zeros(self, name: str, shape: Any, dtype: Any) -> Any:

@@ -47,16 +47,16 @@ class Rows(DenseSum):
         return [*writes, self.variables[1].assign(indices, read_value=False)]
 
     def clear(self, total: Any) -> List[Any]:
-        return self.store(no_rows(total, total.indices.dtype, total.dense_shape), None)
+        return self.store(no_rows(self.variables[0], total), None)
 
 
-def no_rows(like: Any, index_dtype: Any, dense_shape: Any) -> Any:
-    """An empty sparse gradient, like another or for a variable."""
-    values = like.values if isinstance(like, tf.IndexedSlices) else like
-    row = tf.TensorShape(values.shape).as_list()[1:]
-    return tf.IndexedSlices(
-        tf.zeros([0, *row], like.dtype), tf.zeros([0], index_dtype), dense_shape
-    )
+def no_rows(variable: Any, like: Any = None) -> Any:
+    """An empty sparse gradient of the variable. ``like`` is another, whose types it gets."""
+    shape = tf.TensorShape(variable.shape).as_list()
+    values = tf.zeros([0, *shape[1:]], variable.dtype if like is None else like.dtype)
+    if like is None:
+        return tf.IndexedSlices(values, tf.zeros([0], tf.int64), tf.constant(shape, tf.int64))
+    return tf.IndexedSlices(values, tf.zeros([0], like.indices.dtype), like.dense_shape)
 
 
 def _times(tensor: Any, factor: Any) -> Any:
