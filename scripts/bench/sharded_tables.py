@@ -14,6 +14,8 @@ SETTINGS = ["defaults", "cycle 0, one thread", "cycle 5, fusion 256 MB"]
 # Four whole copies of the large tables, for each setting, would not fit in memory.
 FEWER_ROWS = clicks.ROWS // 10
 HEADER = ["Work", "Figure", "Against", "Ratio"]
+LOOKUPS = {"a lookup for each table": False, "grouped_lookup": True}
+Rows = List[List[Any]]
 
 
 def trainer(module: str, layout: Any, env: Any = (), **run: Any) -> Contender:
@@ -28,55 +30,61 @@ def _steps(contenders: Dict[str, Contender], options: Any) -> Dict[str, float]:
     return {name: each["step"] for name, each in hold(contenders, options.rounds).items()}
 
 
-def _memory(options: Any) -> List[Any]:
+def _memory(options: Any) -> Rows:
     peaks: Any = hold({"": trainer("hvd_tf", 4, measures="memory")}, 0)[""]["peaks"]
-    quarter = 2 * 4 * clicks.TABLES * clicks.ROWS * clicks.WIDTH / 4
-    return ["Peak MB at 4 ranks; a quarter", max(peaks) / 1e6, quarter / 1e6, max(peaks) / quarter]
+    peak, quarter = max(peaks) / 1e6, 2 * 4 * clicks.TABLES * clicks.ROWS * clicks.WIDTH / 4 / 1e6
+    return [["Peak MB at 4 ranks; a quarter", peak, quarter, peak / quarter]]
 
 
-def _links(options: Any) -> List[Any]:
-    hosts = one_rank_each(4)
-    contenders = {"hvd_tf": trainer("hvd_tf", hosts, rows=FEWER_ROWS)}
-    for name in options.setting or SETTINGS:
+def _ours(layout: Any, **run: Any) -> Dict[str, Contender]:
+    return {name: trainer("hvd_tf", layout, is_grouped=x, **run) for name, x in LOOKUPS.items()}
+
+
+def _links(options: Any) -> Rows:
+    hosts, settings = one_rank_each(4), options.setting or SETTINGS
+    contenders = _ours(hosts, rows=FEWER_ROWS)
+    for name in settings:
         contenders[name] = trainer("horovod.tensorflow", hosts, _horovod(name), rows=FEWER_ROWS)
     steps = _steps(on_link(contenders, FAST), options)
-    own = steps.pop("hvd_tf")
-    best = min(steps, key=steps.__getitem__)
-    return [f"A step on 4 hosts; Horovod, {best}", own, steps[best], steps[best] / own]
-
-
-def _bytes(options: Any) -> List[Any]:
-    most = []
-    for hosts in 4, 16:
-        run = dict(measures="bytes", rows=FEWER_ROWS)
-        env = dict(ONE_THREAD, OMPI_MCA_mpi_yield_when_idle="1")
-        most.append(hold({"": trainer("hvd_tf", one_rank_each(hosts), env, **run)}, 0)[""]["most"])
+    best = min(settings, key=steps.__getitem__)
     return [
-        "Most MB to a rank in a step, of 16; of 4",
-        most[1] / 1e6,
-        most[0] / 1e6,
-        most[1] / most[0],
+        [f"A step on 4 hosts, {x}; Horovod, {best}", steps[x], steps[best], steps[best] / steps[x]]
+        for x in LOOKUPS
     ]
 
 
-def _rows(options: Any) -> List[Any]:
+def _bytes(options: Any) -> Rows:
+    env = dict(ONE_THREAD, OMPI_MCA_mpi_yield_when_idle="1")
+    run = dict(measures="bytes", rows=FEWER_ROWS)
+    few, many = (
+        hold({"": trainer("hvd_tf", one_rank_each(hosts), env, **run)}, 0)[""]["most"] / 1e6
+        for hosts in (4, 16)
+    )
+    return [["Most MB to a rank in a step, of 16; of 4", many, few, many / few]]
+
+
+def _rows(options: Any) -> Rows:
     contenders = {str(x): trainer("hvd_tf", 2, rows=x) for x in (clicks.ROWS, FEWER_ROWS)}
     large, small = _steps(contenders, options).values()
-    return ["A step at 2 ranks; with a tenth of the rows", large, small, large / small]
+    return [["A step at 2 ranks; with a tenth of the rows", large, small, large / small]]
 
 
-def _round_trips(options: Any) -> List[Any]:
+def _round_trips(options: Any) -> Rows:
     run = dict(rows=1000, batch=8)
-    contenders = {str(x): trainer("hvd_tf", "1+1", tables=x, **run) for x in (clicks.TABLES, 1)}
-    many, one = _steps(on_link(contenders, Link(10e9, 0.02)), options).values()
-    return ["A step of 8 examples, 20 ms each way; with one table", many, one, many / one]
+    contenders = {**_ours("1+1", **run), "one": trainer("hvd_tf", "1+1", tables=1, **run)}
+    steps = _steps(on_link(contenders, Link(10e9, 0.02)), options)
+    return [
+        [f"A step on a long link, {x}; one table", steps[x], steps["one"], steps[x] / steps["one"]]
+        for x in LOOKUPS
+    ]
 
 
-ROWS = dict(memory=_memory, link=_links, bytes=_bytes, rows=_rows, trips=_round_trips)
+WORKS = dict(memory=_memory, link=_links, bytes=_bytes, rows=_rows, trips=_round_trips)
 
 
 def tables(options: Any) -> None:
-    print_table("Sharded tables", HEADER, [ROWS[name](options) for name in options.cases or ROWS])
+    rows = [row for name in options.cases or WORKS for row in WORKS[name](options)]
+    print_table("Sharded tables", HEADER, rows)
 
 
 def addons(options: Any) -> None:

@@ -21,22 +21,26 @@ class Run(NamedTuple):
     rows: int = clicks.ROWS
     tables: int = clicks.TABLES
     batch: int = clicks.BATCH
+    is_grouped: bool = False
 
 
 def build(hvd: Any, run: Run) -> Callable[[Any], float]:
     """Returns a function that takes a step, and gives its loss."""
 
-    def look_up(name: str, ids: Any) -> Any:
+    def table(name: str) -> Any:
         if hasattr(hvd, "ShardedEmbedding"):
-            return hvd.ShardedEmbedding(run.rows, clicks.WIDTH, name=name)(ids)
+            return hvd.ShardedEmbedding(run.rows, clicks.WIDTH, name=name)
         uniform = tf.random_uniform_initializer(-0.05, 0.05)
-        return tf.gather(tf.get_variable(name, [run.rows, clicks.WIDTH], initializer=uniform), ids)
+        whole = tf.get_variable(name, [run.rows, clicks.WIDTH], initializer=uniform)
+        return lambda ids: tf.gather(whole, ids)
 
-    ids, labels = (
-        tf.placeholder(tf.int64, [None, run.tables]),
-        tf.placeholder(tf.float32, [None, 1]),
-    )
-    vectors = [look_up(f"table_{i}", each) for i, each in enumerate(tf.unstack(ids, axis=1))]
+    ids = tf.placeholder(tf.int64, [None, run.tables])
+    labels = tf.placeholder(tf.float32, [None, 1])
+    tables, columns = [table(f"table_{i}") for i in range(run.tables)], tf.unstack(ids, axis=1)
+    if run.is_grouped:
+        vectors = hvd.grouped_lookup(tables, columns)
+    else:
+        vectors = [look_up(each) for look_up, each in zip(tables, columns)]
     logits = tf.layers.dense(tf.layers.dense(tf.concat(vectors, 1), clicks.HIDDEN, tf.nn.relu), 1)
     loss = tf.losses.sigmoid_cross_entropy(labels, logits)
     update = hvd.DistributedOptimizer(tf.train.AdagradOptimizer(clicks.RATE)).minimize(loss)
@@ -71,7 +75,7 @@ def count_bytes(hvd: Any, run: Run) -> None:
     for _ in range(8):
         step()
     everyones = comm.allgather((received() - before) / 8)
-    cases.publish({"most": max(everyones), "mean": sum(everyones) / len(everyones)}, rank)
+    cases.publish({"most": max(everyones)}, rank)
 
 
 def measure_memory(hvd: Any, run: Run) -> None:
