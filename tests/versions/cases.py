@@ -31,6 +31,8 @@ COLUMNS = {
     "keras_cases.low_rank": "`low_rank`",
     "tensorflow_cases.sync_every": "`sync_every`",
     "keras_cases.sync_every": "`sync_every`",
+    "tensorflow_cases.tables": "Sharded tables",
+    "keras_cases.tables": "Sharded tables",
     "tensorflow_cases.resuming": "Resuming",
     "tensorflow_cases.resuming_from_objects": "Resuming",
     "keras_cases.resuming": "Resuming",

@@ -45,3 +45,7 @@ def assert_same(weights, expected):
     for actual, wanted, initial in zip(weights, expected, initial_weights(0)):
         assert np.abs(wanted - initial).max() > 1e-2, "one process did not train"
         assert_allclose(actual, wanted, rtol=0, atol=1e-5, equal_nan=False)
+
+
+TABLE = np.random.RandomState(0).normal(size=(9, 2)).astype(np.float32)
+IDS = np.random.RandomState(1).randint(len(TABLE), size=(4, 6))  # four batches

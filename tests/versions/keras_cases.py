@@ -152,3 +152,33 @@ def resuming(folder):
     else:
         model = distributed()
     assert_same(train_together(model, own_batches(HALVES[1])), one_process())
+
+
+def tables(folder):
+    """Rank 0's checkpoint goes into Keras' own layer."""
+    if IS_STANDALONE:
+        with pytest.raises(ValueError, match="standalone Keras has no ShardedEmbedding"):
+            hvd_tf.keras.ShardedEmbedding.for_keras(keras)
+        return REFUSED
+
+    def model_of(kind, optimizer):
+        ids, first = keras.Input((), dtype="int32"), keras.initializers.Constant(data.TABLE)
+        model = keras.Model(ids, kind(*data.TABLE.shape, first)(ids))
+        model.compile(optimizer, "mse")
+        return model
+
+    def batches(ids):
+        return [(each, np.zeros((len(each), 2), np.float32)) for each in ids]
+
+    path = str(folder / ("model.weights.h5" if IS_KERAS_3 else "model"))
+    callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+    callbacks += [keras.callbacks.ModelCheckpoint(path, save_weights_only=True)] * (hvd.rank() == 0)
+    sharded = hvd.ShardedEmbedding.for_keras(keras)
+    model = model_of(sharded, hvd.DistributedOptimizer(plain_optimizer()))
+    train(model, batches(data.IDS[:, hvd.rank() :: 2]), callbacks)
+    if hvd.rank() == 0:
+        plain = model_of(keras.layers.Embedding, plain_optimizer())
+        expected = train(plain, batches(data.IDS))
+        plain.set_weights([data.TABLE])
+        plain.load_weights(path)
+        np.testing.assert_allclose(plain.get_weights(), expected, atol=1e-5)

@@ -185,6 +185,31 @@ def sync_every(_):
         check_fewer_bytes(rank, 3)
 
 
+def tables(folder):
+    """Only rank 0 sees the checkpoint, from which a second session goes on."""
+
+    def run(is_sharded, batches):
+        with tf.Graph().as_default():
+            ids, counter = v1.placeholder(tf.int64, [None]), v1.train.get_or_create_global_step()
+            if is_sharded:
+                vectors = hvd.ShardedEmbedding(*data.TABLE.shape, data.TABLE, "users")(ids)
+            else:
+                vectors = tf.gather(v1.Variable(data.TABLE, name="users"), ids)
+            optimizer = distributed()() if is_sharded else adam()
+            step = optimizer.minimize(tf.reduce_mean(vectors**2), counter)
+            start = (hvd if is_sharded else v1.train).MonitoredTrainingSession
+            path = str(folder / f"{is_sharded} {hvd.rank()}")
+            with start(checkpoint_dir=path) as s:
+                for batch in batches:
+                    s.run(step, {ids: batch})
+        return path
+
+    own = data.IDS[:, hvd.rank() :: 2]
+    paths = [run(True, own[:2]), run(True, own[2:]), run(False, data.IDS)][1:]
+    for name in ["users", "users/Adam"] if hvd.rank() == 0 else []:
+        np.testing.assert_allclose(*(tf.train.load_variable(x, name) for x in paths), atol=1e-5)
+
+
 def resuming(folder):
     """A sharded job saves, and an ordinary one goes on. Only rank 0 sees the checkpoint."""
     for steps, sharded in zip(HALVES, (True, False)):
