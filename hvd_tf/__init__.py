@@ -68,11 +68,11 @@ if _typing.TYPE_CHECKING:
     from hvd_tf._tensorflow.session.estimator import run_config as run_config
     from hvd_tf._tensorflow.session.join_hook import JoinHook as JoinHook
     from hvd_tf._tensorflow.session.metrics_hook import CombineMetricsHook as CombineMetricsHook
-    from hvd_tf._tensorflow.embedding import (
+    from hvd_tf._tensorflow.embedding import grouped_lookup as grouped_lookup
+    from hvd_tf._tables import (
         ShardedEmbedding as ShardedEmbedding,
-        grouped_lookup as grouped_lookup,
+        embedding_column as embedding_column,
     )
-    from hvd_tf._tensorflow.embedding_column import embedding_column as embedding_column
     from hvd_tf._tensorflow.tables.parts import whole_tables as whole_tables
     from hvd_tf._tensorflow.tables.saving import saving_tables as saving_tables
     from hvd_tf._combine_metrics import combine_metrics as combine_metrics

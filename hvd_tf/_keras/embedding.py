@@ -19,7 +19,6 @@ class _Sharded:
 
     # Keras' own layer sets these.
     activity_regularizer: Any
-    compute_dtype: Any
     dtype: Any
     embeddings_initializer: Any
     input_dim: int
@@ -43,6 +42,8 @@ class _Sharded:
             if given.get(option):
                 raise ValueError(f"ShardedEmbedding cannot take {option}={given[option]!r}.")
         super().__init__(*args, **kwargs)
+        if parts.may_be_sharded():  # `fit` takes its callbacks before it builds a model
+            table_callbacks.enable(keras_of(self))
         is_listed = isinstance(weights, (list, tuple)) and len(weights) == 1
         first_value = weights[0] if is_listed else weights
         # Ranks pair lookups by this name, and Keras' own numbers may differ between them.
@@ -70,22 +71,14 @@ class _Sharded:
                 )
         table.part = parts.add_table(blocks, variable)
         table_callbacks.enable(keras_of(self))
-        table_files.enable(keras_of(self))
         return variable
 
-    @tf_compat.entry_point
-    def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        """Keras 2 passes the last two to any method that has a decorator."""
+    def call(self, inputs: Any) -> Any:
+        """No decorator: Keras would take its wrapper for one that wants a mask."""
         part = vars(self)["_hvd_tf_table"].part
         if part is None:
             return super().call(inputs)  # type: ignore[misc]
-        if part.variable is None:  # Keras 3 only wants the shape
-            return tf.ones_like(inputs, self.compute_dtype)[..., None] * tf.ones(self.output_dim)
-        ids = inputs if isinstance(inputs, tf.RaggedTensor) else tf.convert_to_tensor(inputs)
-        vectors = embedding.look_up(
-            part.holder, ids if ids.dtype.is_integer else tf.cast(ids, "int64")
-        )
-        return tf.cast(vectors, getattr(self, "compute_dtype", None) or vectors.dtype)
+        return _look_up(part, inputs, getattr(self, "compute_dtype", None) or part.blocks.dtype)
 
     def save_own_variables(self, store: Any) -> None:
         part = vars(self)["_hvd_tf_table"].part
@@ -98,6 +91,15 @@ class _Sharded:
         if part is None:
             return super().load_own_variables(store)  # type: ignore[misc]
         table_files.load([part.holder], store, keras_of(self))
+
+
+@tf_compat.entry_point
+def _look_up(part: parts.Part, inputs: Any, dtype: Any) -> Any:
+    if part.variable is None:  # Keras 3 only wants the shape
+        return tf.ones_like(inputs, dtype)[..., None] * tf.ones(part.blocks.width, dtype)
+    ids = inputs if isinstance(inputs, tf.RaggedTensor) else tf.convert_to_tensor(inputs)
+    ids = ids if ids.dtype.is_integer else tf.cast(ids, "int64")
+    return tf.cast(embedding.look_up(part.holder, ids), dtype)
 
 
 class _Table:

@@ -7,7 +7,7 @@ import numpy as np
 
 from hvd_tf._core import objects
 from hvd_tf._core.process_sets import global_process_set
-from hvd_tf._keras import metrics
+from hvd_tf._keras import metrics, table_callbacks
 from hvd_tf._keras.compat import keras_of
 from hvd_tf._keras.compat import metrics as metrics_compat
 from hvd_tf._keras.compat.callbacks import Callback
@@ -106,7 +106,8 @@ def evaluate(model: Any, x: Any = None, y: Any = None, **kwargs: Any) -> Dict[st
 
     Args:
         model: A compiled model, the same on every rank.
-        x, y: This rank's share, of any size. It may be empty, or None.
+        x, y: This rank's share, of any size. It may be empty, or None. With a ``ShardedEmbedding``,
+            all ranks need the same number of batches.
         **kwargs: The other arguments of ``model.evaluate``.
 
     Returns:
@@ -119,6 +120,7 @@ def evaluate(model: Any, x: Any = None, y: Any = None, **kwargs: Any) -> Dict[st
         >>> auc = hvd.evaluate(model, this_ranks_x, this_ranks_y)["auc"]
     """
     _check_has_test_callbacks(model)
+    table_callbacks.check_shares(model, _is_empty(x))
     recorder = _Recorder()
     evaluation = recorder.evaluation = _Evaluation(model)
     kwargs["callbacks"] = [*(kwargs.get("callbacks") or []), recorder]

@@ -8,14 +8,31 @@ from hvd_tf._keras import table_files
 from hvd_tf._keras.compat import Keras, callbacks, keras_of
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.session.table_hooks import wait_for_all
-from hvd_tf._tensorflow.tables import parts, saving
+from hvd_tf._tensorflow.tables import parts, restoring, saving
 
 _NAME = "<Keras with a ShardedEmbedding>"
+_EPOCH_END = "ends an epoch"
 
 
 @functools.lru_cache(maxsize=None)
 def enable(keras: Keras) -> None:
+    table_files.enable(keras)
     callbacks.rearrange(keras, functools.partial(_rearranged, keras))
+
+
+def check_shares(model: Any, is_empty: bool) -> None:
+    """For ``hvd.evaluate``, in which a rank with no examples makes no lookups."""
+    for part in parts.among(model.weights)[:1] if model.built else []:
+        are_empty = objects.allgather_object(is_empty, name=_NAME)
+        if any(are_empty) and not all(are_empty):
+            raise ValueError(
+                f"Rank {are_empty.index(True)} has no examples to evaluate, but the others need "
+                f"its rows of {part}. Give every rank the same number of batches."
+            )
+
+
+def _session(model: Any) -> Any:
+    return None if tf.executing_eagerly() else keras_of(model).session()
 
 
 def _rearranged(keras: Keras, given: List[Any]) -> List[Any]:
@@ -48,6 +65,7 @@ class _InStep(callbacks.Callback):
                 f"part of {tables[0]}. Do the same on every rank. For one rank alone, build the "
                 "model anew inside `with hvd.whole_tables():`, and load a checkpoint."
             )
+        restoring.check(tables, _session(self.model), has_trained=event == _EPOCH_END)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._has_planned = False
@@ -72,7 +90,7 @@ class _InStep(callbacks.Callback):
             self.saves_batches = any(each != "epoch" for each in frequencies)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._meet("ends an epoch")
+        self._meet(_EPOCH_END)
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._meet("begins to evaluate")
@@ -99,7 +117,7 @@ class _Bracket(callbacks.Callback):
         if is_needed and self._is_end:
             saving.end()
         elif is_needed:
-            saving.begin(None if tf.executing_eagerly() else keras_of(self.model).session())
+            saving.begin(_session(self.model))
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
         self._act(self._plan.saves_batches)

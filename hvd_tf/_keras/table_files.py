@@ -12,8 +12,9 @@ from hvd_tf._keras.compat import Keras, files
 from hvd_tf._tensorflow.tables import parts, restoring, saving
 from hvd_tf._tensorflow.tables.parts import Part, Source
 
+_CHECKSUM = "hvd_tf_checksum"  # an attribute of a dataset, by which ranks compare their files
 
-@functools.lru_cache(maxsize=None)
+
 def enable(keras: Keras) -> None:
     files.before_saving(keras, functools.partial(_check_save, keras))
     files.before_old_hdf5(keras, functools.partial(_refuse_old_hdf5, keras))
@@ -70,12 +71,22 @@ def save(variables: Sequence[Any], store: Any, keras: Keras) -> None:
         draft, blocks = f"unfinished {name}", part.blocks
         group = _group(store, keras, part, draft)
         dataset = group.create_dataset(draft, (blocks.rows, blocks.width), blocks.dtype.name)
+        dataset.attrs[_CHECKSUM] = 0
         saving.read_whole(part, functools.partial(_write, dataset))
         group.move(draft, name)
 
 
 def _write(dataset: Any, rows: range, values: np.ndarray) -> None:
     dataset[rows.start : rows.stop] = values
+    dataset.attrs[_CHECKSUM] = zlib.crc32(values.tobytes(), int(dataset.attrs[_CHECKSUM]))
+
+
+def _checksum(dataset: Any, part: Part) -> str:
+    """Of all rows, since an older file may differ in any. One process's file has none yet."""
+    if _CHECKSUM in dataset.attrs:
+        return str(dataset.attrs[_CHECKSUM])
+    chunks = [rows for rank in range(part.blocks.ranks) for rows in part.blocks.chunks_of(rank)]
+    return str([zlib.crc32(values.tobytes()) for values in _read(dataset, chunks)])
 
 
 def _group(store: Any, keras: Keras, part: Part, free_name: Optional[str] = None) -> Any:
@@ -96,8 +107,7 @@ def load(variables: Sequence[Any], store: Any, keras: Keras) -> None:
         wanted = part.blocks.rows, part.blocks.width
         if dataset.shape != wanted:
             raise ValueError(f"{part} has shape {wanted}, but the file has {dataset.shape}.")
-        path, first = dataset.file.filename, part.blocks.chunks_of(part.blocks.rotation)[0]
-        digest = str(zlib.crc32(dataset[: len(first)].tobytes()))
+        path, digest = dataset.file.filename, _checksum(dataset, part)
         restoring.load(part, Source(path, digest, functools.partial(_read, dataset)))
         again = functools.partial(_read_again, os.path.abspath(path), dataset.name)
         part.source = Source(path, digest, again if path.endswith(".weights.h5") else None)

@@ -1,11 +1,12 @@
 """The methods that an optimizer's subclass gets for sharded tables. Others pass through them."""
 
+import contextlib
 import functools
 import inspect
 from typing import Any, Dict, List, Sequence
 
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras.compat import keras_of_class, optimizers
+from hvd_tf._keras.compat import files, keras_of_class, optimizers
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.tables import gradients, parts
 from hvd_tf._tensorflow.training import table_updates
@@ -48,11 +49,12 @@ def _update_pairs(method: Any, grads_and_vars: Any) -> Any:
 
 
 def _build(method: Any, *args: Any, **kwargs: Any) -> None:
-    method(*args, **kwargs)
-    optimizer = method.__self__
-    for part in parts.among(optimizers.variables_to_update(optimizer, None))[:1]:
-        _check_rule(optimizer, part)
-    add_slots(optimizer)
+    optimizer, has_tables = method.__self__, bool(parts.in_graph(None))
+    with files.restoring_afterwards(optimizer) if has_tables else contextlib.nullcontext():
+        method(*args, **kwargs)
+        for part in parts.among(optimizers.variables_to_update(optimizer, None))[:1]:
+            _check_rule(optimizer, part)
+        add_slots(optimizer)
 
 
 def _check_rule(optimizer: Any, part: parts.Part) -> None:

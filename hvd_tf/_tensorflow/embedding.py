@@ -13,6 +13,13 @@ from hvd_tf._tensorflow.tables import checkpoints, initializers, lookup, parts
 from hvd_tf._tensorflow.tables.blocks import Blocks
 
 _COMBINERS = ("mean", "sum", "sqrtn")
+# These prepare the layers above, whose models may hold a table. They may be called many times.
+before_tables: List[Callable[[], None]] = []
+
+
+def announce() -> None:
+    for prepare in before_tables:
+        prepare()
 
 
 def plan(name: str, rows: Any, width: Any, dtype: Any) -> Optional[Blocks]:
@@ -22,6 +29,7 @@ def plan(name: str, rows: Any, width: Any, dtype: Any) -> Optional[Blocks]:
             raise ValueError(f"{what} of {name!r} must be a positive integer, not {value!r}.")
     blocks = parts.plan(name, int(rows), int(width), dtype)
     if blocks:
+        announce()
         checkpoints.enable()
         table_hooks.enable()
         if "tensorflow_estimator.python.estimator.estimator" in sys.modules:

@@ -22,6 +22,8 @@ def embedding_column(categorical_column: Any, dimension: int, *args: Any, **kwar
     """
     if estimator.is_installed():
         estimator_tables.enable()
+    if parts.may_be_sharded():  # Keras' `fit` takes its callbacks before it builds a model
+        embedding.announce()
     plain = tf.feature_column.embedding_column(categorical_column, dimension, *args, **kwargs)
     return ShardedColumn(*plain)
 

@@ -55,6 +55,27 @@ def assert_same(model, plain):
     )
 
 
+class Subclassed(keras.Model):
+    def __init__(self, kind):
+        super().__init__()
+        self.table = kind(ROWS, 4, weights=[FIRST])
+
+    def call(self, ids):
+        return tf.reduce_sum(self.table(ids), 1)[:, :1]
+
+
+@on(2)
+def test_the_first_table_of_a_process_is_built_by_fit(tmp_path):
+    """This test must stay the first, since any earlier table prepares Keras' callbacks."""
+    model, path = Subclassed(hvd.ShardedEmbedding), str(tmp_path / f"{hvd.rank()}{EXTENSION}")
+    model.compile(hvd.DistributedOptimizer(sgd()), "mse")
+    fit(model, True, more=[keras.callbacks.ModelCheckpoint(path, save_weights_only=True)])
+    plain = Subclassed(keras.layers.Embedding)
+    plain.predict(IDS, verbose=0)
+    plain.load_weights(path)
+    assert_same(model, plain)
+
+
 @on(2)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("clipping", [None, "clipnorm", "global_clipnorm"][: 2 if IS_1 else 3])
@@ -128,6 +149,51 @@ def test_the_root_alone_resumes_and_saves(family, tmp_path):
 
 
 @on(2)
+def test_a_table_that_the_root_alone_has_loaded_does_not_predict(tmp_path):
+    model, path = build(True, sgd(), shift=1), str(tmp_path / f"{hvd.rank()}{EXTENSION}")
+    plain = build(False, sgd())
+    plain.save_weights(path)
+    if hvd.rank() == 0:
+        load(model, path)
+    with pytest.raises(ValueError, match="Rank 0 has restored ShardedEmbedding 'users'"):
+        model.predict(IDS, verbose=0)
+    assert_same(fit(model, True), fit(plain, False))  # the broadcast is still in time
+
+
+@on(2)
+@pytest.mark.legs("latest")
+@pytest.mark.skipif(not IS_KERAS_3, reason="only its files are not TensorFlow's")
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_file_that_is_stale_in_one_row(is_sharded, tmp_path):
+    paths = [str(tmp_path / f"{hvd.rank()} {name}{EXTENSION}") for name in ("new", "old")]
+    shift = np.float32(np.arange(ROWS) == ROWS - 1)[:, None]
+    for path, first in zip(paths, [FIRST + shift, FIRST]):
+        kind = hvd.ShardedEmbedding if is_sharded else keras.layers.Embedding
+        model = keras.Sequential([keras.Input([3]), kind(ROWS, 4, weights=[first])])
+        with hvd.saving_tables():
+            model.save_weights(path)
+    for root in 0, 1:  # so that once the stale rank holds the last row
+        model = keras.Sequential([keras.Input([3]), hvd.ShardedEmbedding(ROWS, 4, name="users")])
+        hvd.ShardedEmbedding(ROWS, 4).build([None])  # the next table's blocks lie the same way
+        model.load_weights(paths[hvd.rank() != root])
+        hvd_tf.broadcast_variables(model.weights, root)
+        assert_allclose(model.layers[0](np.arange(ROWS)), FIRST + shift)
+
+
+@on(2)
+@eager_only
+@pytest.mark.skipif(IS_1, reason="it needs eager execution")
+def test_slots_that_are_made_after_their_restore(tmp_path):
+    plain = fit(build(False, adam()), False)
+    saved = tf.train.Checkpoint(model=plain, optimizer=plain.optimizer)
+    model = build(True, adam(), shift=1)
+    tf.train.Checkpoint(model=model, optimizer=model.optimizer).restore(
+        saved.save(str(tmp_path / str(hvd.rank()) / "model"))
+    )
+    assert_same(fit(model, True), fit(plain, False))
+
+
+@on(2)
 def test_saves_that_would_miss_a_part(tmp_path):
     model, path = build(True, sgd()), tmp_path / f"{hvd.rank()}{EXTENSION}"
     path.write_text("an earlier checkpoint")
@@ -171,6 +237,13 @@ def test_ranks_that_do_different_things_are_told():
     model = build(True, sgd())
     with pytest.raises(ValueError, match="begins to evaluate while rank 1 ends an epoch.*'users'"):
         fit(model, True, validation_data=None if hvd.rank() else (IDS, LABELS))
+
+
+@on(2)
+def test_an_evaluation_with_an_empty_share_is_refused_by_name():
+    model, rows = build(True, sgd()), slice(0 if hvd.rank() else BATCH)
+    with pytest.raises(ValueError, match="Rank 1 has no examples .* ShardedEmbedding 'users'"):
+        hvd.evaluate(model, IDS[rows], LABELS[rows], batch_size=BATCH, verbose=0)
 
 
 @on(2)

@@ -190,6 +190,31 @@ def test_a_warm_start_on_the_root_alone(tmp_path):
 
 
 @on(2)
+@pytest.mark.parametrize("has_vocabulary", [False, True])
+@pytest.mark.parametrize("ranks", [[0], [0, 1]])
+def test_an_estimators_warm_start(has_vocabulary, ranks, tmp_path):
+    path = plain_checkpoint(tmp_path, 0)
+    expected, vocabularies = tf.train.load_variable(path, "users"), {}
+    if has_vocabulary:
+        old, new = (tmp_path / f"{name} {hvd.rank()}" for name in ("old", "new"))
+        old.write_text("".join(f"{i}\n" for i in range(23)))
+        new.write_text("".join(f"{22 - i}\n" for i in range(23)))
+        vocabularies["users"] = v1.train.VocabInfo(str(new), 23, 0, str(old))
+        expected = expected[::-1]
+    with session() as s:
+        model = Model(True, shift=1)
+        if hvd.rank() in ranks:
+            v1.train.warm_start(path, var_name_to_vocab_info=vocabularies)
+        s.run(v1.global_variables_initializer())
+        if has_vocabulary and ranks == [0]:
+            with pytest.raises(ValueError, match="'users' from .* rank 1 has not"):
+                s.run(hvd.broadcast_global_variables(0))
+        else:
+            s.run(hvd.broadcast_global_variables(0))
+            assert_allclose(s.run(model.users(np.arange(23))), expected)
+
+
+@on(2)
 def test_unequal_steps_are_refused_by_name():
     with tf.Graph().as_default():
         _, step = build(True)

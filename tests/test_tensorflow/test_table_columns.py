@@ -107,6 +107,25 @@ def test_a_canned_estimator_from_training_to_export(tmp_path):
 
 
 @on(2)
+def test_keras_files_of_a_graph_with_columns(tmp_path):
+    def build(embedding_column):
+        inputs = {name: tf.keras.Input([1], dtype="int64", name=name) for name in FIRST}
+        features = v1.keras.layers.DenseFeatures(columns(embedding_column))
+        return tf.keras.Model(inputs, features(inputs))
+
+    ours, plain = (str(tmp_path / f"{name} {hvd.rank()}") for name in ("ours", "plain"))
+    with tf.Graph().as_default(), v1.Session(config=hvd.session_config()) as s:
+        build(COLUMNS.embedding_column).save_weights(plain)
+        model = build(hvd.embedding_column)
+        s.run(v1.global_variables_initializer())
+        with pytest.raises(ValueError, match="ShardedEmbedding '.*' cannot be saved to .*h5"):
+            model.save_weights(f"{ours}.h5")
+        with hvd.saving_tables():
+            model.save_weights(ours)
+    assert_same_checkpoint(ours, plain)
+
+
+@on(2)
 def test_an_input_layer_that_loads_its_table(tmp_path):
     with tf.Graph().as_default(), v1.Session(config=hvd.session_config()) as s:
         v1.Variable(FIRST["users"], name="trained")

@@ -1,8 +1,9 @@
 """Where every Keras writes and reads a model's files."""
 
+import contextlib
 import functools
 import inspect
-from typing import Any, Callable, Optional
+from typing import Any, Callable, Iterator, Optional
 
 from hvd_tf._keras.compat import Keras
 
@@ -53,6 +54,28 @@ def wrap_optimizer_files(keras: Keras, save: Any, load: Any) -> None:
     for name, wrapper in ("save_own_variables", save), ("load_own_variables", load):
         bound = functools.partial(wrapper, keras, getattr(base, name))
         setattr(base, name, lambda optimizer, store, bound=bound: bound(optimizer, store))
+
+
+@contextlib.contextmanager
+def restoring_afterwards(optimizer: Any) -> Iterator[None]:
+    """Keeps a pending ``tf.train.Checkpoint`` from the slots that Keras 3 makes in this block.
+
+    It would give a part the whole table's slot, and TensorFlow's lists hide the error of that.
+    """
+    holders = [x for x in (optimizer, optimizer._variables) if hasattr(x, "_deferred_dependencies")]
+    waiting = [dict(holder._deferred_dependencies) for holder in holders]
+    for holder in holders:
+        holder._deferred_dependencies.clear()
+    try:
+        yield
+    finally:
+        for holder, positions in zip(holders, waiting):
+            holder._deferred_dependencies.update(positions)
+    for holder, positions in zip(holders, waiting):
+        for name in positions:
+            child = holder._lookup_dependency(name)
+            if child is not None:
+                holder._handle_deferred_dependencies(name, child)
 
 
 def group_of(store: Any, keras: Keras, free_name: Optional[str]) -> Any:

@@ -1,6 +1,7 @@
 """The private parts of an embedding column."""
 
-from typing import Any, Callable, Sequence, Tuple
+import contextlib
+from typing import Any, Callable, Iterator, Sequence, Tuple
 
 from tensorflow.python.feature_column.feature_column_v2 import EmbeddingColumn
 
@@ -9,6 +10,21 @@ from hvd_tf._tensorflow.compat import tf, v1
 # Takes what follows the variable's usual name, its shape, and its initializer.
 Make = Callable[[str, Sequence[int], Any], Any]
 _WEIGHTS = "embedding_weights"
+
+
+@contextlib.contextmanager
+def _tracking_without(suffix: str, layer: Any) -> Iterator[None]:
+    """A checkpoint of objects must have the table under the name that a plain column gives it."""
+    usual = layer._track_trackable
+
+    def track(trackable: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        return usual(trackable, name.replace(_WEIGHTS + suffix, _WEIGHTS), *args, **kwargs)
+
+    vars(layer)["_track_trackable"] = track
+    try:
+        yield
+    finally:
+        del vars(layer)["_track_trackable"]
 
 
 class Column(EmbeddingColumn):
@@ -25,9 +41,10 @@ class Column(EmbeddingColumn):
 
     def create_state(self, state_manager: Any) -> None:
         def make(suffix: str, shape: Sequence[int], initializer: Any) -> Any:
-            return state_manager.create_variable(
-                self, _WEIGHTS + suffix, shape, tf.float32, self.trainable, True, initializer
-            )
+            with _tracking_without(suffix, state_manager._layer):
+                return state_manager.create_variable(
+                    self, _WEIGHTS + suffix, shape, tf.float32, self.trainable, True, initializer
+                )
 
         column = self.categorical_column
         self.make_variable(column.num_buckets if self._is_v2_column else column._num_buckets, make)

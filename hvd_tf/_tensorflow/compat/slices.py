@@ -8,12 +8,14 @@ import threading
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tensorflow.python.client.session import SessionInterface
+from tensorflow.python.training import warm_starting_util
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
 
 from hvd_tf._tensorflow.compat import backing, graph_of, tf, v1
 
 _VALUE = "VARIABLE_VALUE"
 _SAVED_PARTS = "_hvd_tf_saved_parts"
+_REMAPPED = "_hvd_tf_is_remapped"
 
 
 def declare(variable: Any, name: str, whole_shape: Sequence[int], first_row: int) -> None:
@@ -41,6 +43,11 @@ def warm_start_of(variable: Any) -> Tuple[str, str]:
         return "", ""
     prefix, names = map(tf.get_static_value, op.inputs[:2])
     return ("", "") if prefix is None else (tf.compat.as_str(prefix), tf.compat.as_str(names[0]))
+
+
+def is_remapped(variable: Any) -> bool:
+    """Whether a warm start with a ``VocabInfo`` initializes a graph's variable."""
+    return _REMAPPED in vars(variable)
 
 
 def initialize_without_constant(variable: Any) -> None:
@@ -156,6 +163,8 @@ def intercept(given: Format) -> None:
     _wrap(v1.train.Saver, "save", _save_by_name)
     _wrap(module.TrackableSaver, "save", _save_objects)
     _wrap(module._CheckpointRestoreCoordinator, "restore_saveables", _restore_objects)
+    _wrap(warm_starting_util, "_get_var_info", _as_slices)
+    _wrap(warm_starting_util, "_warm_start_var_with_vocab", _remap)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -168,6 +177,21 @@ def _lone_part(entry: Any) -> Any:
     """A ``Saver`` has a slice in a list, unless the script has named it."""
     variable = entry[0] if isinstance(entry, (list, tuple)) and len(entry) == 1 else entry
     return variable if isinstance(variable, tf.Variable) and _format.is_part(variable) else None
+
+
+def _as_slices(original: Any, entry: Any, *args: Any, **kwargs: Any) -> Tuple[str, Any]:
+    """A warm start takes a list of one slice for a whole variable."""
+    name, variable = original(entry, *args, **kwargs)
+    return name, variable if _lone_part(entry) is None else [_lone_part(entry)]
+
+
+def _remap(original: Any, entry: Any, *args: Any, **kwargs: Any) -> None:
+    variable = _lone_part(entry)
+    if variable is not None:
+        if kwargs.get("axis"):
+            raise ValueError(f"The vocabulary of {whole_name(variable)!r} must have axis=0.")
+        vars(variable)[_REMAPPED] = True
+    original(entry, *args, **kwargs)
 
 
 def _saveables_by_name(original: Any, op: Any, name: str) -> Iterator[Any]:

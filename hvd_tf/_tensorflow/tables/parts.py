@@ -172,6 +172,11 @@ def whole_tables() -> Iterator[None]:
         _building.whole = before
 
 
+def may_be_sharded() -> bool:
+    """For a table that is declared now, and made later."""
+    return not job.is_initialized() or job.size() > 1
+
+
 def plan(name: str, rows: int, width: int, dtype: Any) -> Optional[Blocks]:
     """The blocks of the next table, or None if it is to be an ordinary one."""
     if getattr(_building, "whole", False):

@@ -55,23 +55,31 @@ def load(part: Part, source: Source) -> None:
     part.source = source
 
 
-def _take_source(part: Part, session: Any) -> Optional[Source]:
-    """The checkpoint that the part has been restored from since this was last asked."""
+def _source(part: Part, session: Any) -> Optional[Source]:
+    """The checkpoint that the part has been restored from since ``_forget``."""
     if part.graph is None:
-        source, part.source = part.source, None
-        return source
+        return part.source
     if session.run(part.has_record):
         prefix, name = map(tf.compat.as_str, session.run(part.record))
+    elif slices.is_remapped(part.variable):  # a rank can make only its own rows
+        return Source("another vocabulary's rows", "remapped", None)
     else:
         prefix, name = slices.warm_start_of(part.variable)
-    session.run(part.record.initializer)
     return bundles.source(prefix, name, part.blocks) if prefix else None
 
 
-def _survey(chosen: Iterable[Part], session: Any) -> Iterator[_Restored]:
+def _forget(part: Part, session: Any) -> None:
+    part.source = None
+    if part.graph is not None:
+        session.run(part.record.initializer)
+
+
+def _survey(chosen: Iterable[Part], session: Any, forgets: bool = True) -> Iterator[_Restored]:
     """A collective. Gives the variables that any rank has restored."""
     by_key = {part.key: part for part in chosen}
-    sources: Dict[Key, Any] = {key: _take_source(part, session) for key, part in by_key.items()}
+    sources: Dict[Key, Any] = {key: _source(part, session) for key, part in by_key.items()}
+    for part in by_key.values() if forgets else []:
+        _forget(part, session)
     mine = {key: each and each._replace(read=bool(each.read)) for key, each in sources.items()}
     everyones = objects.allgather_object(mine, name=_NAME)
     for key in sorted({key for each in everyones for key, source in each.items() if source}):
@@ -93,9 +101,9 @@ def catch_up(chosen: Iterable[Part], session: Any, root: int) -> None:
             _pass(restored.part, restored.source, root, rank, session)
 
 
-def check(chosen: Iterable[Part], session: Any) -> None:
-    """A collective, for parts that may have been trained since, so that it is too late for that."""
-    for restored in _survey(chosen, session):
+def check(chosen: Iterable[Part], session: Any, has_trained: bool = True) -> None:
+    """A collective, for parts in use. After training, it is too late for ``catch_up``."""
+    for restored in _survey(chosen, session, forgets=has_trained):
         if None in restored.theirs:
             advice = "Broadcast the variables after restoring, or restore on every rank."
             raise restored.error(restored.theirs.index(None), advice)
