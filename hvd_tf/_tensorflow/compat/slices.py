@@ -11,7 +11,7 @@ from tensorflow.python.client.session import SessionInterface
 from tensorflow.python.training import warm_starting_util
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
 
-from hvd_tf._tensorflow.compat import backing, graph_of, tf, v1
+from hvd_tf._tensorflow.compat import backing, graph_of, runs, tf, v1
 
 _VALUE = "VARIABLE_VALUE"
 _SAVED_PARTS = "_hvd_tf_saved_parts"
@@ -124,11 +124,16 @@ class _Saveable(saveable_object.SaveableObject):
         super().__init__(variable, [spec], name)
 
     def restore(self, restored_tensors: List[Any], restored_shapes: Any) -> Any:
-        is_eager = graph_of(self.op) is None
-        prefix = _current.restored if is_eager else restored_tensors[0].op.inputs[0]
-        if prefix is None:
+        if graph_of(self.op) is not None:
+            # One part after another, or a session might read them all before it assigns any.
+            reader = restored_tensors[0].op
+            latest = runs.attachments(reader.graph).setdefault(_Saveable, {})
+            with tf.control_dependencies([latest.get(reader, reader)]):
+                latest[reader] = _format.restore(self.op, reader.inputs[0], self.name)
+            return latest[reader]
+        if _current.restored is None:
             raise _format.refusal(self.op)
-        return _format.restore(self.op, prefix, self.name)
+        return _format.restore(self.op, _current.restored, self.name)
 
 
 def _refuse(variable: Any, *args: Any, **kwargs: Any) -> None:

@@ -43,7 +43,7 @@ class _Format(slices.Format):
                     part.variable.assign(tf.zeros(part.variable.shape, part.blocks.dtype))
                 return restoring.load(part, bundles.source(prefix, name, part.blocks))
         values = bundles.restore_op(prefix, name, part.blocks, part.rows)
-        with tf.control_dependencies([part.variable.assign(values, read_value=False)]):
+        with tf.control_dependencies([part.replaced(values)]):
             return part.record.assign(tf.stack([prefix, name]), read_value=False)
 
     def check_save(self, variable: Any) -> None:

@@ -95,6 +95,15 @@ class Part:
         handle = self.variable.handle
         return tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=rows, updates=values)
 
+    def replaced(self, values: Any) -> Any:
+        """Builds an assignment, in place if it can be, since malloc may keep the old memory."""
+        rows = tf.range(len(self.rows), dtype=tf.int64)
+        return compat.cond(
+            self.variable.is_initialized(),
+            lambda: tf.group(self._scatter(rows, values)),
+            lambda: tf.group(self.variable.assign(values, read_value=False)),
+        )
+
     def _places(self, rows: range) -> np.ndarray:
         return np.arange(rows.start, rows.stop, dtype=np.int64) - self.rows.start
 

@@ -250,10 +250,11 @@ class Replicas(abc.ABC):
         root = root if root in facts else min(facts)
 
         # The root's weights would hide that it restored alone, and the others' rows are fresh.
-        sharded = {part.key[:2] for part in parts.among([x for each in self.lists for x in each])}
-        if sharded:
-            with_slots = [x for key, x in parts.in_graph(self.graph).items() if key[:2] in sharded]
-            restoring.check(with_slots, session)
+        trained = {part.key[:2] for part in parts.among([x for each in self.lists for x in each])}
+        found = parts.in_graph(self.graph).items()  # a graph's frozen tables are this model's too
+        in_use = [part for key, part in found if self.graph is not None or key[:2] in trained]
+        if in_use:
+            restoring.check(in_use, session)
         differing = equalizer.equalize(paired(named), root)
         if differing:
             repaired = {x: v for x, v in named.items() if _key(x, v) in differing}
