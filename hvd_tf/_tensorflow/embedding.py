@@ -187,7 +187,7 @@ def look_up(variable: Any, ids: Any) -> Any:
 
 @compat.entry_point
 def grouped_lookup(tables: Sequence[ShardedEmbedding], ids: Sequence[Any]) -> List[Any]:
-    """Looks ids up in several tables by one exchange. A graph's lookups share theirs anyway.
+    """Looks ids up in several tables by one exchange.
 
     Args:
         tables: ``ShardedEmbedding`` objects.

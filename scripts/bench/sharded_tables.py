@@ -91,7 +91,7 @@ def addons(options: Any) -> None:
     program, rows = "table_keras_steps.py", []
     contenders = {"hvd_tf": Contender(program, ["hvd_tf"])}
     for kind in "addons", "merged":
-        for name in options.setting or ["defaults", "cycle 0", "cycle 0, one thread"]:
+        for name in options.setting or ["defaults", "cycle 0"]:
             contenders[f"{kind}, {name}"] = Contender(program, [kind], env=_horovod(name))
     steps = _steps(contenders, options)
     for kind in "addons", "merged":

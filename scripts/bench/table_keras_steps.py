@@ -4,7 +4,6 @@
 """
 
 import importlib
-import os
 import sys
 from typing import Any
 
@@ -15,9 +14,6 @@ import tensorflow as tf
 from mpi4py import MPI
 
 kind, keras = sys.argv[1], tf.keras
-if "SESSION_THREADS" in os.environ:
-    tf.config.threading.set_intra_op_parallelism_threads(1)
-    tf.config.threading.set_inter_op_parallelism_threads(1)
 hvd: Any = importlib.import_module(
     "hvd_tf.keras" if kind == "hvd_tf" else "horovod.tensorflow.keras"
 )

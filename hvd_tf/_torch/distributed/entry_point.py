@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hvd_tf._torch.distributed import trainers
+from hvd_tf._torch.distributed import import_hooks
 
 _NAME = "hvd_tf"
 
@@ -26,6 +26,6 @@ class _RegistersOnUse:
 def offer() -> None:
     if not dist.is_available():
         return
-    trainers.watch()
+    import_hooks.watch()
     if _NAME.upper() not in vars(dist.Backend):
         setattr(dist.Backend, _NAME.upper(), _RegistersOnUse())
