@@ -1,6 +1,7 @@
 """The suites for ``ShardedEmbedding``."""
 
 import json
+import tempfile
 from typing import Any, Dict, List
 
 import clicks
@@ -31,9 +32,13 @@ def _steps(contenders: Dict[str, Contender], options: Any) -> Dict[str, float]:
 
 
 def _memory(options: Any) -> Rows:
-    peaks: Any = hold({"": trainer("hvd_tf", 4, measures="memory")}, 0)[""]["peaks"]
-    peak, quarter = max(peaks) / 1e6, 2 * 4 * clicks.TABLES * clicks.ROWS * clicks.WIDTH / 4 / 1e6
-    return [["Peak MB at 4 ranks; a quarter", peak, quarter, peak / quarter]]
+    quarter, rows = 2 * 4 * clicks.TABLES * clicks.ROWS * clicks.WIDTH / 4 / 1e6, []
+    with tempfile.TemporaryDirectory() as folder:
+        for work in "saving", "resuming":
+            job = trainer("hvd_tf", 4, measures=work, folder=folder)
+            peak = hold({"": job}, 0)[""]["peak"] / 1e6
+            rows.append([f"Peak MB at 4 ranks, {work}; a quarter", peak, quarter, peak / quarter])
+    return rows
 
 
 def _ours(layout: Any, **run: Any) -> Dict[str, Contender]:

@@ -5,7 +5,6 @@ import itertools
 import json
 import resource
 import sys
-import tempfile
 from typing import Any, Callable, NamedTuple, Tuple
 
 import cases
@@ -17,7 +16,8 @@ from graph_steps import comm, rank
 
 
 class Run(NamedTuple):
-    measures: str = "time"  # or "bytes" or "memory"
+    measures: str = "time"  # or "bytes", or the memory for "saving" or "resuming"
+    folder: str = ""
     rows: int = clicks.ROWS
     tables: int = clicks.TABLES
     batch: int = clicks.BATCH
@@ -81,26 +81,27 @@ def count_bytes(hvd: Any, run: Run) -> None:
 def measure_memory(hvd: Any, run: Run) -> None:
     """The peak with tables of 100 rows is that of all but the tables."""
     peaks = []
-    with tempfile.TemporaryDirectory() as folder:
-        for rows in 100, run.rows:
-            with tf.Graph().as_default():
-                session, step = start(hvd, run._replace(rows=rows))
-                saver, broadcast = tf.train.Saver(), hvd.broadcast_global_variables(0)
-                for _ in range(4):
-                    step()
-                with hvd.saving_tables(session):
-                    path = rank == 0 and saver.save(session, f"{folder}/{rows}")
-                if rank == 0:
+    for rows in 100, run.rows:
+        with tf.Graph().as_default():
+            step, saver = build(hvd, run._replace(rows=rows)), tf.train.Saver()
+            path, broadcast = f"{run.folder}/{rows}", hvd.broadcast_global_variables(0)
+            with tf.Session(config=graph_steps.config()) as session:
+                if rank == 0 and run.measures == "resuming":
                     saver.restore(session, path)
+                else:
+                    session.run(tf.global_variables_initializer())
                 session.run(broadcast)
-                step()
-                session.close()
-            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
-    cases.publish({"peaks": comm.allgather(peaks[1] - peaks[0])}, rank)
+                for _ in range(4):
+                    step(session)
+                with hvd.saving_tables(session):
+                    if rank == 0 and run.measures == "saving":
+                        saver.save(session, path)
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    cases.publish({"peak": max(comm.allgather(peaks[1] - peaks[0]))}, rank)
 
 
 if __name__ == "__main__":
     module, chosen = importlib.import_module(sys.argv[1]), Run(**json.loads(sys.argv[2]))
     module.init()
-    measure = dict(time=time_steps, bytes=count_bytes, memory=measure_memory)[chosen.measures]
+    measure = dict(time=time_steps, bytes=count_bytes).get(chosen.measures, measure_memory)
     measure(module, chosen)
