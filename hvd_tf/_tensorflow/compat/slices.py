@@ -143,8 +143,10 @@ def _refuse(variable: Any, *args: Any, **kwargs: Any) -> None:
 @functools.lru_cache(maxsize=None)
 def _subclass(base: Any) -> Any:
     """TensorFlow asks the most derived class that has one of the two ways to save."""
-    refused = ["_serialize_to_tensors", "_copy_trackable_to_cpu"]
-    refused += ["_map_resources", "_export_to_saved_model_graph"]
+    refused = ["_map_resources", "_export_to_saved_model_graph", "_copy_trackable_to_cpu"]
+    # In 2.10 only Trackable has the newer way, and any override of it would be chosen.
+    if sum("_serialize_to_tensors" in vars(each) for each in base.__mro__) > 1:
+        refused.append("_serialize_to_tensors")
     common = {"__module__": base.__module__, "__slots__": ()}
     refusing = type(base)(base.__name__, (base,), {**common, **dict.fromkeys(refused, _refuse)})
 
