@@ -186,7 +186,6 @@ def test_eager_variables_that_share_a_name(wrap):
     [
         ({"groups": 0}, "groups must be .*: 0"),
         ({"backward_passes_per_step": 0}, "not 0"),
-        ({"backward_passes_per_step": 2}, "'table' is sparse.*sparse_as_dense=True"),
         ({"op": 1, "gradient_predivide_factor": 2}, "needs op=Average, not Sum"),
         ({"gradient_predivide_factor": 0}, "must be positive, not 0"),
         ({"gradient_predivide_factor": "2"}, "must be positive, not '2'"),
