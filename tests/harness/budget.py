@@ -45,17 +45,23 @@ _IN_CI = [
     (r"test_recipes.py.*step-1-8|test_max_restarts_starts_a_script", []),
     (r"test_recipes.py::(test_fit_takes|.*\[(run_config|standalone_fit)\])", []),
     (r"test_sharded_tables_resume|test_elastic/test_tables.py::test_an_elastic", []),
+    (r"test_saving_and_resuming\[.*(recipe|by_hand)|other_sizes\[on:1|the_rules_of_contrib", []),
+    (r"test_recipes.py::test_(a_fit_that_cannot|a_hook_that_feeds|a_round_of|an_accumulated)", []),
+    (r"test_recipes.py::test_(an_estimator_skips|a_death.*monitored|rank_0.*supervisor)", []),
+    (r"test_train_and_evaluate_on_uneven_input.*root last", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.
     (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),
     (r"test_tensorflow/test_slow_links.py::test_(?!an_e|a_session)", ["tf1.15"]),
-    (r"test_tensorflow/test_table(s|_checkpoints).py::test_(each|options|saving)", ["tf1.15"]),
+    (r"test_tensorflow/test_tables.py::test_(each|options)", ["tf1.15"]),
+    (r"test_table_checkpoints.py::test_(?!a_checkpoint_of|a_save_that|a_warm)", ["tf1.15"]),
+    (r"test_tables.py::test_(clipping|refusals|ordinary)", ["tf1.15", "latest"]),
     (r"test_a_plain_session_loses_a_rank", ["tf1.15"]),
     (r"test_static_sets_and_communicators|test_a_stall_report_names_only_members", ["tf1.15"]),
     (r"test_strip.py::test_the_command|test_the_manuals_job", ["tf1.15"]),
     (r"test_install.py::test_(first_use|a_read_only_cache)", ["tf1.15"]),
     (r"test_elastic/test_tensorflow.py.*\[(keras|tensorflow)\]", ["tf1.15"]),
     (r"test_recipes.py::test_a_plain_session", ["latest"]),
-    (r"test_recipes.py::test_fit_loses", ["tf1.15", "latest"]),
+    (r"test_recipes.py::test_fit_loses", ["latest"]),
     (r"test_recipes.py|test_a_helpers_checkpoints_follow", ["tf1.15"]),
     (r"test_a_rank_leaves_while_others_train|test_a_canned_estimator", ["tf1.15"]),
     (r"test_a_horovod_script_runs_unchanged", ["tf1.15", "tf2.15"]),
@@ -77,7 +83,7 @@ _IN_CI = [
     (r"test_tensorflow/test_(optimizer|replica_check|send_receive).py", ["tf1.15", "latest"]),
 ]
 _QUICK = [
-    r"^(?!.*gpu).*\[on:2[]-]",  # the GPU doubles need a newer compiler than the package does
+    r"^(?!.*gpu|.*table_checkpoints).*\[on:2[]-]",  # the GPU doubles need a newer compiler than the package does
     r"test_launcher/test_(command|function|output).py",
     r"test_package/test_(layers|interface).py",
     r"test_examples.py::test_keras$",

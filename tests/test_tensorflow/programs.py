@@ -369,7 +369,8 @@ class OneProcess:
         if len(passes) == 1:
             return passes[0]
         is_mean = self.program.optimizer_of(index).options.get("average_aggregated_gradients")
-        return {x: (np.mean if is_mean else np.sum)([p[x] for p in passes], 0) for x in passes[0]}
+        op = hvd.Average if is_mean else hvd.Sum
+        return {x: combined([each[x] for each in passes], op, len(passes)) for x in passes[0]}
 
     def _update(self, index, grads):
         options, (_, fed, step) = self.program.optimizer_of(index).options, self._parts[index]
