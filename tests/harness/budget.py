@@ -83,7 +83,8 @@ _IN_CI = [
     (r"test_tensorflow/test_(optimizer|replica_check|send_receive).py", ["tf1.15", "latest"]),
 ]
 _QUICK = [
-    r"^(?!.*gpu|.*table_checkpoints).*\[on:2[]-]",  # the GPU doubles need a newer compiler than the package does
+    # The GPU doubles need a newer compiler than the package does.
+    r"^(?!.*gpu|.*table_checkpoints).*\[on:2[]-]",
     r"test_launcher/test_(command|function|output).py",
     r"test_package/test_(layers|interface).py",
     r"test_examples.py::test_keras$",

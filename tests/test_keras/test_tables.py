@@ -10,7 +10,18 @@ from numpy.testing import assert_allclose
 
 import hvd_tf
 import hvd_tf.keras as hvd
-from test_keras.models import FAMILIES, IS_1, IS_KERAS_3, adam, callbacks, keras, loss_scaled, sgd
+from hvd_tf._tensorflow.tables import parts
+from test_keras.models import (
+    FAMILIES,
+    IS_1,
+    IS_KERAS_3,
+    adam,
+    callbacks,
+    keras,
+    loss_scaled,
+    mixed_precision,
+    sgd,
+)
 from test_keras.models import environment as environment
 
 ROWS, BATCH = 21, 12
@@ -118,6 +129,23 @@ def test_a_tape_whose_sums_are_clipped(is_traced):
         return model
 
     assert_same(train(True), train(False))
+
+
+@on(2)
+@eager_only
+@pytest.mark.skipif(IS_1, reason="it has no such policy")
+def test_mixed_precision():
+    """Against a whole table on each rank, since one process overflows in other steps."""
+    with mixed_precision():
+        models = build(True), build(False)
+        for model in models:
+            model.compile(hvd.DistributedOptimizer(sgd(momentum=0.0)), "mse")
+            fit(model, True, epochs=3)
+    own, whole = (model.get_weights() for model in models)
+    assert np.abs(whole[0] - FIRST).max() > 0.05
+    rows = parts.of(models[0].weights[0]).rows
+    assert_allclose(own[0], whole[0][rows], atol=2e-3)
+    assert_allclose(own[1], whole[1], atol=2e-3)
 
 
 def load(model, path):
