@@ -49,6 +49,8 @@ _IN_CI = [
     (r"test_recipes.py::test_(a_fit_that_cannot|a_hook_that_feeds|a_round_of|an_accumulated)", []),
     (r"test_recipes.py::test_(an_estimator_skips|a_death.*monitored|rank_0.*supervisor)", []),
     (r"test_train_and_evaluate_on_uneven_input.*root last", []),
+    (r"test_ray.py::test_a_graph_trains|test_a_busy_root_gets_a_notice_at_most", []),
+    (r"test_keras/test_slow_links.py::test_a_rank_with_less.*-2\]|test_chaos\[2\+1\+1", []),
     # On tf1.15, where TensorFlow's import is the cheapest by far.
     (r"test_tensorflow/test_examples.py::test_(session|without_mpirun|graphs.*\[3)", ["tf1.15"]),
     (r"test_tensorflow/test_slow_links.py::test_(?!an_e|a_session)", ["tf1.15"]),
@@ -81,6 +83,7 @@ _IN_CI = [
     (r"\[on:1[]-]", ["tf1.15", "latest", "torch"]),
     (r"test_(graph_identity|sharding_own_copy|strip|objects).py", ["tf1.15", "latest"]),
     (r"test_tensorflow/test_(optimizer|replica_check|send_receive).py", ["tf1.15", "latest"]),
+    (r"test_tensorflow/test_(sessions|tables).py|test_keras/test_metrics", ["tf1.15", "latest"]),
 ]
 _QUICK = [
     # The GPU doubles need a newer compiler than the package does.
