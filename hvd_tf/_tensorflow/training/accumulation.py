@@ -106,8 +106,8 @@ def local_zeros(name: str, shape: Any, dtype: Any) -> Any:
     shape = tf.TensorShape(shape)
     with tf.init_scope():
         zeros = tf.zeros([size or 0 for size in shape.as_list()], dtype)
-        local = [v1.GraphKeys.LOCAL_VARIABLES]
-        return v1.Variable(zeros, False, local, name=name, use_resource=True, shape=shape)
+        options = dict(trainable=False, collections=[v1.GraphKeys.LOCAL_VARIABLES])
+        return v1.Variable(zeros, name=name, use_resource=True, shape=shape, **options)
 
 
 _holders: "weakref.WeakSet[Any]" = weakref.WeakSet()
