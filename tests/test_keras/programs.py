@@ -81,6 +81,8 @@ def draw(seed):
             return feature in features and (number == 0 or choice([False, True]))
 
         is_compiled, early = has(table.XLA), choice(range(MEMBERS)) if has(table.JOIN) else None
+        if table.SPARSE in features and passes > 1:  # XLA's dense passes do not mix with rows
+            is_compiled = table.XLA in features
         styles = STYLES[:3] if is_compiled else STYLES
         style = styles[(seed + 3 * number) % len(styles)] if number < 2 else choice(styles)
         reducer = choice(["optimizer", "tape", "script", "optimizer" if IS_KERAS_3 else "compute"])

@@ -93,7 +93,8 @@ class Accumulator:
         if type(self._sums[id(source)]) is not kind:
             raise ValueError(
                 f"With backward_passes_per_step, {compat.variable_path(source)!r} has a sparse "
-                "gradient in only some passes. Pass sparse_as_dense=True."
+                "gradient in only some passes, as when XLA compiles the others. Pass "
+                "sparse_as_dense=True."
             )
         return self._sums[id(source)]
 
