@@ -7,8 +7,8 @@ from hvd_tf._core import objects
 from hvd_tf._keras import table_files
 from hvd_tf._keras.compat import Keras, callbacks, keras_of
 from hvd_tf._tensorflow.compat import tf
-from hvd_tf._tensorflow.session.table_hooks import wait_for_all
 from hvd_tf._tensorflow.tables import parts, restoring, saving
+from hvd_tf._tensorflow.training.join import wait_for_all
 
 _NAME = "<Keras with a ShardedEmbedding>"
 _EPOCH_END = "ends an epoch"

@@ -22,7 +22,7 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"tensorflow_estimator.python.estimator.{name}")
 
 
-def _wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -64,7 +64,7 @@ def _order_the_end() -> None:
         session._hooks = [*first, _LastActions(rest), *rest]
         original(session, *args, **kwargs)
 
-    _wrap(monitored_session._MonitoredSession, "_close_internal", close)
+    wrap(monitored_session._MonitoredSession, "_close_internal", close)
 
 
 def rearrange_hooks(change: Callable[[Sequence[Any]], List[Any]]) -> None:
@@ -75,7 +75,7 @@ def rearrange_hooks(change: Callable[[Sequence[Any]], List[Any]]) -> None:
     ) -> None:
         original(session, session_creator, change(hooks or []), *args, **kwargs)
 
-    _wrap(monitored_session._MonitoredSession, "__init__", __init__)
+    wrap(monitored_session._MonitoredSession, "__init__", __init__)
 
 
 def watch_stop_hooks(callback: Callable[[Any, Any, Any], None]) -> None:
@@ -85,7 +85,7 @@ def watch_stop_hooks(callback: Callable[[Any, Any, Any], None]) -> None:
         original(hook, session, coord)
         callback(hook, session, coord)
 
-    _wrap(StopAtStepHook, "after_create_session", after_create_session)
+    wrap(StopAtStepHook, "after_create_session", after_create_session)
 
 
 def hooks_around(frame: Any) -> Tuple[List[Any], bool]:
@@ -124,7 +124,7 @@ def redirect_model_dir(folder_of: Callable[[Any], str]) -> None:
 
 
 def wrap_method(name: str, wrapper: Wrapper) -> None:
-    _wrap(_module("estimator").Estimator, name, wrapper)
+    wrap(_module("estimator").Estimator, name, wrapper)
 
 
 def wrap_training(wrapper: Wrapper) -> None:

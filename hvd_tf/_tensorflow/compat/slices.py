@@ -12,6 +12,7 @@ from tensorflow.python.training import warm_starting_util
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
 
 from hvd_tf._tensorflow.compat import backing, graph_of, runs, tf, v1
+from hvd_tf._tensorflow.compat.estimator import wrap
 
 _VALUE = "VARIABLE_VALUE"
 _SAVED_PARTS = "_hvd_tf_saved_parts"
@@ -166,18 +167,12 @@ def intercept(given: Format) -> None:
     global _format
     _format = given
     module = importlib.import_module(tf.train.Checkpoint.__module__)
-    _wrap(saveable_object_util, "saveable_objects_for_op", _saveables_by_name)
-    _wrap(v1.train.Saver, "save", _save_by_name)
-    _wrap(module.TrackableSaver, "save", _save_objects)
-    _wrap(module._CheckpointRestoreCoordinator, "restore_saveables", _restore_objects)
-    _wrap(warm_starting_util, "_get_var_info", _as_slices)
-    _wrap(warm_starting_util, "_warm_start_var_with_vocab", _remap)
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-    method = functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-    setattr(owner, name, method)
+    wrap(saveable_object_util, "saveable_objects_for_op", _saveables_by_name)
+    wrap(v1.train.Saver, "save", _save_by_name)
+    wrap(module.TrackableSaver, "save", _save_objects)
+    wrap(module._CheckpointRestoreCoordinator, "restore_saveables", _restore_objects)
+    wrap(warm_starting_util, "_get_var_info", _as_slices)
+    wrap(warm_starting_util, "_warm_start_var_with_vocab", _remap)
 
 
 def _lone_part(entry: Any) -> Any:

@@ -1,16 +1,15 @@
 """What a monitored session and a Supervisor do for sharded tables."""
 
 import contextlib
-import ctypes
 import functools
 from typing import Any, Callable, Dict, FrozenSet, List, Optional, Sequence
 
 from hvd_tf._core import objects
-from hvd_tf._core.binding import call_site, calls, library
 from hvd_tf._tensorflow.compat import estimator, runs, v1
 from hvd_tf._tensorflow.session.effects import Effects
 from hvd_tf._tensorflow.tables import lookup, parts
 from hvd_tf._tensorflow.tables.saving import saving_tables
+from hvd_tf._tensorflow.training.join import wait_for_all
 
 
 @functools.lru_cache(maxsize=None)
@@ -44,11 +43,6 @@ def after_each_step(session: Any, action: Callable[[], None]) -> None:
         return run_and_act if steps.ops_of(fetches) else run
 
     runs.guard_runs(session, guard)
-
-
-def wait_for_all() -> None:
-    """Joins, so that a rank which still looks ids up gets an error, and does not stall."""
-    calls.Call(library.JOIN, "<join>", call_site.here(), answer=(ctypes.c_int32 * 1)()).wait()
 
 
 class CollectiveRuns:

@@ -144,9 +144,12 @@ def _finish_rounds(
         if job.rank() in ranks:
             next(each for each in mine[model].rounds() if each.name == name).finish(session)
         if ranks:
-            calls.Call(
-                library.JOIN, "<join>", call_site.here(), answer=(ctypes.c_int32 * 1)()
-            ).wait()
+            wait_for_all()
+
+
+def wait_for_all() -> None:
+    """Joins, so that a rank which is still in a collective does not stall."""
+    calls.Call(library.JOIN, "<join>", call_site.here(), answer=(ctypes.c_int32 * 1)()).wait()
 
 
 def _copy(

@@ -9,6 +9,7 @@ from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf, v1
 from hvd_tf._tensorflow.reduced_gradients import values_of
+from hvd_tf._tensorflow.training.sums import with_values
 
 # With only these, every collective of an optimizer comes before its update.
 _REDUCING_FIRST = {
@@ -57,10 +58,4 @@ def after_all(grads: Sequence[Any], options: ReductionOptions) -> Any:
 
 def passed_on(grads: Sequence[Any]) -> List[Any]:
     """For the block of ``after_all``, if the update is built outside it."""
-    return [x if x is None or not handover.is_on() else _identity(x) for x in grads]
-
-
-def _identity(grad: Any) -> Any:
-    if isinstance(grad, tf.IndexedSlices):
-        return tf.IndexedSlices(tf.identity(grad.values), grad.indices, grad.dense_shape)
-    return tf.identity(grad)
+    return [x if x is None or not handover.is_on() else with_values(x, tf.identity) for x in grads]
