@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Tuple
 
-from hvd_tf._core.bootstrap import interfaces
+from hvd_tf._core.bootstrap import interfaces, subprocesses
 from hvd_tf._core.bootstrap.compat import Library
 from hvd_tf._launcher.agent import Agent, mpirun_name, obeyed_variables
 from hvd_tf._launcher.plan import HOSTFILE_VARIABLES, Plan
@@ -31,6 +31,11 @@ RANK_VARIABLES = (
 _OF_AN_OUTER_JOB = re.compile(
     r"OMPI_COMM_WORLD_|PMI_(RANK|SIZE|FD|PORT|JOBID)$|MPI_LOCAL|TORCHELASTIC_RUN_ID$"
     r"|PMIX_(RANK|NAMESPACE|SERVER_URI\w*)$|I_MPI_PMI_LIBRARY$"
+)
+# What Open MPI gives a process that it runs. An mpirun that inherits them exits without a word.
+_SET_BY_OPEN_MPI = re.compile(
+    r"OMPI_(APP_CTX_NUM_PROCS|UNIVERSE_SIZE)$|ORTE_SCHIZO_DETECTION$|PRTE_LAUNCHED$|PMIX_(?!MCA_)"
+    r"|OMPI_MCA_(ess|pmix$|orte_(launch$|ess_|\w+_uri$|\w+_session_dir$|precondition_))"
 )
 _STAYS_HERE = re.compile(
     r"BASH_FUNC_|OLDPWD$|HOSTNAME$|.*CUDA_VISIBLE_DEVICES|HOROVOD_SECRET_KEY$"
@@ -105,6 +110,10 @@ def find(python: str = sys.executable) -> Mpirun:
 
 def environment(plan: Plan) -> Dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not _OF_AN_OUTER_JOB.match(name)}
+    if "OMPI_APP_CTX_NUM_PROCS" in env:
+        env = {name: value for name, value in env.items() if not _SET_BY_OPEN_MPI.match(name)}
+    if env.pop(subprocesses.VARIABLE, None):  # a rank has started us
+        env = {name: value for name, value in env.items() if name not in subprocesses.TORCH_PLACE}
     env.update(plan.variables)
     env.setdefault("PYTHONUNBUFFERED", "1")
     chosen = interfaces.variables(plan.interfaces)

@@ -40,6 +40,7 @@ _IN_CI = [
         [],
     ),
     (r"test_trainers.py::test_(an_mpi|accelerate)|module_has_wrapped|test_pytorchs_tests", []),
+    (r"test_a_subprocess_under_torchrun|test_the_subprocesses_of_a_process_without", []),
     (r"test_a_compiled_program(?!.*on:2-1\])|test_compiled_autograd.*ddp", []),
     (r"test_recipes.py.*(our_supervisor|after_its_update|accumulating_helper|staged_fit)", []),
     (r"test_recipes.py.*step-1-8|test_max_restarts_starts_a_script", []),

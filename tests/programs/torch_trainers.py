@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import subprocess
 import sys
 
 import torch
@@ -158,6 +159,109 @@ def lightning(folder):
 
     train("hvd_tf", 1)
     compare_with_gloo(folder, train("hvd_tf", 2, f"{folder}/1.ckpt"), lambda: train("gloo", 2))
+
+
+def refusal(action, *args, **options):
+    try:
+        action(*args, **options)
+    except (RuntimeError, ValueError) as error:
+        return str(error)
+    return "nothing was raised"
+
+
+def check_trainer(package):
+    class Module(package.LightningModule):
+        def __init__(self, wrap=lambda optimizer: optimizer):
+            super().__init__()
+            self.model, self.wrap = Model(), wrap
+
+        def training_step(self, batch):
+            return self.model(**batch)
+
+        def validation_step(self, batch):
+            self.log("loss", self.model(**batch)["loss"], batch_size=len(batch["x"]))
+
+        def configure_optimizers(self):
+            return self.wrap(torch.optim.SGD(self.parameters(), 0.1))
+
+    def trainer(**options):
+        quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+        return package.Trainer(max_epochs=3, **dict.fromkeys(quiet, False), **options)
+
+    def fit(module, rows=ROWS, **options):
+        trainer(**options).fit(module, torch.utils.data.DataLoader(rows, len(rows)))
+        return module.model.weight
+
+    expected, batch = Model(), torch.utils.data.default_collate(ROWS)
+    for _ in range(3):
+        (gradient,) = torch.autograd.grad(expected(**batch)["loss"], expected.weight)
+        expected.weight.data -= 0.1 * gradient
+
+    assert "each of the 2 ranks would train alone" in refusal(fit, Module())
+    assert "divide the data by 4, but the job has 2" in refusal(trainer, devices=4)
+    rank = int(os.environ["HOROVOD_RANK"])
+    if rank == 0:
+        torch.testing.assert_close(fit(Module(), devices=1), expected.weight)
+        (scores,) = trainer().validate(Module(), torch.utils.data.DataLoader(ROWS, 16))
+        torch.testing.assert_close(torch.tensor(scores["loss"]), batch["labels"].square().mean())
+    strategy = package.strategies.DDPStrategy(process_group_backend="hvd_tf")
+    together = fit(Module(), strategy=strategy, devices=2, num_nodes=1)  # as the error advises
+    torch.testing.assert_close(together, expected.weight)
+    dist.destroy_process_group()
+
+    import hvd_tf.torch as hvd
+
+    by_hand = fit(Module(hvd.DistributedOptimizer), ROWS[rank::2])
+    torch.testing.assert_close(by_hand, expected.weight)
+
+
+def defaults():
+    """Under hvdrun. The first Trainer comes before any word of hvd_tf."""
+    for name in "lightning.pytorch", "pytorch_lightning":
+        check_trainer(importlib.import_module(name))
+    for name in "lightning.fabric", "lightning_fabric":
+        fabric = importlib.import_module(name).Fabric
+        assert "each of the 2 ranks would train alone" in refusal(fabric)
+        assert "divide the data by 4, but the job has 2" in refusal(fabric, devices=4)
+        assert (fabric(devices=1).world_size, fabric(devices=2).world_size) == (1, 2)
+
+    from accelerate import Accelerator
+
+    accelerator = Accelerator()
+    if accelerator.process_index == 1:
+        subprocess.run([sys.executable, __file__, "is_no_rank"], check=True, timeout=200)
+    print(f"{accelerator.reduce(torch.tensor(1), 'sum')} ranks are right\n", end="")
+
+
+def is_no_rank():
+    from accelerate import Accelerator
+    from lightning.fabric import Fabric
+
+    assert Fabric().world_size == Accelerator().num_processes == Fabric().world_size == 1
+    print(refusal(dist.init_process_group, "hvd_tf"))
+
+
+def lightning_and_then_hvd_tf():
+    """Under mpirun. Until the script imports something of ours, Lightning is left as it is."""
+    from lightning.fabric import Fabric
+
+    assert Fabric().world_size == 1 and "hvd_tf._core" not in sys.modules
+    importlib.import_module("hvd_tf.torch")
+    print(f"{refusal(Fabric)}\n", end="")
+
+
+def has_a_subprocess():
+    """Under torchrun."""
+    dist.init_process_group("hvd_tf")
+    if dist.get_rank() == 0:
+        subprocess.run([sys.executable, __file__, "joins"], check=True, timeout=200)
+    dist.barrier()
+
+
+def joins():
+    import hvd_tf.torch as hvd
+
+    print(refusal(hvd.init), refusal(dist.init_process_group, "hvd_tf"))
 
 
 def starts_mpi_alone():

@@ -12,7 +12,7 @@ from typing import Any, Callable, List, Optional
 import numpy as np
 
 from hvd_tf._core.binding import library
-from hvd_tf._core.bootstrap import compat, interfaces, launchers, libfabric, pmi
+from hvd_tf._core.bootstrap import compat, interfaces, launchers, libfabric, pmi, subprocesses
 from hvd_tf._core.bootstrap.store import Store
 
 _is_ours = False  # whether we imported mpi4py.MPI first, and so have to finalize MPI
@@ -27,10 +27,14 @@ def start() -> Any:
     if MPI.Is_finalized():
         raise RuntimeError("hvd.init() was called after MPI.Finalize(); MPI cannot start twice.")
     if not MPI.Is_initialized():
+        obstacle = subprocesses.obstacle()
+        if obstacle:
+            raise RuntimeError(obstacle)
         if compat.would_abort_in_init(MPI):
             launchers.refuse_protocol(compat.describe(MPI))
         interfaces.choose(compat.describe(MPI))
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    subprocesses.claim_place()
     libfabric.prefer_systems(compat.describe(MPI))
     if MPI.COMM_WORLD.size == 1 and not _is_from_store:
         compat.unlink_library_segments(is_alone=True)

@@ -19,6 +19,7 @@ from hvd_tf._core.bootstrap import (
     mpi_communicator,
     progress,
     registry,
+    subprocesses,
     torchrun,
 )
 from hvd_tf._core.bootstrap.communicator import Communicator
@@ -44,8 +45,8 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     Raises:
         ValueError: An argument or an environment variable is invalid, or the ranks' sets differ.
             After refused sets, the job runs with the global one, and ``init`` may be called again.
-        RuntimeError: There is no usable MPI library, or a launcher started several processes that
-            MPI did not connect.
+        RuntimeError: There is no usable MPI library, a launcher started several processes that
+            MPI did not connect, or this process is a subprocess of a rank.
 
     Example:
         >>> hvd.init()
@@ -106,6 +107,7 @@ def _join_elastic_job(comm: Any, limits: settings.StallLimits) -> None:
     )
     for name in "rank", "size", "local_rank", "local_size", "cross_rank", "cross_size":
         os.environ[f"HOROVOD_{name.upper()}"] = str(getattr(job, name)())
+    subprocesses.claim_place()
 
 
 def _finish_start(sets: List[Any], is_dynamic: bool) -> None:

@@ -7,7 +7,15 @@ import time
 from typing import Any, Dict
 
 from hvd_tf._core import settings
-from hvd_tf._core.bootstrap import compat, driver_link, hub, launchers, mpi, stop_signals
+from hvd_tf._core.bootstrap import (
+    compat,
+    driver_link,
+    hub,
+    launchers,
+    mpi,
+    stop_signals,
+    subprocesses,
+)
 from hvd_tf._core.bootstrap.store import Store
 
 VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
@@ -83,6 +91,7 @@ def start_if_stated() -> None:
     size = launchers.stated("WORLD_SIZE")
     if not all(map(os.environ.get, VARIABLES)) or not needs_store(size):
         return
+    subprocesses.require_free_place_in_store(os.environ)
     try:
         from torch.distributed import rendezvous
     except ImportError:  # the store is PyTorch's; mpi.start refuses this process

@@ -4,7 +4,6 @@ It goes by torchrun's variables. Without them, every rank would train alone.
 """
 
 import functools
-import multiprocessing
 import os
 import sys
 from typing import Any
@@ -13,31 +12,25 @@ import torch
 import torch.distributed as dist
 
 from hvd_tf._core import job
-from hvd_tf._core.bootstrap import compat, driver_link, launchers
-from hvd_tf._torch.distributed import trainers, variables
+from hvd_tf._core.bootstrap import compat, driver_link, launchers, subprocesses
+from hvd_tf._torch.distributed import peers, trainers, variables
 
 _NAME = "hvd_tf"
 _NAME_IT = 'To train as one job, call torch.distributed.init_process_group("hvd_tf") first.'
 _ON_PURPOSE = f"To keep it on one rank on purpose, set {trainers.SWITCH}=0."
-# The innermost launcher comes first: mpirun and hvdrun may run inside srun.
-_SIZES = (
-    compat.OPEN_MPI_SIZE,
-    compat.PMI_SIZE,
-    "HOROVOD_SIZE",
-    "SLURM_STEP_NUM_TASKS",
-    "WORLD_SIZE",
-)
+# From these, accelerate concludes that it is one of several processes.
+_PLACE = (*subprocesses.TORCH_PLACE, compat.PMI_SIZE, compat.OPEN_MPI_SIZE, "MV2_COMM_WORLD_SIZE")
 
 
 def wrap_set_up() -> None:
     """Call it once, when ``accelerate.state`` has been imported."""
-    if not _has_peers():
+    if not (peers.exist() or subprocesses.is_no_rank()):
         return
-    if trainers.has_accelerate_started_alone():
+    if peers.exist() and trainers.has_accelerate_started_alone():
         raise RuntimeError(
-            f"accelerate was set up before hvd_tf was loaded, so each of the {_size()} ranks would "
-            "train alone. Import hvd_tf.torch before making TrainingArguments or an Accelerator. "
-            f"{_ON_PURPOSE}"
+            f"accelerate was set up before hvd_tf was loaded, so each of the {peers.size()} ranks "
+            "would train alone. Import hvd_tf.torch before making TrainingArguments or an "
+            f"Accelerator. {_ON_PURPOSE}"
         )
     state_class = sys.modules["accelerate.state"].PartialState
     state_class.__init__ = _in_one_job(state_class.__init__)
@@ -46,7 +39,10 @@ def wrap_set_up() -> None:
 def _in_one_job(usual: Any) -> Any:
     @functools.wraps(usual)
     def set_up(state: Any, cpu: bool = False, **options: Any) -> None:
-        if state._shared_state or not _has_peers():
+        if state._shared_state:
+            return usual(state, cpu, **options)
+        if not peers.exist():
+            _forget_place_of_parent()
             return usual(state, cpu, **options)
         backend = options.get("backend")
         if backend == _NAME or (backend is None and not _knows_of_the_job()):
@@ -58,30 +54,23 @@ def _in_one_job(usual: Any) -> Any:
         if state.num_processes == 1 and not driver_link.exists():
             state._reset_state()
             raise RuntimeError(
-                f"accelerate sees only this process, so each of the {_size()} ranks would train "
-                f"alone. {_NAME_IT} {_ON_PURPOSE}"
+                f"accelerate sees only this process, so each of the {peers.size()} ranks would "
+                f"train alone. {_NAME_IT} {_ON_PURPOSE}"
             )
 
     return set_up
 
 
-def _size() -> int:
-    """That of the job, without starting it."""
-    if job.is_initialized():
-        return job.size()
-    names = ("WORLD_SIZE",) if "TORCHELASTIC_RUN_ID" in os.environ else _SIZES
-    return next(filter(None, map(launchers.stated, names)), 1)
-
-
-def _has_peers() -> bool:
-    if multiprocessing.current_process().name != "MainProcess":  # such as a DataLoader's worker
-        return False
-    return driver_link.exists() or _size() > 1
+def _forget_place_of_parent() -> None:
+    """accelerate would take a rank's subprocess for that rank, and wait for its peers."""
+    if subprocesses.is_no_rank():
+        for name in _PLACE:
+            os.environ.pop(name, None)
 
 
 def _knows_of_the_job() -> bool:
     """Whether torchrun or the script has set accelerate's variables, so that it forms the group."""
-    are_set = "LOCAL_RANK" in os.environ and launchers.stated("WORLD_SIZE") == _size()
+    are_set = "LOCAL_RANK" in os.environ and launchers.stated("WORLD_SIZE") == peers.size()
     return are_set and not (variables.are_exported() or trainers.is_rank_of_hvdrun())
 
 

@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from hvd_tf._core import job
-from hvd_tf._core.bootstrap import startup, torchrun
+from hvd_tf._core.bootstrap import startup, subprocesses, torchrun
 from hvd_tf._torch import compat
 from hvd_tf._torch.distributed import backend, stores
 
@@ -84,7 +84,10 @@ def _make_group(usual: Any, arguments: Dict[str, Any]) -> Any:
 
 def _handle_env(usual: Any, url: str, **options: Any) -> Iterator[Any]:
     stated = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
-    if not _takes_ranks_from_mpi(stated):
+    variables = {**os.environ, **{name.upper(): value for name, value in stated.items()}}
+    if not _takes_ranks_from_mpi(variables):
+        if backend.NAME in (_backend.get() or ""):
+            subprocesses.require_free_place_in_store(variables)
         return usual(url, **options)
     startup.init()
     backend.require_place(
@@ -94,8 +97,7 @@ def _handle_env(usual: Any, url: str, **options: Any) -> Iterator[Any]:
     return iter([(stores.NO_STORE, job.rank(), job.size())])
 
 
-def _takes_ranks_from_mpi(stated: Dict[str, str]) -> bool:
-    variables = {**os.environ, **{name.upper(): value for name, value in stated.items()}}
+def _takes_ranks_from_mpi(variables: Dict[str, str]) -> bool:
     if not all(map(variables.get, torchrun.VARIABLES)):
         return backend.NAME in (_backend.get() or backend.NAME)
     # No name means that the script imported init_process_group before this module. PyTorch's

@@ -9,7 +9,7 @@ import os
 import torch
 
 from hvd_tf._core import job
-from hvd_tf._core.bootstrap import torchrun
+from hvd_tf._core.bootstrap import subprocesses, torchrun
 from hvd_tf._torch.distributed import trainers
 
 _are_exported = False
@@ -46,3 +46,4 @@ def export() -> None:
         os.environ.setdefault("MASTER_ADDR", topology.hostnames[0])
     if not torch.accelerator.is_available():  # accelerate joins CPU processes only on request
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+    subprocesses.claim_place()

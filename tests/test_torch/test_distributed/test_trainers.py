@@ -19,8 +19,9 @@ def run(*arguments):
 
 
 def hvdrun(*arguments, **variables):
-    command = ["-np", 2, sys.executable, PROGRAM, *arguments]
-    with launch.Hvdrun(2, command, {**ENVIRONMENT, **variables}) as job:
+    words = ["-np", 2, sys.executable, PROGRAM, *arguments]
+    command = [*ONLY_LOOPBACK, sys.executable, "-m", "hvd_tf._launcher.command"]
+    with launch.Hvdrun(2, words, {**ENVIRONMENT, **variables}, command) as job:
         assert job.wait(300) == 0, job.output
         return job.output
 
@@ -68,6 +69,20 @@ def test_accelerate_stays_alone_on_purpose():
         hvdrun("accelerate_alone_on_purpose", TORCH_DEVICE_BACKEND_AUTOLOAD="0").count("1 of 2")
         == 2
     )
+
+
+def test_no_default_trains_alone_and_a_subprocess_is_no_rank():
+    output = hvdrun("defaults")
+    assert output.count("2 ranks are right") == 2 and output.count("subprocess of a rank") == 1
+
+
+def test_lightning_under_mpirun_is_left_alone_until_hvd_tf_is_imported():
+    assert run("lightning_and_then_hvd_tf").count("each of the 2 ranks would train alone") == 2
+
+
+def test_a_subprocess_under_torchrun_is_refused():
+    arguments = [*test_rendezvous.TORCHRUN, PROGRAM, "has_a_subprocess"]
+    assert test_rendezvous.run(1, arguments).count("subprocess of a rank") == 2
 
 
 def test_lightning_under_mpirun(tmp_path):
