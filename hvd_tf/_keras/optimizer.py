@@ -6,7 +6,7 @@ from hvd_tf._core import reductions
 from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training import combinations, local_steps
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras import compat, replica_check, subclassing, symbolic
+from hvd_tf._keras import compat, replica_check, subclassing, symbolic, table_updates
 from hvd_tf._keras.batch_norm import SyncBatchNormalization
 from hvd_tf._keras.compat import copying, models, optimizers
 from hvd_tf._tensorflow.compat import tf
@@ -84,6 +84,7 @@ def DistributedOptimizer(
     if optimizers.is_symbolic(optimizer):
         symbolic.check(optimizer, options)
     result = copying.copy_optimizer(optimizer)
+    table_updates.hand_over_slots(optimizer, result)
     optimizers.rename(result, name)
     _distribute(result, options, name)
     return result

@@ -11,6 +11,7 @@ from hvd_tf._keras.compat import copying, models, optimizers
 from hvd_tf._keras.subclassing import reducer_of
 from hvd_tf._tensorflow import compat as tf_compat
 from hvd_tf._tensorflow.compat import tf, v1
+from hvd_tf._tensorflow.tables import parts
 from hvd_tf._tensorflow.training import (
     replica_set,
     variable_marks,
@@ -114,7 +115,8 @@ def broadcast(model: Any, root_rank: int, local: Sequence[Any]) -> None:
         variables.broadcast_named(shared, root_rank, global_process_set, name)
         return
     run = compat.keras_of(model).run
-    variable_names.agree(shared, root_rank, global_process_set, f"{name}/names of variables")
+    alike = [each for each in shared if not parts.of(each)]  # parts differ in their shapes
+    variable_names.agree(alike, root_rank, global_process_set, f"{name}/names of variables")
     run(variables.broadcast_named(shared, root_rank, global_process_set, name))
     replica_set.restart_after_broadcast(shared, global_process_set)
     excluded = [*own, *local, *copying.left_behind(model.optimizer)]

@@ -4,7 +4,7 @@ import functools
 from typing import Any, List, Sequence
 
 from hvd_tf._core import objects
-from hvd_tf._keras import table_files
+from hvd_tf._keras import table_files, table_updates
 from hvd_tf._keras.compat import Keras, callbacks, keras_of
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.tables import parts, restoring, saving
@@ -17,6 +17,7 @@ _EPOCH_END = "ends an epoch"
 @functools.lru_cache(maxsize=None)
 def enable(keras: Keras) -> None:
     table_files.enable(keras)
+    table_updates.enable(keras)
     callbacks.rearrange(keras, functools.partial(_rearranged, keras))
 
 

@@ -1,4 +1,4 @@
-"""The methods that an optimizer's subclass gets for sharded tables. Others pass through them."""
+"""The methods that optimizers get for sharded tables. Other variables pass through them."""
 
 import contextlib
 import functools
@@ -6,21 +6,52 @@ import inspect
 from typing import Any, Dict, List, Sequence
 
 from hvd_tf._core.training.options import ReductionOptions
-from hvd_tf._keras.compat import files, keras_of_class, optimizers
+from hvd_tf._keras.compat import Keras, files, keras_of_class, optimizers
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.tables import gradients, parts
 from hvd_tf._tensorflow.training import table_updates
 
 
+def enable(keras: Keras) -> None:
+    """Has plain optimizers make a table's slots as parts, for a restore before the wrapping."""
+    hooks = {
+        (next(x for x in base.__mro__ if name in vars(x)), name): hook
+        for base in optimizers.all_elementwise_classes(keras)
+        for name, hook in _slot_hooks(base).items()
+        if hasattr(base, name)
+    }
+    for (owner, name), hook in hooks.items():
+        setattr(owner, name, _through(hook, vars(owner)[name]))
+
+
+def _slot_hooks(base: Any) -> Dict[str, Any]:
+    if keras_of_class(base).is_3:
+        return {"build": _build}
+    if hasattr(base, "update_step"):
+        return {"add_variable_from_reference": _add}
+    return {
+        "_restore_slot_variable": table_updates.restore_slot,
+        "_create_or_restore_slot_variable": table_updates.restore_slot_later,
+    }
+
+
+def hand_over_slots(original: Any, copy: Any) -> None:
+    """The copy's slots take the place of the original's, which only the root may have restored."""
+    for old, new in zip(optimizers.variables_of(original), optimizers.variables_of(copy)):
+        part = parts.of(old)
+        if part:
+            parts.replace_slot(part, new)
+
+
 def members(base: Any, others: Dict[str, Any]) -> Dict[str, Any]:
     """``others`` are the members that the subclass has so far."""
+    hooks = _slot_hooks(base)  # again, since the first table may be made after this subclass
     if keras_of_class(base).is_3:
-        hooks: Dict[str, Any] = {"_backend_update_step": _update, "build": _build}
+        hooks.update(_backend_update_step=_update)
     elif hasattr(base, "update_step"):
-        hooks = {"_internal_apply_gradients": _update_pairs, "add_variable_from_reference": _add}
+        hooks.update(_internal_apply_gradients=_update_pairs)
     else:
-        hooks = dict(table_updates.HOOKS)
-        hooks["_create_or_restore_slot_variable"] = table_updates.restore_slot_later
+        hooks.update(table_updates.HOOKS)
     usual = {name: others.get(name) or getattr(base, name, None) for name in hooks}
     return {name: _through(hook, usual[name]) for name, hook in hooks.items() if usual[name]}
 
@@ -52,8 +83,9 @@ def _build(method: Any, *args: Any, **kwargs: Any) -> None:
     optimizer, has_tables = method.__self__, bool(parts.in_graph(None))
     with files.restoring_afterwards(optimizer) if has_tables else contextlib.nullcontext():
         method(*args, **kwargs)
-        for part in parts.among(optimizers.variables_to_update(optimizer, None))[:1]:
-            _check_rule(optimizer, part)
+        if hasattr(optimizer, "_hvd_tf_base"):  # a plain one is checked once it is wrapped
+            for part in parts.among(optimizers.variables_to_update(optimizer, None))[:1]:
+                _check_rule(optimizer, part)
         add_slots(optimizer)
 
 

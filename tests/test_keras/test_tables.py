@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import hvd_tf
 import hvd_tf.keras as hvd
+from hvd_tf._keras.compat import optimizers
 from hvd_tf._tensorflow.tables import parts
 from test_keras.models import (
     FAMILIES,
@@ -219,6 +220,79 @@ def test_slots_that_are_made_after_their_restore(tmp_path):
         saved.save(str(tmp_path / str(hvd.rank()) / "model"))
     )
     assert_same(fit(model, True), fit(plain, False))
+
+
+def resumed(order, optimizer, path, is_restoring):
+    """A sharded model, whose optimizer goes through these stages before it is compiled."""
+    model = build(True, shift=1)
+    for stage in order.split():
+        if stage == "wrap":
+            optimizer = hvd.DistributedOptimizer(optimizer)
+        elif stage == "build" and is_restoring:
+            make_slots = getattr(optimizer, "build", None) or optimizer._create_all_weights
+            make_slots(model.trainable_weights)
+        elif stage == "restore" and is_restoring:
+            tf.train.Checkpoint(model=model, optimizer=optimizer).restore(path).expect_partial()
+    model.compile(optimizer, "mse")
+    return model
+
+
+@on(2)
+@eager_only
+@pytest.mark.skipif(IS_1, reason="it needs eager execution")
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("is_root_alone", [False, True])
+@pytest.mark.parametrize("order", ["restore build wrap", "build restore wrap", "restore wrap"])
+def test_an_optimizer_that_is_restored_before_it_is_wrapped(order, is_root_alone, family, tmp_path):
+    plain = fit(build(False, adam(family)), False)
+    path = tf.train.Checkpoint(model=plain, optimizer=plain.optimizer).save(
+        str(tmp_path / str(hvd.rank()) / "model")
+    )
+    model = resumed(order, adam(family), path, hvd.rank() == 0 or not is_root_alone)
+    assert_same(fit(model, True), fit(plain, False))
+
+
+@on(3)
+@eager_only
+@pytest.mark.skipif(IS_1, reason="it needs eager execution")
+def test_a_loss_scaler_that_is_restored_before_it_is_wrapped(tmp_path):
+    """From a checkpoint of one process, and then from one of this job."""
+    model = plain = fit(build(False, loss_scaled(sgd())), False)
+    for name in "ab":
+        with hvd.saving_tables():
+            saved = tf.train.Checkpoint(model=model, optimizer=model.optimizer)
+            path = None if hvd.rank() else saved.save(str(tmp_path / name))
+        model = resumed("restore build wrap", loss_scaled(sgd()), path, hvd.rank() == 0)
+        assert_same(fit(model, True), fit(plain, False))
+
+
+@on(2)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_weights_that_the_root_loads_before_it_wraps_the_optimizer(family, tmp_path):
+    path, plain = str(tmp_path / f"{hvd.rank()}{EXTENSION}"), fit(build(False, adam(family)), False)
+    plain.save_weights(path)
+    model = build(True, shift=1)
+    model.compile(adam(family), "mse")
+    if hvd.rank() == 0:
+        if IS_1:  # or the slots would be made only after the wrapping
+            optimizers.build(model.optimizer, model.trainable_weights)
+        load(model, path)
+    model.compile(hvd.DistributedOptimizer(model.optimizer), "mse")
+    assert_same(fit(model, True), fit(plain, False))
+
+
+@on(2)
+@pytest.mark.legs("latest")
+@pytest.mark.skipif(not IS_KERAS_3, reason="only its files are not TensorFlow's")
+def test_a_lookup_after_the_root_has_loaded_a_file_that_it_cannot_read_again(tmp_path):
+    model, path = build(True, shift=1), str(tmp_path / f"{hvd.rank()}.keras")
+    build(False).save(path)
+    if hvd.rank() == 0:
+        model.load_weights(path)
+    with pytest.raises(ValueError, match="'users' .* rank 1 has not. Load this kind of file"):
+        model(IDS)
+    model.load_weights(path)
+    assert_allclose(model(IDS), build(False)(IDS), atol=1e-5)
 
 
 @on(2)

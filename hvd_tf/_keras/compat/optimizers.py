@@ -312,6 +312,11 @@ def elementwise_classes(optimizer_class: Any) -> List[Any]:
     return [each for each in own_classes(optimizer_class) if each.__name__ in _ELEMENTWISE]
 
 
+def all_elementwise_classes(keras: Keras) -> List[Any]:
+    """Of every kind of optimizer in this Keras. Each kind has a loss scaler."""
+    return [x for scaler in loss_scaler_classes(keras) for x in elementwise_classes(scaler)]
+
+
 def stepping_methods(optimizer_class: Any) -> List[str]:
     """The methods that both compute and apply gradients. Keras 3 has none."""
     return [x for x in ("minimize", "get_updates") if hasattr(optimizer_class, x)]

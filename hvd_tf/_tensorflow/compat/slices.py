@@ -7,6 +7,7 @@ import os
 import threading
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
+import numpy as np
 from tensorflow.python.client.session import SessionInterface
 from tensorflow.python.training import warm_starting_util
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
@@ -43,7 +44,10 @@ def warm_start_of(variable: Any) -> Tuple[str, str]:
     if op.type != "RestoreV2":
         return "", ""
     prefix, names = map(tf.get_static_value, op.inputs[:2])
-    return ("", "") if prefix is None else (tf.compat.as_str(prefix), tf.compat.as_str(names[0]))
+    if prefix is None:
+        return "", ""
+    # A constant text is bytes or an array of no dimensions, depending on how it was made.
+    return tf.compat.as_str(np.asarray(prefix).item()), tf.compat.as_str(names[0])
 
 
 def is_remapped(variable: Any) -> bool:

@@ -19,7 +19,7 @@ from hvd_tf._core.process_sets import global_process_set
 from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import build, raw
-from hvd_tf._tensorflow.tables.parts import Part
+from hvd_tf._tensorflow.tables.parts import Part, title
 
 GROUPS = 256  # as in shim/table_rows.h
 OF_THIS_PASS = "sparse lookups of an eager backward pass"
@@ -78,7 +78,7 @@ def sent(
 ) -> List[Any]:
     """A collective. ``merges`` is for gradients that only a rule sees which sums repeated rows."""
     order = sorted(range(len(tables)), key=lambda i: tables[i].key)
-    what = str(tables[order[0]].blocks) + f" and {len(order) - 1} more" * (len(order) > 1)
+    what = title([tables[i] for i in order])
     labels = [*(tables[i].blocks.label() for i in order), f"mean {is_mean}, merged {merges}"]
     attributes = [dict(tables[i].blocks.attributes(tables[i].rank), merges=merges) for i in order]
     for grad, part in zip(grads, tables):

@@ -9,7 +9,7 @@ import numpy as np
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import runs, tf, v1
 from hvd_tf._tensorflow.ops import build, nodes
-from hvd_tf._tensorflow.tables import gradients, parts
+from hvd_tf._tensorflow.tables import gradients, partial_restores, parts
 from hvd_tf._tensorflow.tables.parts import Part
 
 _ops = build.ops()
@@ -79,7 +79,7 @@ def _as_ids(ids: Any) -> Any:
 def _exchange(wanted: Sequence[Tuple[Part, Any, int]]) -> List[Any]:
     """Each is a table, a vector of ids, and the group of its gradient's rows."""
     tables = [part for part, _, _ in wanted]
-    what = str(tables[0].blocks) + f" and {len(tables) - 1} more" * (len(tables) > 1)
+    what = parts.title(tables)
     if not tf.executing_eagerly() and compat.is_compiled_by_xla(v1.get_default_graph()):
         raise ValueError(
             f"XLA cannot compile a lookup in {what}, since the number of rows that travel changes "
@@ -89,6 +89,8 @@ def _exchange(wanted: Sequence[Tuple[Part, Any, int]]) -> List[Any]:
     labels = [part.blocks.label() for part in tables]
     all_ids, is_done, feeds = [ids for _, ids, _ in wanted], False, {}
     is_in_session = tables[0].graph is not None and tables[0].graph is v1.get_default_graph()
+    if tables[0].graph is None:
+        partial_restores.complete_before_lookup(tables)
     with compat.colocate_with(None, ignore_existing=True), tf.device("/cpu:0"):
         if is_in_session:
             all_ids = [v1.placeholder_with_default(ids, [None]) for ids in all_ids]
@@ -102,7 +104,9 @@ def _exchange(wanted: Sequence[Tuple[Part, Any, int]]) -> List[Any]:
         splits = tf.split(splits[0], len(tables)) if len(tables) > 1 else splits
         own = [_ops.hvd_tf_own_ids(*x, **a) for *x, a in zip(asked.outputs, splits, attributes)]
         rows = [tf.stop_gradient(tf.gather(x.variable, y.own_rows)) for x, y in zip(tables, own)]
-        reply = gradients.alltoall(f"rows of {what}", labels, rows, [x.own_splits for x in own])
+        check = [partial_restores.check_after_first_run(tables)] if is_in_session else []
+        with tf.control_dependencies(check):
+            reply = gradients.alltoall(f"rows of {what}", labels, rows, [x.own_splits for x in own])
         if is_in_session:
             known = runs.attachments(tables[0].graph).setdefault(_Exchange, [])
             known.append(_Exchange(feeds, own[0].are_all_done, reply.outputs[0].op))

@@ -60,6 +60,7 @@ class Part:
         self.rank = job.rank()
         self.rows = blocks.of(self.rank)
         self.source: Optional[Source] = None  # in a graph, ``record`` says it
+        self.is_newly_restored = False  # eagerly, and the other ranks have not heard of it
         self.is_trained = False
         self.attachments: Dict[Any, Any] = {}
         if tuple(tf.TensorShape(variable.shape).as_list()) != blocks.own_shape():
@@ -128,6 +129,11 @@ class Part:
 def describe(key: Key) -> str:
     table, _, slot, _ = key
     return f"the slot {slot!r} of " * bool(slot) + f"ShardedEmbedding {table!r}"
+
+
+def title(tables: Sequence[Part]) -> str:
+    """What one exchange of these tables is called. Stored graphs hold it in their keys."""
+    return str(tables[0].blocks) + f" and {len(tables) - 1} more" * (len(tables) > 1)
 
 
 def _mark(variable: Any, part: Part) -> None:
@@ -231,6 +237,22 @@ def add_slot(table: Part, kind: str, variable: Any) -> Part:
         own, whole = compat.variable_path(table.variable), slices.whole_name(table.variable)
         _name_whole(part, compat.variable_path(variable).replace(own, str(whole)))
     return part
+
+
+def replace_slot(old: Part, copy: Any) -> None:
+    """Gives a slot's key, and the record of its restore, to a copy of its variable.
+
+    Perhaps only the root has the old slot, so its new key shifts none of the usual ones.
+    """
+    home, key = _home(old.graph), old.key
+    old.key = (*key[:3], -1 - home.count(("replaced", key[:3])))
+    home.parts[old.key] = old
+    new = Part(copy, old.blocks, key, old.graph)
+    new.source, old.source = old.source, None
+    if old.graph is not None:
+        _name_whole(new, str(slices.whole_name(old.variable)))
+        new.record, old.record = old.record, new.record
+        new.has_record, old.has_record = old.has_record, new.has_record
 
 
 def _name_whole(part: Part, name: str) -> None:

@@ -52,7 +52,7 @@ def load(part: Part, source: Source) -> None:
     chunks = part.blocks.chunks_of(part.rank)
     for rows, values in zip(chunks, source.read(chunks)):
         part.write(rows, values, None)
-    part.source = source
+    part.source, part.is_newly_restored = source, True
 
 
 def _source(part: Part, session: Any) -> Optional[Source]:
@@ -69,19 +69,25 @@ def _source(part: Part, session: Any) -> Optional[Source]:
 
 
 def _forget(part: Part, session: Any) -> None:
-    part.source = None
+    part.source, part.is_newly_restored = None, False
     if part.graph is not None:
         session.run(part.record.initializer)
 
 
-def _survey(chosen: Iterable[Part], session: Any, forgets: bool = True) -> Iterator[_Restored]:
+def _survey(
+    chosen: Iterable[Part], session: Any, forgets: bool = True, name: str = _NAME
+) -> Iterator[_Restored]:
     """A collective. Gives the variables that any rank has restored."""
     by_key = {part.key: part for part in chosen}
     sources: Dict[Key, Any] = {key: _source(part, session) for key, part in by_key.items()}
     for part in by_key.values() if forgets else []:
         _forget(part, session)
+    return _compare(by_key, sources, name)
+
+
+def _compare(by_key: Dict[Key, Part], sources: Dict[Key, Any], name: str) -> Iterator[_Restored]:
     mine = {key: each and each._replace(read=bool(each.read)) for key, each in sources.items()}
-    everyones = objects.allgather_object(mine, name=_NAME)
+    everyones = objects.allgather_object(mine, name=name)
     for key in sorted({key for each in everyones for key, source in each.items() if source}):
         theirs = [each.get(key) for each in everyones]
         is_everywhere = all(key in each for each in everyones)
@@ -101,9 +107,34 @@ def catch_up(chosen: Iterable[Part], session: Any, root: int) -> None:
             _pass(restored.part, restored.source, root, rank, session)
 
 
-def check(chosen: Iterable[Part], session: Any, has_trained: bool = True) -> None:
+def complete(tables: Iterable[Part], name: str) -> None:
+    """A collective, for eager tables. With no root, any rank that has restored gives the rows."""
+    by_key = {part.key: part for part in tables}
+    news = {key: part.source if part.is_newly_restored else None for key, part in by_key.items()}
+    for restored in _compare(by_key, news, name):
+        theirs = restored.theirs
+        giver = next(rank for rank, each in enumerate(theirs) if each)
+        is_one_checkpoint = len({each.digest for each in theirs if each}) == 1
+        for taker in [rank for rank, each in enumerate(theirs) if not each]:
+            if not restored.is_everywhere:
+                raise restored.error(taker, "Make the same tables on every rank, in one order.")
+            if not is_one_checkpoint:
+                advice = "Not all of the others have the same checkpoint, so broadcast from one."
+                raise restored.error(taker, advice)
+            if not theirs[giver].read:
+                raise restored.error(taker, "Load this kind of file on every rank.")
+            _pass(restored.part, restored.source, giver, taker, None)
+        part = by_key[restored.key]
+        part.is_newly_restored = False
+        if is_one_checkpoint:  # or a later broadcast would undo the steps in between
+            _forget(part, None)
+
+
+def check(
+    chosen: Iterable[Part], session: Any, has_trained: bool = True, name: str = _NAME
+) -> None:
     """A collective, for parts in use. After training, it is too late for ``catch_up``."""
-    for restored in _survey(chosen, session, forgets=has_trained):
+    for restored in _survey(chosen, session, has_trained, name):
         if None in restored.theirs:
             advice = "Broadcast the variables after restoring, or restore on every rank."
             raise restored.error(restored.theirs.index(None), advice)

@@ -51,16 +51,15 @@ def restore_slot(method: Any, slot_name: str, variable: Any, slot_variable: Any)
 
 
 def restore_slot_later(
-    method: Any, slot_variable_position: Any, slot_name: str, variable: Any
+    method: Any, slot_variable_position: Any, slot_name: str, variable: Any, **kwargs: Any
 ) -> Any:
     """In place of ``_create_or_restore_slot_variable``, which would make a slot of the whole shape.
 
     Under a creator of variables it waits for the optimizer to make the slot.
     """
     with parts.on_creation(lambda _: None) if parts.of(variable) else contextlib.nullcontext():
-        return method(
-            slot_variable_position=slot_variable_position, slot_name=slot_name, variable=variable
-        )
+        kwargs.update(slot_name=slot_name, variable=variable)
+        return method(slot_variable_position=slot_variable_position, **kwargs)
 
 
 HOOKS: Dict[str, Any] = {
