@@ -5,13 +5,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from typing import Any, Dict, List
 
 from cases import CHAIN, RESNET, TRAINING
 from contest import FOLDER, SEARCH_PATH, Contender, hold, print_table
 from harness.elastic import ElasticJob, send_signal
 from on_links import LINKS, limit_ms, on_link, one_rank_each
+from series import Series, ratio
 
 KILL_PERIOD = 60
 
@@ -54,7 +55,7 @@ def recovery(options: Any) -> None:
         "`torchrun`'s restart, one host": (Torchrun, {"alpha": 3}, "torchrun", 3),
     }
     rows = [
-        [name, median(seconds_to_resume(*job) for _ in range(options.launches))]
+        [name, Series([seconds_to_resume(*job) for _ in range(options.launches)], True)]
         for name, job in jobs.items()
     ]
     print_table("From SIGKILL to the end of the next step", ["Three workers", "Seconds"], rows)
@@ -110,7 +111,7 @@ def carriers(options: Any) -> None:
         fixed, elastic = hold(contenders, options.rounds).values()
         for name in names:
             share = (
-                100 * limit_ms(name, hosts, LINKS[hosts]) / elastic[name]
+                ratio(100 * limit_ms(name, hosts, LINKS[hosts]), elastic[name])
                 if hosts and name == RESNET
                 else ""
             )

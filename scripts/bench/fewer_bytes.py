@@ -1,14 +1,16 @@
 """The suites for ``low_rank`` and ``sync_every``, which train real models."""
 
 import json
+import math
 from statistics import mean
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List
 
 import numpy as np
 from against_horovod import HOROVOD
 from contest import Contender, hold, print_table
 from harness.hosts import Link
 from on_links import on_link, one_rank_each
+from series import Series
 
 PLAIN: Dict[str, int] = {}
 RANK_4, EVERY_32, BOTH = dict(low_rank=4), dict(sync_every=32), dict(low_rank=12, sync_every=32)
@@ -54,7 +56,7 @@ def accuracy(options: Any) -> None:
 
 
 def step_times(contenders: Dict[str, Contender], rounds: int, steps: int) -> Dict[str, float]:
-    return {name: each["turn"] / steps for name, each in hold(contenders, rounds).items()}
+    return {name: each["seed 0"] / steps for name, each in hold(contenders, rounds).items()}
 
 
 def timed(module: str, steps: int, env: Any = (), **setting: Any) -> Contender:
@@ -62,9 +64,9 @@ def timed(module: str, steps: int, env: Any = (), **setting: Any) -> Contender:
     return learner(module, [run], HOSTS, **{**YIELDING, **dict(env)})
 
 
-def racer(module: str, env: Any = (), **setting: Any) -> Contender:
+def racer(module: str, seeds: range, env: Any = (), **setting: Any) -> Contender:
     run = dict(task="dense", steps=RACE_STEPS, steps_in_turn=STEPS_IN_TURN, target=TARGET)
-    return learner(module, [{**run, **setting}], HOSTS, **dict(env))
+    return learner(module, [{**run, **setting, "seed": x} for x in seeds], HOSTS, **dict(env))
 
 
 def race(options: Any) -> None:
@@ -77,26 +79,21 @@ def race(options: Any) -> None:
     steps = step_times(on_link(tried, link), 5, 3)
     plain, best = steps["plain"], min(settings, key=lambda name: steps.get(name, 0))
 
-    racers = {f"Horovod, fp16, {best}": racer("horovod.tensorflow", HOROVOD[best], fp16=True)}
-    racers.update({f"hvd_tf, {title(x)}": racer("hvd_tf", **x) for x in RACERS})
+    seeds = range(1, 1 + options.launches)  # the racers' settings were chosen on seed 0
+    theirs = racer("horovod.tensorflow", seeds, HOROVOD[best], fp16=True)
+    racers = {f"Horovod, fp16, {best}": theirs}
+    racers.update({f"hvd_tf, {title(x)}": racer("hvd_tf", seeds, **x) for x in RACERS})
     racers = on_link(racers, link)
-    racers["hvd_tf, plain averaging, no link"] = racer("hvd_tf")._replace(layout=HOSTS)
-    curves = {k: _curve(x) for k, x in hold(racers, RACE_STEPS // STEPS_IN_TURN).items()}
-    times = {name: _time_to_target(curve) for name, curve in curves.items()}
+    racers["hvd_tf, plain averaging, no link"] = racer("hvd_tf", seeds)._replace(layout=HOSTS)
+    curves = {k: _curves(x) for k, x in hold(racers, RACE_STEPS // STEPS_IN_TURN).items()}
+    times = {name: Series(list(map(_time_to_target, own)), True) for name, own in curves.items()}
     horovod, *_, unlinked = times.values()
-    rows = [
-        [
-            name,
-            own or "never",
-            *(x / own if x and own else "" for x in (horovod, unlinked)),
-            len(curves[name]) * STEPS_IN_TURN,
-        ]
-        for name, own in times.items()
-    ]
+    steps = {k: Series([len(x) * STEPS_IN_TURN for x in own]) for k, own in curves.items()}
+    rows = [[name, own, steps[name], horovod / own, unlinked / own] for name, own in times.items()]
     print_table(
         f"{HOSTS} hosts, {link.bits_per_second / 1e9:.2g} Gbit/s, on which a plain step takes "
         f"{plain:.3g} ms, and its computation {computing * 1000:.3g}",
-        ["Job", f"Seconds to {TARGET:.0%}", "Ratio to Horovod", "To no link", "Steps"],
+        ["Job", f"Seconds to {TARGET:.0%}", "Steps", "Ratio to Horovod", "To no link"],
         rows,
     )
     if options.plot:
@@ -105,11 +102,12 @@ def race(options: Any) -> None:
         plot.curves({k.replace("`", ""): x for k, x in curves.items()}, TARGET, options.plot)
 
 
-def _curve(figures: Dict[str, Any]) -> List[Any]:
-    """The seconds of training and the accuracy, after each turn."""
-    turns, run = figures.values()
-    return list(zip(np.cumsum(turns.rounds) / 1000, run["accuracy"]))
+def _curves(figures: Dict[str, Any]) -> List[List[Any]]:
+    """For each seed, the seconds of training and the accuracy after each turn."""
+    turns = [each for each in figures.values() if isinstance(each, Series)]
+    runs = [each for each in figures.values() if isinstance(each, dict)]
+    return [list(zip(np.cumsum(x.rounds) / 1000, run["accuracy"])) for x, run in zip(turns, runs)]
 
 
-def _time_to_target(curve: List[List[float]]) -> Optional[float]:
-    return next((seconds for seconds, accuracy in curve if accuracy >= TARGET), None)
+def _time_to_target(curve: List[List[float]]) -> float:
+    return next((seconds for seconds, accuracy in curve if accuracy >= TARGET), math.inf)

@@ -87,7 +87,7 @@ def train(hvd: Any, run: Run) -> Dict[str, Any]:
 
     with tf.Session(config=graph_steps.config()) as session:
         session.run(tf.global_variables_initializer())
-        cases.serve_turns("turn", turn, comm) if run.steps_in_turn else turn()
+        cases.serve_turns(f"seed {run.seed}", turn, comm) if run.steps_in_turn else turn()
         weights = np.concatenate(session.run(tf.trainable_variables()), None)
     everyones = comm.allgather(weights.tobytes())
     cases.require(not hvd or everyones[rank] == everyones[0], "the ranks' weights")

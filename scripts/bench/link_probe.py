@@ -4,7 +4,9 @@ import socket
 import time
 
 import cases
+import numpy as np
 from harness.hosts import SUBNET
+from mpi4py import MPI
 
 import hvd_tf as hvd
 from hvd_tf import _bench
@@ -33,14 +35,24 @@ def tcp_seconds() -> float:
             return time.perf_counter() - start
 
 
+def measure(name: str) -> None:
+    kind = _bench.COLLECTIVES[name].kind
+    source, expected = _bench._operands(kind, BYTES // 4)
+    output = np.zeros_like(expected)
+
+    def step() -> None:
+        _bench._run(kind, source, output)
+        MPI.COMM_WORLD.Barrier()  # a broadcast's root is done before the others
+
+    cases.take_turns(name, step, MPI.COMM_WORLD)
+    cases.require(np.array_equal(output, expected), name)
+
+
 def main() -> None:
     hvd.init()
-    figures = {"plain TCP": tcp_seconds() * 1000}
+    cases.publish({"plain TCP": tcp_seconds() * 1000}, hvd.rank())
     for name in _bench.COLLECTIVES:
-        _, seconds, wrong = _bench.measure(name, BYTES)
-        cases.require(wrong == 0, name)
-        figures[name] = seconds * 1000
-    cases.publish(figures, hvd.rank())
+        measure(name)
 
 
 if __name__ == "__main__":

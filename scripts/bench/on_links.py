@@ -1,5 +1,6 @@
 """The suites between hosts, on TensorFlow 1.15."""
 
+import math
 from typing import Any, Dict, List
 
 import cases
@@ -8,6 +9,7 @@ from against_horovod import HOROVOD, both, ours, rows_of
 from cases import CHAIN, OVERLAP, RESNET, TABLE
 from contest import Contender, Figures, hold, print_table
 from harness.hosts import Link
+from series import Series, ratio
 
 # In slowed time, these hold as many bytes in flight as 100 Gbit/s with 25 us.
 FAST, SLOW = Link(1e9, 0.0025), Link(0.5e9, 0.005)
@@ -20,6 +22,7 @@ SETTINGS_FOR_MANY = ["defaults", "cycle 0, one thread"]
 # chain and to one float on two hosts.
 HOP_SECONDS, STEP_SECONDS = 0.00038, 0.00054
 PROBE_BYTES = 64 * 2**20
+BBR_PERIOD_MS = 10_000  # between the pauses in which a connection measures its round trip
 
 
 def one_rank_each(hosts: int) -> str:
@@ -61,14 +64,30 @@ def links(options: Any) -> None:
             contenders["no link"] = ours(small, layout)
         times = hold(contenders, options.rounds)
         rows = []
-        for name, mine, _, best, setting, _, ratio in rows_of(times, names):
-            shares: List[Any] = [100 * limit_ms(name, hosts, link) / ms for ms in (mine, best)]
+        for name, mine, _, best, setting, _, gain in rows_of(times, names):
+            shares: List[Any] = [ratio(100 * limit_ms(name, hosts, link), x) for x in (mine, best)]
             shares = shares if name in LARGE else ["", ""]
             model = predicted_ms(name, hosts, link, times.get("no link", {}))
-            rows.append([name, mine, shares[0], best, shares[1], setting, ratio, model])
+            rows.append([name, mine, shares[0], best, shares[1], setting, gain, model])
         header = ["Case", "hvd_tf", "% of limit", "Horovod, best", "% of limit", "Its setting"]
         title = f"{hosts} hosts, {link.bits_per_second / 1e9:g} Gbit/s, {link.delay * 1000:g} ms"
         print_table(title, [*header, "Ratio", "Model"], rows)
+
+
+def bbr(options: Any) -> None:
+    """The steps follow each other, since a connection that is idle between turns skips its pause."""
+    rows = []
+    for hosts in options.hosts:
+        link = LINKS[hosts]._replace(congestion_control="bbr")
+        limit = limit_ms(RESNET, hosts, link)
+        before_pauses = math.ceil(BBR_PERIOD_MS / limit)
+        job = on_link({"": ours([RESNET], one_rank_each(hosts))}, link)
+        steps: Any = hold(job, before_pauses + 2 * options.rounds)[""][RESNET]
+        times = steps.rounds[before_pauses:]
+        shares = [100 * limit / times.mean(), ratio(100 * limit, Series(times))]
+        rows.append([str(hosts), times.mean(), *shares])
+    header = ["Hosts", "The mean step", "% of limit", "That of single steps"]
+    print_table(f"{RESNET} under BBR", header, rows)
 
 
 def network(options: Any) -> None:
@@ -77,19 +96,14 @@ def network(options: Any) -> None:
 
 
 def each_collective(rounds: int) -> None:
-    probe = Contender("link_probe.py", [], one_rank_each(4))
-    contenders = {
-        algorithm: on_link({"": probe}, FAST._replace(congestion_control=algorithm))[""]
-        for algorithm in ("cubic", "bbr")
-    }
-    cubic, bbr = hold(contenders, rounds).values()
+    probe = on_link({"": Contender("link_probe.py", [], one_rank_each(4))}, FAST)
     # The share of the 64 MiB that the busiest link must carry.
     shares = {"plain TCP": 1, "allreduce": 1.5, "broadcast": 1}
     rows = []
-    for name, ms in cubic.items():
+    for name, ms in hold(probe, rounds)[""].items():
         limit = shares.get(name, 0.75) * PROBE_BYTES * 8000 / FAST.bits_per_second
-        rows.append([name, ms, 100 * limit / ms, 100 * limit / bbr[name]])
-    header = ["64 MiB", "hvd_tf", "% of limit", "% of limit, with BBR"]
+        rows.append([name, ms, ratio(100 * limit, ms)])
+    header = ["64 MiB", "hvd_tf", "% of limit"]
     print_table("Each collective on 4 hosts, 1 Gbit/s, 2.5 ms", header, rows)
 
 
@@ -98,9 +112,11 @@ def overlap(rounds: int) -> None:
     contenders = both([OVERLAP], "1+1", ["defaults", "cycle 0"])
     contenders["no communication"] = Contender("graph_steps.py", ["none", OVERLAP], "1+1")
     times = hold(on_link(contenders, FAST, BACKWARD_SECONDS=str(seconds)), rounds)
-    longer = max(seconds * 1000, times["no communication"][OVERLAP])
-    rows = [["the gradients at the link's rate", seconds * 1000, seconds * 1000 / longer]]
-    rows += [[name, each[OVERLAP], each[OVERLAP] / longer] for name, each in times.items()]
+    computing: Any = times["no communication"][OVERLAP]
+    longer = Series(computing.rounds.clip(seconds * 1000))
+    steps = {"the gradients at the link's rate": seconds * 1000}
+    steps.update({name: each[OVERLAP] for name, each in times.items()})
+    rows = [[name, ms, ratio(ms, longer)] for name, ms in steps.items()]
     print_table(
         "Overlap on 2 hosts, 1 Gbit/s, 2.5 ms", ["Step", "ms", "Times the longer part"], rows
     )

@@ -11,12 +11,15 @@ matplotlib.rcParams["svg.fonttype"] = "none"  # text stays text, which keeps the
 
 
 def curves(runs: Dict[str, Any], target: float, path: Path) -> None:
-    """Each run is a list of seconds and accuracies."""
+    """Each job has a curve for each seed, which is a list of seconds and accuracies."""
     figure = Figure(figsize=(8, 4), tight_layout=True)
     axes = figure.subplots()
-    for name, points in runs.items():
-        seconds, accuracies = np.transpose(points)
-        axes.plot(seconds, 100 * accuracies, "--" if "no link" in name else "-", label=name)
+    for number, (name, seeds) in enumerate(runs.items()):
+        style = f"C{number}" + ("--" if "no link" in name else "-")
+        for points in seeds:
+            seconds, accuracies = np.transpose(points)
+            (line,) = axes.plot(seconds, 100 * accuracies, style, linewidth=0.9)
+        line.set_label(name)
     axes.axhline(100 * target, color="#8a94a0", linewidth=0.7)
     axes.set(xlabel="Seconds of training", ylabel="Test accuracy in %", xlim=0, ylim=(72, None))
     axes.legend(frameon=False, loc="lower right")
