@@ -75,7 +75,7 @@ def links(options: Any) -> None:
 
 
 def bbr(options: Any) -> None:
-    """The steps follow each other, since a connection that is idle between turns skips its pause."""
+    """The job runs alone, since a connection that is idle between turns skips its pause."""
     rows = []
     for hosts in options.hosts:
         link = LINKS[hosts]._replace(congestion_control="bbr")

@@ -22,8 +22,9 @@ class ChunkBuffers {
 
   size_t total_bytes() const { return (slot_count_ + result_count) * chunk_bytes; }
 
-  // A rank writes its slot during one step, and the others read it during the next. Two slots
-  // take turns, so that none is rewritten while a peer still reads it.
+  // A rank writes its slot during one step, and the others read it during the next, when each
+  // may also overwrite what it alone reads. Two slots take turns, so that the rank rewrites none
+  // that a peer still uses.
   char* slot(int local_rank, uint64_t step) const {
     return memory_ + (2 * local_rank + step % 2) * chunk_bytes;
   }

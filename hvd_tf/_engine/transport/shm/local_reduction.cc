@@ -5,6 +5,10 @@
 #include "kernels/cpu.h"
 
 namespace hvdtf {
+namespace {
+// Sums return in pieces this large, while they and their inputs are in the first-level cache.
+constexpr size_t kReturnedBytes = 16 << 10;
+}  // namespace
 
 // Elements of one tensor, and their place in a chunk.
 struct LocalReduction::Part {
@@ -21,10 +25,10 @@ struct LocalReduction::Part {
     if (!is_cast()) return publisher.copy(input(), chunk + offset, wire_bytes());
     convert(of.dtype, input(), of.formula.dtype, chunk + offset, count);
   }
-  void read_from(const char* chunk, size_t batch_bytes) const {
+  void read_from(const char* sum, size_t batch_bytes) const {
     if (!of.output) return;
-    if (is_streamed(batch_bytes)) return stream(chunk + offset, output(), wire_bytes());
-    convert(of.formula.dtype, chunk + offset, of.dtype, output(), count);
+    if (is_streamed(batch_bytes)) return stream(sum, output(), wire_bytes());
+    convert(of.formula.dtype, sum, of.dtype, output(), count);
   }
 
   const Reduction& of;
@@ -80,16 +84,41 @@ void LocalReduction::publish(const Chunk& chunk, Range own) {
 }
 
 // Sums go to private memory first: a copy takes lines from other cores' caches much faster.
-void LocalReduction::reduce_to_outputs(const Chunk& chunk, Range own, char* result) {
-  for_each_part(chunk, own, [&](const Part& part) {
-    point_at_ranks(part, part.is_cast());
-    char* streamed = part.of.output && part.is_streamed(wire_bytes_) ? part.output() : nullptr;
-    const bool is_direct = part.of.output && !part.is_cast() && !streamed;
-    char* sum = is_direct ? part.output() : scratch_ + part.offset;
-    reduce(part.of.formula, sources_.data(), contributors_.size(), sum, part.count, streamed);
-    if (result) segment_.sum_publisher.copy(sum, result + part.offset, part.wire_bytes());
-    if (part.is_cast()) part.read_from(scratch_, wire_bytes_);
+const char* LocalReduction::reduce_to_output(const Part& part) {
+  point_at_ranks(part, part.is_cast());
+  char* streamed = part.of.output && part.is_streamed(wire_bytes_) ? part.output() : nullptr;
+  const bool is_direct = part.of.output && !part.is_cast() && !streamed;
+  char* sum = is_direct ? part.output() : scratch_;
+  reduce(part.of.formula, sources_.data(), contributors_.size(), sum, part.count, streamed);
+  if (part.is_cast()) part.read_from(sum, wire_bytes_);
+  return sum;
+}
+
+void LocalReduction::reduce_to_outputs(const Chunk& chunk, Range own) {
+  for_each_part(chunk, own, [&](const Part& part) { reduce_to_output(part); });
+}
+
+void LocalReduction::reduce_and_return(const Chunk& chunk, Range own) {
+  const uint64_t step = segment_.barrier.step() - 1;
+  for_each_part(chunk, own, [&](const Part& whole) {
+    const size_t size = kDtypes[whole.of.formula.dtype].size, most = kReturnedBytes / size;
+    for (size_t at = 0; at < whole.count; at += most) {
+      const Part part{whole.of, whole.first + at, std::min(most, whole.count - at),
+                      whole.offset + at * size};
+      const char* sum = reduce_to_output(part);
+      for (int peer = 0; peer < topology_.local_size; ++peer) {
+        if (peer == topology_.local_rank) continue;
+        char* slot = segment_.buffers.slot(peer, step);
+        segment_.sum_publisher.copy(sum, slot + part.offset, part.wire_bytes());
+      }
+    }
   });
+}
+
+void LocalReduction::collect_returned(const Chunk& chunk, Range own) {
+  const char* slot = segment_.buffers.slot(topology_.local_rank, segment_.barrier.step());
+  collect(chunk, {0, own.begin}, slot);
+  collect(chunk, {own.end, chunk.bytes}, slot);
 }
 
 void LocalReduction::reduce_partially(const Chunk& chunk, Range own, char* result) {
@@ -108,9 +137,9 @@ void LocalReduction::reduce_whole(const Chunk& chunk) {
   for_each_part(chunk, chunk.all(), [&](const Part& part) {
     if (!part.of.output) return;
     point_at_ranks(part, true);
-    char* sum = part.is_cast() ? scratch_ + part.offset : part.output();
+    char* sum = part.is_cast() ? scratch_ : part.output();
     reduce(part.of.formula, sources_.data(), contributors_.size(), sum, part.count);
-    if (part.is_cast()) part.read_from(scratch_, wire_bytes_);
+    if (part.is_cast()) part.read_from(sum, wire_bytes_);
   });
 }
 
@@ -128,7 +157,8 @@ void LocalReduction::reduce_hosts(const Chunk& chunk, Range range,
 }
 
 void LocalReduction::collect(const Chunk& chunk, Range range, const char* result) {
-  for_each_part(chunk, range, [&](const Part& part) { part.read_from(result, wire_bytes_); });
+  for_each_part(chunk, range,
+                [&](const Part& part) { part.read_from(result + part.offset, wire_bytes_); });
 }
 
 size_t LocalReduction::completed_by(const Chunk& chunk) const {

@@ -22,8 +22,10 @@ class LocalReduction {
   void publish(const Chunk& chunk, Range own);
 
   // These read the slots of the step before.
-  // On the only host: writes the outputs, and also `result` unless that is null.
-  void reduce_to_outputs(const Chunk& chunk, Range own, char* result);
+  // On the only host: writes the outputs.
+  void reduce_to_outputs(const Chunk& chunk, Range own);
+  // The same, and overwrites that range of each peer's slot with the sum.
+  void reduce_and_return(const Chunk& chunk, Range own);
   // Among several hosts: writes the host's partial result.
   void reduce_partially(const Chunk& chunk, Range own, char* result);
   // On the only host, after every rank has published the whole chunk.
@@ -36,6 +38,8 @@ class LocalReduction {
 
   // Copies a range of the result to the outputs.
   void collect(const Chunk& chunk, Range range, const char* result);
+  // The same for the sums that the peers have returned to this step's slot.
+  void collect_returned(const Chunk& chunk, Range own);
   // In an allreduce: how many reductions end in or before this chunk.
   size_t completed_by(const Chunk& chunk) const;
 
@@ -44,6 +48,8 @@ class LocalReduction {
   template <class Visit>
   void for_each_part(const Chunk& chunk, Range range, Visit visit) const;
   void point_at_ranks(const Part& part, bool own_is_published);
+  // Returns the sum as it travels.
+  const char* reduce_to_output(const Part& part);
 
   const Topology& topology_;
   SharedSegment& segment_;

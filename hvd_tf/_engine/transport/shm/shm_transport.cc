@@ -10,6 +10,13 @@ namespace hvdtf {
 namespace {
 // Up to this many bytes from all ranks, everyone summing everything beats a second barrier.
 constexpr size_t kTinyBytes = 64 << 10;
+
+// The last stage runs first, since it may empty the slot that the first stage fills.
+template <class Run, class Stage, class... Later>
+void run_backwards(const Run& run, int64_t index, Stage& stage, Later&... later) {
+  if constexpr (sizeof...(Later) > 0) run_backwards(run, index - 1, later...);
+  run(stage, index);
+}
 }  // namespace
 
 template <class Operations, class... Stages>
@@ -19,12 +26,10 @@ void ShmTransport::run_pipeline(const Operations& operations, Stages... stages) 
   std::array<Chunk, kDepth> chunks;
   for (int64_t step = 0, count = 0;; ++step) {
     count += chunker.cut(chunks[step % kDepth]);
-    int64_t index = step;
-    auto run = [&](auto& stage) {
+    auto run = [&](auto& stage, int64_t index) {
       if (index >= 0 && index < count) stage(chunks[index % kDepth]);
-      --index;
     };
-    (run(stages), ...);
+    run_backwards(run, step, stages...);
     if (count == 0 || step == count + kDepth - 2) return;
     segment_.barrier.wait();
   }
@@ -41,13 +46,9 @@ void ShmTransport::allreduce(const Reductions& reductions, const JoinedRanks& jo
   }
   run_pipeline(
       reductions, [&](const Chunk& chunk) { local.publish(chunk, local.own_slice(chunk)); },
+      [&](const Chunk& chunk) { local.reduce_and_return(chunk, local.own_slice(chunk)); },
       [&](const Chunk& chunk) {
-        local.reduce_to_outputs(chunk, local.own_slice(chunk), result(0));
-      },
-      [&](const Chunk& chunk) {
-        const Range own = local.own_slice(chunk);
-        local.collect(chunk, {0, own.begin}, result(1));
-        local.collect(chunk, {own.end, chunk.bytes}, result(1));
+        local.collect_returned(chunk, local.own_slice(chunk));
         progress(local.completed_by(chunk));
       });
   progress(reductions.size());
@@ -58,7 +59,7 @@ void ShmTransport::reducescatter(const Reductions& reductions) {
   auto own = [&](const Chunk& chunk) { return chunk.section_of(topology_.rank); };
   run_pipeline(
       reductions, [&](const Chunk& chunk) { local.publish(chunk, own(chunk)); },
-      [&](const Chunk& chunk) { local.reduce_to_outputs(chunk, own(chunk), nullptr); });
+      [&](const Chunk& chunk) { local.reduce_to_outputs(chunk, own(chunk)); });
 }
 
 void ShmTransport::broadcast(const Broadcasts& broadcasts) {

@@ -15,8 +15,11 @@ namespace hvdtf {
 //   chunk C                         publish -> reduce  -> collect
 //
 //   publish   input, except this rank's slice  ->  this rank's slot
-//   reduce    that slice of every rank's slot  ->  the result buffer, and the output
-//   collect   the other slices of the result   ->  the output
+//   reduce    that slice of every rank's slot  ->  the output, and the same places in those slots
+//   collect   the other slices of its own slot ->  the output
+//
+// So a core writes only cache lines that it has just read, and each line carries bytes on both of
+// its trips between two cores. A separate buffer for the sums would take four trips.
 //
 // A reducescatter has no collect stage. A broadcast fills the result buffer, then collects.
 class ShmTransport : public Transport {
