@@ -8,6 +8,7 @@ import cases
 import earlier
 from cases import ONE_FLOAT, RESNET, SMALL_VARIABLES, STEPS, TABLE, TRAINING, unsharded
 from contest import Contender, Figures, hold, mean_row, print_table
+from series import pooled
 
 HOROVOD = {
     "defaults": {},
@@ -38,8 +39,7 @@ def both(
     contenders = {"hvd_tf": peer("hvd_tf", names, layout)}
     if sharded:
         contenders["sharded"] = ours(sharded, layout)
-    names = [name for name in names if name != SMALL_VARIABLES]
-    for setting in settings if names else []:
+    for setting in settings:
         env = {"HOROVOD_CACHE_CAPACITY": "8192", **HOROVOD[setting]}
         contenders[setting] = peer("horovod.tensorflow", names, layout, env=env)
     return contenders
@@ -60,11 +60,8 @@ def rows_of(times: Dict[str, Figures], names: Sequence[str]) -> List[List[Any]]:
 
 
 def table(options: Any) -> None:
-    names = options.cases or [*TABLE, *cases.OTHERS, *STEPS, SMALL_VARIABLES]
-    floors = [name for name in names if name in (RESNET, *STEPS, SMALL_VARIABLES)]
+    names = options.cases or [*TABLE, *cases.OTHERS, *STEPS]
     contenders = both(names, options.ranks, ["defaults", *(options.setting or list(HOROVOD)[1:])])
-    if floors:
-        contenders["none"] = peer("none", floors, options.ranks)
     if options.commit:
         contenders["earlier"] = earlier.at(options.commit, contenders["hvd_tf"])
     times = hold(contenders, options.rounds)
@@ -78,19 +75,26 @@ def table(options: Any) -> None:
     for title, rows in zip(titles, (sums, others, steps)):
         if rows:
             print_table(title, HEADER, rows)
-    if floors:
-        pairs = [(name, our_time(times, name), times["none"][unsharded(name)]) for name in floors]
-        print_table(
-            "Against no communication",
-            ["Case", "hvd_tf", "No communication", "Times as long"],
-            [[name, mine, floor, mine / floor] for name, mine, floor in pairs],
-        )
     if options.commit:
         earlier.compare(options.commit, times["hvd_tf"], times["earlier"])
     if options.plot:
         import plot
 
         plot.ratios([row for row in sums + others + steps if row[1]], options.plot)
+
+
+def overhead(options: Any) -> None:
+    """Pools several launches: one can compute a tenth faster than another, in all of its rounds."""
+    names = options.cases or [RESNET, "SGD", "Adam", "Adam, sharded", SMALL_VARIABLES]
+    contenders = {**both(names, options.ranks, []), "none": peer("none", names, options.ranks)}
+    launches = [hold(contenders, options.rounds) for _ in range(options.launches)]
+    rows = []
+    for name in names:
+        mine = pooled(our_time(times, name) for times in launches)
+        floor = pooled(times["none"][unsharded(name)] for times in launches)
+        rows.append([name, mine, floor, mine / floor])
+    header = ["Case", "hvd_tf", "No communication", "Times as long"]
+    print_table("Against no communication", header, rows)
 
 
 def timeline(options: Any) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 # Each suite's environment, and its module.
 SUITES = {
-    **dict.fromkeys(["table", "timeline", "scale"], ("bench", "against_horovod")),
+    **dict.fromkeys(["table", "overhead", "timeline", "scale"], ("bench", "against_horovod")),
     **dict.fromkeys(["links", "bbr", "network", "projection"], ("bench", "on_links")),
     **dict.fromkeys(["accuracy", "race"], ("bench", "fewer_bytes")),
     "tables": ("bench", "sharded_tables"),
@@ -24,7 +24,7 @@ SUITES = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="of turns, for each case")
-    parser.add_argument("--launches", type=int, default=5, help="or seeds, for what has no rounds")
+    parser.add_argument("--launches", type=int, default=5, help="or seeds, for what varies by launch")
     parser.add_argument("--setting", action="append", help="of Horovod; default: all")
     parser.add_argument("--ranks", type=int, default=2, help="for the table")
     parser.add_argument("--hosts", type=int, choices=[2, 4, 8], action="append", help="for links")

@@ -26,6 +26,10 @@ def ratio(above: float, below: float) -> Series:
     return Series(first / second, shows_quartiles=True)
 
 
+def pooled(launches: Iterable[Any]) -> Series:
+    return Series(np.concatenate([each.rounds for each in launches]))
+
+
 def geometric_mean(ratios: Iterable[Any]) -> float:
     logs = np.log([each.rounds for each in ratios])
     return Series(np.exp(logs.mean(axis=0)), shows_quartiles=True)
