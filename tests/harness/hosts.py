@@ -109,6 +109,10 @@ class Hosts:
         for host in hosts:
             # A slow link stands for a fast one in slowed time, which TCP would take for idleness.
             ip("netns", "exec", host, "sysctl", "net.ipv4.tcp_slow_start_after_idle=0")
+            if self._link.congestion_control == "bbr":
+                # Over a long round trip, BBR would pace a frame each millisecond on each
+                # connection, and so many small frames would exhaust the cores.
+                ip("netns", "exec", host, "sysctl", "net.ipv4.tcp_tso_rtt_log=16")
 
     def __exit__(self, *_):
         if self._switch:
