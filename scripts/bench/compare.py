@@ -24,7 +24,7 @@ SUITES = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="of turns, for each case")
-    parser.add_argument("--launches", type=int, default=5, help="or seeds, for what varies by launch")
+    parser.add_argument("--launches", type=int, default=5, help="where launches or seeds differ")
     parser.add_argument("--setting", action="append", help="of Horovod; default: all")
     parser.add_argument("--ranks", type=int, default=2, help="for the table")
     parser.add_argument("--hosts", type=int, choices=[2, 4, 8], action="append", help="for links")
