@@ -42,6 +42,15 @@ def gather_bytes(
     return [everything.data[end - size : end] for size, end in zip(sizes, np.cumsum(sizes))]
 
 
+def reduce_scalar(mine: Any, reduction: int, name: str, origin: str) -> Any:
+    """An allreduce of one bool or NumPy number over all ranks. ``origin`` is the call site."""
+    x = np.array(mine)
+    buffer = calls.dtype_code(x.dtype.name), (), x.nbytes, x.ctypes.data, x.ctypes.data
+    options: Any = dict(reduction=reduction, inline_progress=True)
+    calls.Call(library.ALLREDUCE, name, origin, [buffer], x, **options).wait()
+    return x.item()
+
+
 def _gather_pickles(
     obj: Any, sends: bool, name: str, process_set: Any, label: str = ""
 ) -> List[memoryview]:

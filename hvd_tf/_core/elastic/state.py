@@ -3,10 +3,8 @@
 import copy
 from typing import Any, Callable, Dict, Iterable, List, Optional
 
-import numpy as np
-
 from hvd_tf._core import job, objects, reductions
-from hvd_tf._core.binding import call_site, calls, library
+from hvd_tf._core.binding import call_site
 from hvd_tf._core.bootstrap import driver_link, progress
 from hvd_tf._core.errors import HostsUpdatedInterrupt
 
@@ -57,11 +55,8 @@ class State:
         if not (job.is_initialized() and job.current().is_elastic):
             return
         # Every rank takes part, so that a commit that returns on one rank has been saved on all.
-        flag = np.array(driver_link.connect().has_update)
-        buffer = calls.dtype_code("bool"), (), flag.nbytes, flag.ctypes.data, flag.ctypes.data
-        options: Any = dict(reduction=reductions.Max, inline_progress=True)
-        calls.Call(library.ALLREDUCE, "commit", call_site.here(), [buffer], flag, **options).wait()
-        if flag:
+        has_update = driver_link.connect().has_update
+        if objects.reduce_scalar(has_update, reductions.Max, "commit", call_site.here()):
             raise HostsUpdatedInterrupt
 
     def save(self) -> None:

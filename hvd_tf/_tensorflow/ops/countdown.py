@@ -16,6 +16,7 @@ from hvd_tf._tensorflow.compat import runs, tf, v1
 from hvd_tf._tensorflow.ops import build, keys, nodes
 
 OP_TYPE = "HvdTfCountdown"
+NEVER = 1 << 62  # a count that does not run out
 # XLA cannot compile the op. A NoOp with this attribute stands in, and the calls are counted.
 _MARKER = "_hvd_tf_countdown"
 

@@ -8,17 +8,15 @@ from typing import Any, Iterable, Sequence, Set
 
 import numpy as np
 
-from hvd_tf._core import reductions
-from hvd_tf._core.binding import calls, library
+from hvd_tf._core import objects, reductions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import runs, tf, v1
 from hvd_tf._tensorflow.ops import call_site
-from hvd_tf._tensorflow.ops.countdown import Countdown
+from hvd_tf._tensorflow.ops.countdown import NEVER, Countdown
 from hvd_tf._tensorflow.tables import parts, restoring
 from hvd_tf._tensorflow.tables.parts import Part
 
 _LOOKED_UP = "tables that a function looks up"
-_NEVER = 2**62
 
 
 def complete_before_lookup(tables: Iterable[Part]) -> None:
@@ -57,11 +55,8 @@ def _name(tables: Sequence[Part]) -> str:
 
 def _complete(tables: Sequence[Part]) -> None:
     """Usually no rank has restored, which one small sum tells."""
-    name, count = _name(tables), np.array(any(x.is_newly_restored for x in tables), np.int32)
-    buffer = calls.dtype_code("int32"), (), count.nbytes, count.ctypes.data, count.ctypes.data
-    options: Any = dict(reduction=reductions.Sum, inline_progress=True)
-    calls.Call(library.ALLREDUCE, name, call_site.here(), [buffer], count, **options).wait()
-    if count:
+    name, has_restored = _name(tables), any(x.is_newly_restored for x in tables)
+    if objects.reduce_scalar(np.int32(has_restored), reductions.Sum, name, call_site.here()):
         restoring.complete(tables, f"sources of the {name}")
 
 
@@ -74,7 +69,7 @@ def check_after_first_run(tables: Sequence[Part]) -> Any:
     def act(session: Any) -> None:
         countdown.remaining.value = 1
         restoring.check(tables, session, has_trained=False, name=_name(tables))
-        countdown.remaining.value = _NEVER
+        countdown.remaining.value = NEVER
 
     # After the catching up of a broadcast in the same run, and before the replica checks.
     countdown = Countdown(act, lambda: ([-1, 0], [part.key for part in tables]))

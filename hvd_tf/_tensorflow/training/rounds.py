@@ -18,14 +18,13 @@ from hvd_tf._core.training.options import ReductionOptions
 from hvd_tf._tensorflow import compat
 from hvd_tf._tensorflow.compat import tf
 from hvd_tf._tensorflow.ops import keys, raw
-from hvd_tf._tensorflow.ops.countdown import Countdown
+from hvd_tf._tensorflow.ops.countdown import NEVER, Countdown
 from hvd_tf._tensorflow.ops.reducer import Reducer
 from hvd_tf._tensorflow.training.accumulation import after
 from hvd_tf._tensorflow.training.low_rank import ErrorFeedback
 from hvd_tf._tensorflow.training.scratch import Scratch, done, write
 
 _SAMPLES = 16  # of each weight, to show that something else has written to it
-_NEVER = 1 << 62
 _namesakes: "collections.Counter[Any]" = collections.Counter()
 
 
@@ -70,7 +69,7 @@ class Rounds:
 
         # Python counts too, since no variable can be read once the session is closed.
         self._passes = Countdown(lambda _: None, tuple)
-        self._passes.remaining.value = _NEVER
+        self._passes.remaining.value = NEVER
         weakref.finalize(self, _warn, self._passes.remaining, options.passes, options.sync_every)
         if keys.v1_graph() is not None:  # which may be finalized by the time that they are needed
             with tf.init_scope():
@@ -104,11 +103,11 @@ class Rounds:
     def finish(self, session: Any) -> None:
         """Ends the round early. It pairs with the end of any round on the other ranks."""
         self._run(self._finish, session)
-        self._passes.remaining.value = _NEVER
+        self._passes.remaining.value = NEVER
 
     def restart(self, session: Any) -> None:
         self._run(self._restart, session)
-        self._passes.remaining.value = _NEVER
+        self._passes.remaining.value = NEVER
 
     def is_finished_by(self, fetches: Sequence[Any]) -> bool:
         """Whether these are the fetches of ``finish``, in a v1 graph."""
@@ -216,4 +215,4 @@ def _is_in_graph(result: Any) -> bool:
 
 
 def _warn(remaining: ctypes.c_int64, passes: int, sync_every: int) -> None:
-    local_steps.warn_if_unfinished((_NEVER - remaining.value) // passes % sync_every, sync_every)
+    local_steps.warn_if_unfinished((NEVER - remaining.value) // passes % sync_every, sync_every)
